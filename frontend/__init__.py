@@ -1,0 +1,1 @@
+"""Making graphs: the array, `xp`, `nn`, tracing, and the importers."""

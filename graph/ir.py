@@ -1,0 +1,350 @@
+"""Operators, nodes, values and graphs.
+
+A value points to the node that made it, and a node to its inputs, so building needs no graph object and what nothing
+uses is never seen. A `Graph` is a view of the nodes that lie between some inputs and some outputs.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from itertools import count
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rabbet.graph.dtypes import DType, NDArray
+from rabbet.graph.errors import ModelError
+from rabbet.graph.origin import Layer, current_layers, origin
+from rabbet.graph.types import Shape, TensorType
+
+# Stored weights with fewer elements are folded at once: deferring them would cost more than it saves.
+_DEFER_FROM = 1024
+
+_serials = count()
+
+
+class Kind(Enum):
+    """How an operator's output elements depend on its inputs, which decides what can fuse with it."""
+
+    ELEMENTWISE = auto()
+    """On the elements at the same index. Operands have equal rank, and an extent of 1 stretches."""
+    INDEX = auto()
+    """Each is a copy of one input element, or follows from its own index."""
+    ANCHOR = auto()
+    """On many elements."""
+
+
+class Value:
+    """A tensor: a graph's input, a node's output, or a constant.
+
+    A constant either holds its data or is *deferred*: it keeps the node that computes it from stored weights. Its
+    `key` is known without computing it, so weights that were folded and packed for one shape are found for the next.
+    """
+
+    __slots__ = ("_data", "_key", "is_constant", "is_weight", "name", "node", "serial", "type")
+
+    def __init__(self, type: TensorType, node: Node | None = None, name: str | None = None) -> None:
+        self.type = type
+        self.node = node
+        self.name = name
+        self.serial = next(_serials)
+        self.is_constant = False
+        self.is_weight = False
+        self._data: NDArray | None = None
+        self._key: str | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    @property
+    def data(self) -> NDArray:
+        """A constant's elements, which must not be written. A deferred constant computes them on each call."""
+        if self._data is not None:
+            return self._data
+        assert self.is_constant, "only constants have data"
+        known: dict[Value, NDArray] = {}
+        for node in _ancestors([self], lambda value: value._data is not None):
+            operands = [known[x] if x._data is None else x._data for x in node.inputs]
+            known.update(zip(node.outputs, node.evaluate(operands), strict=True))
+        return known[self]
+
+    @property
+    def key(self) -> str:
+        """A constant's fingerprint: equal keys mean equal data."""
+        if self._key is None and self._data is not None:
+            contents = np.ascontiguousarray(self._data).reshape(-1).view(np.uint8)
+            self._key = fingerprint(self.type, hashlib.sha256(contents.data).hexdigest())
+        for node in _ancestors([self], lambda value: value._key is not None or value._data is not None):
+            for position, output in enumerate(node.outputs):
+                output._key = fingerprint(node.signature, [x.key for x in node.inputs], position)
+        assert self._key is not None, "only constants have keys"
+        return self._key
+
+    def made_by(self, op: Op) -> Node | None:
+        """The node that computes this value at run time, if its operator is `op`."""
+        return self.node if self.node is not None and self.node.op is op and not self.is_constant else None
+
+    def __repr__(self) -> str:
+        return f"<{'constant' if self.is_constant else self.name or 'value'} {self.type}>"
+
+
+def constant(data: Any, dtype: DType | None = None) -> Value:
+    """A constant that holds `data` itself, without a copy: nobody may write to it afterwards."""
+    array = np.asarray(data, dtype)
+    value = Value(TensorType(array.shape, array.dtype))
+    value.is_constant, value._data = True, array
+    return value
+
+
+def weight(data: NDArray) -> Value:
+    """A constant that outlives one trace, such as a model file's. Work on it is deferred."""
+    value = constant(data)
+    value.is_weight = value.size >= _DEFER_FROM
+    return value
+
+
+def fingerprint(*parts: object) -> str:
+    """A digest of objects whose `repr` tells all about them."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+class Node:
+    """One use of an operator. Attributes are hashable, and their `repr` tells all about them."""
+
+    __slots__ = ("attrs", "inputs", "layers", "op", "outputs")
+
+    def __init__(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: Iterable[TensorType]) -> None:
+        self.op = op
+        self.inputs = tuple(inputs)
+        self.attrs = attrs
+        self.layers: tuple[Layer, ...] = current_layers()
+        self.outputs = tuple(Value(type, self) for type in types)
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+    @property
+    def signature(self) -> str:
+        """The operator and its attributes, as text that is equal where they are."""
+        return f"{self.op.name}{sorted(self.attrs.items())}"
+
+    def evaluate(self, operands: Sequence[NDArray]) -> Sequence[NDArray]:
+        return self.op.evaluate(self, operands)
+
+    def rebuild(self, inputs: Sequence[Value], **changes: Any) -> tuple[Value, ...]:
+        """This node's operator applied to other inputs, from the same layers."""
+        with origin(self.layers or current_layers()):
+            return self.op.apply(*inputs, **{**self.attrs, **changes})
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {list(self.inputs)} {dict(self.attrs)}>"
+
+
+class Op:
+    """An operator. Calling it on values adds a node, or gives constants if all the values are constants."""
+
+    by_name: ClassVar[dict[str, Op]] = {}
+
+    def __init__(self, name: str, kind: Kind) -> None:
+        assert name not in Op.by_name, f"two operators are called {name}"
+        self.name, self.kind = name, kind
+        Op.by_name[name] = self
+
+    def apply(self, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
+        raise NotImplementedError
+
+    def evaluate(self, node: Node, operands: Sequence[NDArray]) -> Sequence[NDArray]:
+        """The node's meaning, on NumPy arrays."""
+        raise NotImplementedError
+
+    def __call__(self, *inputs: Value, **attrs: Any) -> Value:
+        (output,) = self.apply(*inputs, **attrs)
+        return output
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Primitive(Op):
+    """An operator that is defined by a type rule and a NumPy function. Both take the attributes as keywords."""
+
+    def __init__(self, name: str, kind: Kind, rule: Callable[..., Any], meaning: Callable[..., Any]) -> None:
+        super().__init__(name, kind)
+        self.rule, self.meaning = rule, meaning
+
+    def apply(self, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
+        try:
+            types = self.rule(*[x.type for x in inputs], **attrs)
+        except ModelError as error:
+            raise ModelError(f"{self.name} of {', '.join(str(x.type) for x in inputs)}: {error}") from None
+        node = Node(self, inputs, attrs, [types] if isinstance(types, TensorType) else types)
+        if not all(x.is_constant for x in inputs):
+            return node.outputs
+        if not any(x.is_weight for x in inputs):
+            return tuple(map(constant, self.evaluate(node, [x.data for x in inputs])))
+        for output in node.outputs:
+            output.is_constant = output.is_weight = True
+        return node.outputs
+
+    def evaluate(self, node: Node, operands: Sequence[NDArray]) -> Sequence[NDArray]:
+        with np.errstate(all="ignore"):
+            results = self.meaning(*operands, **node.attrs)
+            results = results if isinstance(results, tuple | list) else [results]
+            return [np.asarray(result, output.dtype) for result, output in zip(results, node.outputs, strict=True)]
+
+
+def primitive(kind: Kind, meaning: Callable[..., Any]) -> Callable[[Callable[..., Any]], Primitive]:
+    """Turn the decorated type rule into a primitive of the same name."""
+    return lambda rule: Primitive(rule.__name__.rstrip("_"), kind, rule, meaning)
+
+
+def require(condition: object, problem: str) -> None:
+    """Refuse, from a type rule or a layer, operands that break its rules."""
+    if not condition:
+        raise ModelError(problem)
+
+
+class Composite(Op):
+    """An operator that is defined by its expansion into other operators. A backend may take it whole."""
+
+    def __init__(self, name: str, kind: Kind, expand: Callable[..., Sequence[Value]]) -> None:
+        super().__init__(name, kind)
+        self._expand = expand
+
+    def apply(self, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
+        results = tuple(self._expand(*inputs, **attrs))
+        if all(x.is_constant for x in results):
+            return results
+        return Node(self, inputs, attrs, [x.type for x in results]).outputs
+
+    def expand(self, node: Node, inputs: Sequence[Value] | None = None) -> Sequence[Value]:
+        """The node's outputs, computed by smaller operators from `inputs`, or from its own."""
+        with origin(node.layers):
+            return self._expand(*(node.inputs if inputs is None else inputs), **node.attrs)
+
+    def evaluate(self, node: Node, operands: Sequence[NDArray]) -> Sequence[NDArray]:
+        return [x.data for x in self.expand(node, [constant(operand) for operand in operands])]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """The nodes that compute `outputs` from `inputs` and constants. The inputs may be another graph's inner values."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Each node after those that it reads."""
+        inputs = set(self.inputs)
+        return _ancestors(self.outputs, lambda value: value.is_constant or value in inputs)
+
+    @cached_property
+    def readers(self) -> Mapping[Value, list[Node]]:
+        """The nodes that read each value, once each."""
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                readers[value].append(node)
+        return readers
+
+    @cached_property
+    def operands(self) -> list[Value]:
+        """Every value that is read or returned, once each."""
+        return list(dict.fromkeys([*(x for node in self.nodes for x in node.inputs), *self.outputs]))
+
+    @property
+    def constants(self) -> list[Value]:
+        return [x for x in self.operands if x.is_constant]
+
+    @property
+    def unbound(self) -> list[Value]:
+        """Inputs of some other graph that this one reads. A well-formed graph has none."""
+        inputs = set(self.inputs)
+        return [x for x in self.operands if x.node is None and not x.is_constant and x not in inputs]
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(dict.fromkeys(layer for node in self.nodes for layer in node.layers))
+
+    def interpret(
+        self,
+        inputs: Sequence[Any],
+        run: Callable[[Node, list[Any]], Sequence[Any]] = Node.evaluate,
+        load: Callable[[Value], Any] = lambda value: value.data,
+    ) -> list[Any]:
+        """Walk the graph: `load` stands for a constant, and `run` for a node. By default, evaluate it with NumPy."""
+        known = dict(zip(self.inputs, inputs, strict=True))
+        outputs = set(self.outputs)
+        for node in self.nodes:
+            results = run(node, [load(x) if x.is_constant else known[x] for x in node.inputs])
+            known.update(zip(node.outputs, results, strict=True))
+            for value in node.inputs:
+                if self.readers[value][-1] is node and value not in outputs:
+                    known.pop(value, None)
+        return [load(x) if x.is_constant else known[x] for x in self.outputs]
+
+    def inline(self, inputs: Sequence[Value]) -> list[Value]:
+        """The outputs of a copy of this graph that reads `inputs`."""
+        return self.interpret(inputs, Node.rebuild, lambda value: value)
+
+    @cached_property
+    def key(self) -> str:
+        """A fingerprint of what the graph computes, whatever its names."""
+        numbers = count()
+
+        def describe(node: Node, operands: list[object]) -> list[int]:
+            lines.append((node.signature, operands))
+            return [next(numbers) for _ in node.outputs]
+
+        lines: list[object] = [x.type for x in self.inputs]
+        outputs = self.interpret([next(numbers) for _ in self.inputs], describe, lambda value: value.key)
+        return fingerprint(lines, outputs)
+
+    def __repr__(self) -> str:
+        return f"Graph({self.key})"
+
+    def __str__(self) -> str:
+        names: defaultdict[Value, str] = defaultdict(lambda: f"%{len(names)}")
+
+        def show(values: Iterable[Value]) -> str:
+            return ", ".join(f"constant {x.type}" if x.is_constant else names[x] for x in values)
+
+        lines = [f"input {names[x]}: {x.type}" for x in self.inputs]
+        for node in self.nodes:
+            types = ", ".join(str(x.type) for x in node.outputs)
+            attrs = "".join(f", {name}={value}" for name, value in node.attrs.items())
+            lines.append(f"{show(node.outputs)}: {types} = {node.op.name}({show(node.inputs)}{attrs})")
+        return "\n".join([*lines, f"return {show(self.outputs)}"])
+
+
+def _ancestors(values: Iterable[Value], is_leaf: Callable[[Value], bool]) -> list[Node]:
+    """The nodes behind `values`, in the order in which they were made, which puts each after those that it reads."""
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value.node is not None and value.node not in found and not is_leaf(value):
+            found.add(value.node)
+            pending.extend(value.node.inputs)
+    return sorted(found, key=lambda node: node.outputs[0].serial)

@@ -1,0 +1,89 @@
+"""Primitives that work along axes. All keep their operand's rank, and half-precision sums accumulate in float32."""
+
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from rabbet.graph import dtypes
+from rabbet.graph.dtypes import Category, DType, NDArray
+from rabbet.graph.ir import Kind, primitive, require
+from rabbet.graph.primitives.movement import replaced
+from rabbet.graph.types import TensorType
+
+Reducer: TypeAlias = Literal["sum", "prod", "max", "min"]
+UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def identity(reducer: Reducer, dtype: DType) -> Any:
+    """What reducing no elements gives."""
+    if reducer in ("sum", "prod"):
+        return int(reducer == "prod")
+    return dtypes.extremes(dtype)[reducer == "min"]
+
+
+def check_reducer(reducer: Reducer, x: TensorType) -> None:
+    accepts = Category.NUMBER if reducer in ("sum", "prod") else Category.ORDERED
+    require(dtypes.category(x.dtype) in accepts, f"{reducer} is not defined for this dtype")
+
+
+def _check_axes(x: TensorType, *axes: int) -> None:
+    require(list(axes) == sorted(set(axes)) and all(0 <= axis < x.ndim for axis in axes), f"it has no axes {axes}")
+
+
+def widened(x: NDArray) -> NDArray:
+    return x.astype(dtypes.accumulator(x.dtype), copy=False)
+
+
+def _reduce(x: NDArray, *, reducer: Reducer, axes: tuple[int, ...]) -> Any:
+    x = widened(x)
+    return UFUNCS[reducer].reduce(x, axes, x.dtype, keepdims=True, initial=identity(reducer, x.dtype))
+
+
+@primitive(Kind.ANCHOR, _reduce)
+def reduce(x: TensorType, *, reducer: Reducer, axes: tuple[int, ...]) -> TensorType:
+    """The reduced axes stay, with extent 1. On bool, "max" is any and "min" is all."""
+    check_reducer(reducer, x)
+    _check_axes(x, *axes)
+    return x.with_shape(tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)))
+
+
+@primitive(Kind.ANCHOR, lambda x, reducer, axis: getattr(np, f"arg{reducer}")(widened(x), axis, keepdims=True))
+def arg_reduce(x: TensorType, *, reducer: Literal["max", "min"], axis: int) -> TensorType:
+    """The index of the first NaN, or else of the first extreme element."""
+    check_reducer(reducer, x)
+    _check_axes(x, axis)
+    require(x.shape[axis], "the axis is empty")
+    return TensorType(replaced(x.shape, axis, 1), dtypes.int64)
+
+
+def _cumulative(x: NDArray, *, reducer: Reducer, axis: int) -> NDArray:
+    return UFUNCS[reducer].accumulate(widened(x), axis, dtypes.accumulator(x.dtype))
+
+
+@primitive(Kind.ANCHOR, _cumulative)
+def cumulative(x: TensorType, *, reducer: Reducer, axis: int) -> TensorType:
+    check_reducer(reducer, x)
+    _check_axes(x, axis)
+    return x
+
+
+def _sort(x: NDArray, *, axis: int) -> tuple[NDArray, NDArray]:
+    order = np.argsort(widened(x), axis, kind="stable")
+    return np.take_along_axis(x, order, axis), order
+
+
+@primitive(Kind.ANCHOR, _sort)
+def sort(x: TensorType, *, axis: int) -> list[TensorType]:
+    """The elements in ascending order, with NaN last, and where each came from. Equal elements keep their order."""
+    check_reducer("max", x)
+    _check_axes(x, axis)
+    return [x, x.with_dtype(dtypes.int64)]
+
+
+@primitive(Kind.ANCHOR, lambda x, axis, inverse: (np.fft.ifft if inverse else np.fft.fft)(x, axis=axis))
+def fft(x: TensorType, *, axis: int, inverse: bool) -> TensorType:
+    """The discrete Fourier transform of complex numbers. The inverse divides by the length."""
+    require(x.dtype.kind == "c", "it is not complex")
+    _check_axes(x, axis)
+    require(x.shape[axis], "the axis is empty")
+    return x
