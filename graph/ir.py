@@ -154,6 +154,9 @@ class Node:
     def rebuild(self, inputs: Sequence[Value], **changes: Any) -> tuple[Value, ...]:
         """This node's operator applied to other inputs, from the same layers."""
         with origin(self.layers or current_layers()):
+            same_types = not changes and [x.type for x in inputs] == [x.type for x in self.inputs]
+            if same_types and not all(x.is_constant for x in inputs):
+                return Node(self.op, inputs, self.attrs, [x.type for x in self.outputs]).outputs
             return self.op.apply(*inputs, **{**self.attrs, **changes})
 
     def __repr__(self) -> str:
@@ -181,8 +184,15 @@ class Op:
         (output,) = self.apply(*inputs, **attrs)
         return output
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _op_named, (self.name,)
+
     def __repr__(self) -> str:
         return self.name
+
+
+def _op_named(name: str) -> Op:
+    return Op.by_name[name]
 
 
 class Primitive(Op):
@@ -338,13 +348,16 @@ class Graph:
         return "\n".join([*lines, f"return {show(self.outputs)}"])
 
 
-def _ancestors(values: Iterable[Value], is_leaf: Callable[[Value], bool]) -> list[Node]:
-    """The nodes behind `values`, in the order in which they were made, which puts each after those that it reads."""
-    found: set[Node] = set()
-    pending = list(values)
+def _ancestors(values: Sequence[Value], is_leaf: Callable[[Value], bool]) -> list[Node]:
+    """The nodes behind `values`, depth first, so that each follows those that it reads and few results wait."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    pending: list[Value | Node] = list(reversed(values))
     while pending:
-        value = pending.pop()
-        if value.node is not None and value.node not in found and not is_leaf(value):
-            found.add(value.node)
-            pending.extend(value.node.inputs)
-    return sorted(found, key=lambda node: node.outputs[0].serial)
+        item = pending.pop()
+        if isinstance(item, Node):
+            order.append(item)
+        elif item.node is not None and item.node not in seen and not is_leaf(item):
+            seen.add(item.node)
+            pending += (item.node, *reversed(item.node.inputs))
+    return order

@@ -1,0 +1,1 @@
+"""Memory spaces and their tensor handles, and a sub-package for each stack."""

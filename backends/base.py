@@ -1,0 +1,102 @@
+"""What a backend is handed, and what the runtime asks of it beyond what lowering does."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+from rabbet.backends.host import HOST
+from rabbet.backends.space import Space
+from rabbet.graph import NDArray, Value
+from rabbet.lowering.backend import Backend, Choice, Handle
+from rabbet.lowering.options import Options
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A constant in the layout and the memory space in which kernels read it."""
+
+    key: str
+    space: Space
+    handle: Handle
+
+
+class WeightStore:
+    """A model's weights, each made once and shared by all its plans for as long as any of them holds it."""
+
+    def __init__(self) -> None:
+        self._weights: WeakValueDictionary[tuple[str, str], Weight] = WeakValueDictionary()
+        self._lock = Lock()
+
+    def get(self, space: Space, key: str, make: Callable[[], NDArray]) -> Weight:
+        """`key` tells all about the data: it is a constant's key, with the layout if `make` rearranges it."""
+        with self._lock:
+            if (weight := self._weights.get((space.name, key))) is None:
+                self._weights[space.name, key] = weight = Weight(key, space, space.store(make()))
+            return weight
+
+    def __iter__(self) -> Iterator[Weight]:
+        with self._lock:
+            return iter(list(self._weights.values()))
+
+
+class CodeCache(Protocol):
+    """Compiled code that outlasts the process. A key covers all that changes the code: source, versions and device."""
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, data: bytes) -> None: ...
+
+
+@dataclass(frozen=True)
+class Resources:
+    options: Options
+    cache: CodeCache
+    weights: WeightStore = field(default_factory=WeightStore)
+    tuned: Mapping[str, Choice] = field(default_factory=dict)
+    """The best known way to build a kernel, by its tuning key."""
+
+
+@dataclass(frozen=True)
+class Status:
+    """Whether a backend can be used on this machine."""
+
+    usable: bool
+    detail: str
+    """The stack's version and the device; or what is missing, and how to install it."""
+    default: bool = True
+    """False for one that is used only when it is asked for."""
+
+
+class Stack(Backend):
+    """The base of every backend.
+
+    A kernel's code may hold its backend and `Weight`s. When a plan is cached, those are stored by reference, and the
+    rest of the code is pickled.
+    """
+
+    def __init__(self, resources: Resources) -> None:
+        self.resources = resources
+
+    @classmethod
+    def status(cls) -> Status:
+        """Found without importing the stack, where that is possible."""
+        return Status(True, "")
+
+    @property
+    def space(self) -> Space:
+        """The space called `space_name`. Backends that share one give the same object."""
+        return HOST
+
+    @property
+    def fingerprint(self) -> str:
+        """All that changes its code besides the graph and the options: the stack's version, and the device."""
+        return self.status().detail
+
+    def weight(self, key: str, make: Callable[[], NDArray]) -> Weight:
+        return self.resources.weights.get(self.space, key, make)
+
+    def plain_weight(self, value: Value) -> Weight:
+        """A constant as it is."""
+        return self.weight(value.key, lambda: value.data)

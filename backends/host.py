@@ -1,0 +1,61 @@
+"""Host memory, whose handles are NumPy arrays."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rabbet.backends.space import Space, Stream
+from rabbet.graph import NDArray, TensorType
+
+
+class HostStream(Stream):
+    """Host kernels have finished when they return, so there is nothing to order."""
+
+    def copy(self, target: NDArray, source: NDArray) -> None:
+        target[...] = source
+
+    upload = download = copy
+
+    def time(self, launch: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        launch()
+        return time.perf_counter() - start
+
+
+class HostSpace(Space):
+    name = "host"
+
+    def allocate(self, nbytes: int) -> NDArray:
+        block = np.empty(nbytes + self.alignment, np.uint8)
+        start = -self.address(block) % self.alignment
+        return block[start : start + nbytes]
+
+    def view(self, handle: NDArray, offset: int, type: TensorType) -> NDArray:
+        data = handle.reshape(-1).view(np.uint8)[offset : offset + type.nbytes]
+        return data.view(type.dtype).reshape(type.shape)
+
+    def store(self, data: NDArray) -> NDArray:
+        handle: NDArray = self.empty(TensorType(data.shape, data.dtype))
+        handle[...] = data
+        return handle
+
+    def adopt(self, array: Any) -> NDArray | None:
+        return np.asarray(array)
+
+    def obstacle(self, array: NDArray, alignment: int, *, writable: bool) -> str | None:
+        if not array.flags.c_contiguous:
+            return "it is not dense and row-major"
+        if not array.flags.aligned or self.address(array) % alignment:
+            return f"it is not aligned to {max(alignment, array.dtype.alignment)} bytes"
+        return "it is read-only" if writable and not array.flags.writeable else None
+
+    def address(self, handle: NDArray) -> int:
+        return handle.ctypes.data
+
+    def stream(self) -> Stream:
+        return HostStream()
+
+
+HOST = HostSpace()

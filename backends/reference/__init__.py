@@ -1,0 +1,59 @@
+"""The `reference` backend: each primitive's NumPy meaning, node by node. It defines the right answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rabbet.backends.base import Stack, Status, Weight
+from rabbet.graph import Graph, NDArray, Node, Value, constant
+from rabbet.lowering.backend import Kernel, Returns
+from rabbet.lowering.groups import subgraph
+from rabbet.lowering.transform import subgraphs
+
+
+@dataclass(frozen=True)
+class Interpreter(Returns):
+    graph: Graph
+    weights: Sequence[Weight]
+    """For the graph's last inputs."""
+
+    def __call__(self, inputs: Sequence[NDArray], stream: Any) -> list[NDArray]:
+        results = self.graph.interpret([*inputs, *(weight.handle for weight in self.weights)])
+        return [np.array(result, order="C") for result in results]
+
+
+class Reference(Stack):
+    name = "reference"
+
+    @classmethod
+    def status(cls) -> Status:
+        return Status(True, f"NumPy {np.__version__}")
+
+    def refusal(self, node: Node) -> None:
+        return None
+
+    def compile(self, region: Graph) -> list[Kernel]:
+        return [self._kernel(subgraph([node], region)) for node in region.nodes]
+
+    def _kernel(self, graph: Graph) -> Kernel:
+        # The code gets a copy of the node, so that it keeps no other part of the network alive.
+        (node,) = graph.nodes
+        stand_ins = {x: Value(x.type) for x in (*graph.inputs, *graph.constants)}
+        results = dict(
+            zip(node.outputs, node.rebuild([stand_ins[x] for x in node.inputs], **_decoded(node)), strict=True)
+        )
+        copy = Graph(tuple(stand_ins.values()), tuple(results[x] for x in graph.outputs))
+        weights = [self.plain_weight(x) for x in graph.constants]
+        return Kernel(node.op.name, graph, Interpreter(copy, weights))
+
+
+def _decoded(node: Node) -> Mapping[str, Graph]:
+    """The graphs of a branch or a loop with their deferred constants computed, lest each trip compute them again."""
+
+    def decode(graph: Graph) -> Graph:
+        outputs = graph.interpret(graph.inputs, lambda n, xs: n.rebuild(xs, **_decoded(n)), lambda x: constant(x.data))
+        return Graph(graph.inputs, tuple(outputs))
+
+    return {name: decode(graph) for name, graph in subgraphs(node).items()}

@@ -1,0 +1,85 @@
+"""Activation functions. All of them pass NaN on."""
+
+import math
+from typing import Any
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.layers import layer
+from rabbet.graph import Kind, dtypes, require
+from rabbet.graph.primitives import elementwise
+
+
+def widen(x: Array) -> Array:
+    """`x` in the type in which it is computed with: float32, if it has half precision."""
+    return xp.astype(x, dtypes.accumulator(x.dtype), copy=False)
+
+
+def erf(x: Any) -> Array:
+    """The error function."""
+    return Array(elementwise.erf(as_array(x).value))
+
+
+@layer(Kind.ELEMENTWISE)
+def relu(x: Array) -> Array:
+    """`max(x, 0)`."""
+    return xp.maximum(x, 0)
+
+
+@layer(Kind.ELEMENTWISE)
+def relu6(x: Array) -> Array:
+    """`x`, held between 0 and 6."""
+    return xp.minimum(xp.maximum(x, 0), 6)
+
+
+def leaky_relu(x: Array, slope: float = 0.01) -> Array:
+    """`x` where it is positive, and `slope * x` elsewhere."""
+    x = as_array(x)
+    return prelu(x, xp.asarray(slope, dtype=x.dtype))
+
+
+@layer(Kind.ELEMENTWISE)
+def prelu(x: Array, slope: Array) -> Array:
+    """`x` where it is positive, and `slope * x` elsewhere, with a slope that broadcasts."""
+    return xp.where(x < 0, x * slope, x)
+
+
+@layer(Kind.ELEMENTWISE)
+def sigmoid(x: Array) -> Array:
+    """`1 / (1 + exp(-x))`."""
+    return xp.astype(1 / (1 + xp.exp(-widen(x))), x.dtype)
+
+
+@layer(Kind.ELEMENTWISE)
+def silu(x: Array) -> Array:
+    """`x * sigmoid(x)`, also called swish."""
+    return x * sigmoid(x)
+
+
+@layer(Kind.ELEMENTWISE)
+def gelu(x: Array, *, approximate: bool = False) -> Array:
+    """The Gaussian error linear unit: with erf, or with the tanh approximation."""
+    wide = widen(x)
+    if approximate:
+        gate = xp.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide))
+    else:
+        gate = erf(wide * math.sqrt(0.5))
+    return xp.astype(0.5 * wide * (1 + gate), x.dtype)
+
+
+def normalize_axis(axis: int, x: Array) -> int:
+    require(-x.ndim <= axis < x.ndim, f"an array of shape {x.shape} has no axis {axis}")
+    return axis % x.ndim
+
+
+def softmax(x: Array, axis: int = -1) -> Array:
+    """`exp(x)`, scaled to sum to 1 along `axis`."""
+    x = as_array(x)
+    return _softmax(x, axis=normalize_axis(axis, x)) if x.value.size else x
+
+
+@layer(Kind.ANCHOR)
+def _softmax(x: Array, *, axis: int) -> Array:
+    wide = widen(x)
+    powers = xp.exp(wide - xp.max(wide, axis=axis, keepdims=True))
+    return xp.astype(powers / xp.sum(powers, axis=axis, keepdims=True), x.dtype)

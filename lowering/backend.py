@@ -1,0 +1,132 @@
+"""What lowering asks of a backend: which nodes it takes, and kernels for a region of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, ClassVar, TypeAlias
+
+from rabbet.graph import Composite, Graph, Node, Value
+
+Handle: TypeAlias = Any
+"""A dense, row-major tensor in some memory space, as that space's own array type: for the host, a NumPy array."""
+
+Choice: TypeAlias = Mapping[str, Any]
+"""One way to build a kernel, as plain JSON data."""
+
+
+class Fit(IntEnum):
+    NO = 0
+    CAN = 1
+    WELL = 2
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A backend's answer about a group. Anything short of `WELL` comes with a reason."""
+
+    fit: Fit
+    reason: str = ""
+    nodes: int = 0
+    """How many of the group's nodes it takes, from the first."""
+
+
+class Code(ABC):  # noqa: B024
+    """What runs a kernel. It is immutable, is shared between threads, and pickles."""
+
+    def source(self) -> str | None:
+        """The generated source, where there is any."""
+        return None
+
+
+class Fills(Code):
+    """Code that writes into the handles that it is given. No output overlaps an input."""
+
+    @abstractmethod
+    def bind(
+        self, inputs: Sequence[Handle], outputs: Sequence[Handle], scratch: Handle, stream: Any
+    ) -> Callable[[], object]:
+        """A function that launches the kernel on these handles. Binding is cheap, as it may happen on every call."""
+
+
+class Returns(Code):
+    """Code that allocates its own outputs. They are writable, and share memory with nothing else."""
+
+    @abstractmethod
+    def __call__(self, inputs: Sequence[Handle], stream: Any) -> Sequence[Handle]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One launch. Its handles are those of `graph`'s inputs and outputs; the constants are the code's own affair."""
+
+    name: str
+    graph: Graph
+    code: Fills | Returns
+    scratch: int = 0
+    """Bytes of working memory, which hold nothing from one launch to the next."""
+    tuning_key: str | None = None
+    """Names the computation and the device in tuning records, if the kernel has variants."""
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A tensor that needs no kernel: its bytes are those of `graph`'s one input, from `offset` on."""
+
+    graph: Graph
+    offset: int = 0
+
+    @property
+    def base(self) -> Value:
+        return self.graph.inputs[0]
+
+    @property
+    def value(self) -> Value:
+        return self.graph.outputs[0]
+
+
+class Backend(ABC):
+    """A table of operators and a compiler. Making one is cheap: it imports its stack only when it is asked to work."""
+
+    name: ClassVar[str]
+    space_name: ClassVar[str] = "host"
+    alignment: ClassVar[int] = 1
+    """The bytes to which a tensor's address must be aligned for the kernels to use it in place, beyond its dtype's."""
+    overhead: ClassVar[float] = 1e-6
+    """Roughly, the seconds that it costs to enter a region."""
+    throughput: ClassVar[float] = 0.0
+    """Roughly, operations a second. A backend that leaves it at 0 is never given a neighbour's island."""
+
+    def takes_whole(self, node: Node) -> bool:
+        """Whether it has something better for this layer than the expansion. Such a layer has no run-time indices."""
+        return False
+
+    @abstractmethod
+    def refusal(self, node: Node) -> str | None:
+        """Why it cannot run this primitive, or this layer that it takes whole; None if it can."""
+
+    def claim(self, group: Sequence[Node]) -> Claim:
+        """Its answer about an anchor with its epilogue, or a lone node. By default it does well all that it can do."""
+        for taken, node in enumerate(group):
+            if (reason := self.deep_refusal(node)) is not None:
+                return Claim(Fit.WELL, nodes=taken) if taken else Claim(Fit.NO, reason)
+        return Claim(Fit.WELL, nodes=len(group))
+
+    def deep_refusal(self, node: Node) -> str | None:
+        """`refusal`, through the expansion of a layer that it does not take whole."""
+        if not isinstance(node.op, Composite) or self.takes_whole(node):
+            return self.refusal(node)
+        expansion = Graph(node.inputs, tuple(node.op.expand(node)))
+        return next(filter(None, map(self.deep_refusal, expansion.nodes)), None)
+
+    @abstractmethod
+    def compile(self, region: Graph) -> Sequence[Kernel | View]:
+        """Kernels that give the region's outputs, in running order. Their graphs are views of the region's nodes.
+
+        The region holds primitives, and layers that the backend takes whole. Its inputs and outputs are distinct, and
+        none is a constant or is empty.
+        """
+
+    def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
+        """Other ways to build a kernel that has a tuning key, likeliest first, for a tuning run to check and time."""
+        return iter(())

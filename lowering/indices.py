@@ -1,0 +1,77 @@
+"""Making indices safe: negative ones are wrapped, and one out of range sets an error flag instead of being used."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array
+from rabbet.graph import Graph, Node, Program, TensorType, Value, constant, dtypes
+from rabbet.graph import primitives as p
+from rabbet.graph.primitives import elementwise
+from rabbet.lowering.transform import transform
+
+Flags = list[tuple[str, Value]]
+
+
+def guard_indices(program: Program) -> Program:
+    """The same program with every gather and scatter in range, and a check for each that might not have been."""
+    graph, flags = _guard(program.graph)
+    graph = Graph(graph.inputs, (*graph.outputs, *(flag for _, flag in flags)))
+    return replace(program, graph=graph, checks=(*program.checks, *(problem for problem, _ in flags)))
+
+
+def _guard(graph: Graph) -> tuple[Graph, Flags]:
+    flags: Flags = []
+    guards = {p.gather: _guard_access, p.scatter: _guard_access, p.cond: _guard_cond, p.loop: _guard_loop}
+    return transform(graph, lambda node: guards[node.op](node, flags) if node.op in guards else None), flags
+
+
+def _guard_access(node: Node, flags: Flags) -> Sequence[Value]:
+    first = 2 if node.op is p.scatter else 1
+    x, indices = node.inputs[0], list(node.inputs[first:])
+    extents = x.shape[node.attrs["axis"] :][: len(indices)]
+    for position, (index, extent) in enumerate(zip(map(Array, indices), extents, strict=True)):
+        outside = xp.any((index < -extent) | (index >= extent)).value
+        if not outside.is_constant or outside.data:
+            layer = node.layers[0].name if node.layers else node.op.name
+            flags.append((f"layer {layer!r} has an index out of range for an axis of size {extent}", outside))
+        indices[position] = xp.clip(xp.where(index < 0, index + extent, index), 0, max(extent - 1, 0)).value
+    if 0 in extents:
+        # There is nothing to read, and the flag is set if anything was asked for.
+        return [x if node.op is p.scatter else constant(np.zeros(node.output.shape, x.dtype))]
+    return node.rebuild([*node.inputs[:first], *indices])
+
+
+def _either(flags: Flags) -> Value:
+    return reduce(elementwise.bitwise_or, (flag for _, flag in flags)) if flags else constant(False)
+
+
+def _summary(flags: Flags) -> str:
+    return ", or ".join(dict.fromkeys(problem for problem, _ in flags))
+
+
+def _guard_cond(node: Node, flags: Flags) -> Sequence[Value]:
+    guarded = {name: _guard(node.attrs[name]) for name in ("then", "otherwise")}
+    if not (inner := [flag for _, found in guarded.values() for flag in found]):
+        return node.rebuild(node.inputs, **{name: graph for name, (graph, _) in guarded.items()})
+    branches = {name: Graph(graph.inputs, (*graph.outputs, _either(found))) for name, (graph, found) in guarded.items()}
+    *outputs, flag = node.rebuild(node.inputs, **branches)
+    flags.append((_summary(inner), flag))
+    return outputs
+
+
+def _guard_loop(node: Node, flags: Flags) -> Sequence[Value]:
+    body, inner = _guard(node.attrs["body"])
+    if not inner:
+        return node.rebuild(node.inputs, body=body)
+    # The flag is carried last, and ends the loop as soon as it is set.
+    count, failed = len(body.outputs), _either(inner)
+    again = elementwise.bitwise_and(body.outputs[0], elementwise.bitwise_invert(failed))
+    inputs = (*body.inputs[:count], Value(TensorType((), dtypes.bool_)), *body.inputs[count:])
+    operands = (*node.inputs[:count], constant(False), *node.inputs[count:])
+    *outputs, flag = node.rebuild(operands, body=Graph(inputs, (again, *body.outputs[1:], failed)))
+    flags.append((_summary(inner), flag))
+    return outputs

@@ -1,0 +1,145 @@
+"""Giving each node to a backend, and remembering why the earlier ones did not get it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rabbet.graph import Graph, Node, UnsupportedError
+from rabbet.graph import primitives as p
+from rabbet.lowering.backend import Backend, Claim, Fit
+from rabbet.lowering.cost import operations
+from rabbet.lowering.groups import Group, form_groups
+
+# A copy between memory spaces, roughly: the wait for the device, and the bus.
+_COPY_SECONDS = 15e-6
+_COPY_BYTES_PER_SECOND = 10e9
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a node runs."""
+
+    backend: Backend
+    refused: Mapping[str, str] = field(default_factory=dict)
+    """Why it does not run on each backend that is preferred to this one."""
+
+
+Placement = dict[Node, Seat]
+
+
+def place(graph: Graph, backends: Sequence[Backend]) -> Placement:
+    """Give each group to the first backend that does it well, or else to the first that can."""
+    placement: Placement = {}
+    homeless: Counter[str] = Counter()
+    examples: dict[str, Node] = {}
+    for whole in form_groups(graph):
+        pending = [whole]
+        while pending:
+            group = pending.pop()
+            backend, claims = _first_taker(group, backends)
+            refused = {other.name: claim.reason for other, claim in claims.items() if other is not backend}
+            if backend is None:
+                reasons = "; ".join(f"{name}: {reason}" for name, reason in refused.items())
+                homeless[reasons] += 1
+                examples.setdefault(reasons, group[0])
+                taken = 1
+            else:
+                taken = claims[backend].nodes
+                placement.update(dict.fromkeys(group[:taken], Seat(backend, refused)))
+            pending += [(node,) for node in group[taken:]]
+    if homeless:
+        lines = [f"  {_describe(examples[reasons], count)}: {reasons}" for reasons, count in homeless.items()]
+        raise UnsupportedError("\n".join(["none of the chosen backends takes these layers; add one that does", *lines]))
+    _seat_reshapes(graph, placement, backends)
+    _merge_islands(graph, placement, backends)
+    return placement
+
+
+def _first_taker(group: Group, backends: Sequence[Backend]) -> tuple[Backend | None, dict[Backend, Claim]]:
+    """The winner, and its answer after those of the backends before it.
+
+    Doing a group well counts only in the memory space of the first backend that can do it at all: a slow kernel beside
+    its neighbours beats a fast one across the bus.
+    """
+    claims: dict[Backend, Claim] = {}
+    fallback: Backend | None = None
+    for backend in backends:
+        if fallback is not None and backend.space_name != fallback.space_name:
+            continue
+        claims[backend] = claim = backend.claim(group)
+        if claim.fit is Fit.WELL:
+            return backend, claims
+        if claim.fit is Fit.CAN and fallback is None:
+            fallback = backend
+    considered = backends if fallback is None else backends[: backends.index(fallback) + 1]
+    return fallback, {backend: claims[backend] for backend in considered}
+
+
+def _describe(node: Node, count: int) -> str:
+    name, op = node.layers[0] if node.layers else (node.op.name, node.op.name)
+    return f"layer {name!r} ({op})" + (f" and {count - 1} more" if count > 1 else "")
+
+
+def _move(node: Node, target: Backend, reason: str, placement: Placement, backends: Sequence[Backend]) -> None:
+    refused = placement[node].refused
+    preferred = backends[: backends.index(target)]
+    placement[node] = Seat(target, {other.name: refused.get(other.name, reason) for other in preferred})
+
+
+def _seat_reshapes(graph: Graph, placement: Placement, backends: Sequence[Backend]) -> None:
+    """A reshape is free wherever its operand already is."""
+    for node in graph.nodes:
+        if node.op is p.reshape and (source := node.inputs[0].node) in placement:
+            target = placement[source].backend
+            if target is not placement[node].backend and target.throughput and target.refusal(node) is None:
+                _move(node, target, f"a reshape stays with its operand, on {target.name}", placement, backends)
+
+
+def _merge_islands(graph: Graph, placement: Placement, backends: Sequence[Backend]) -> None:
+    """Hand an island that lies between parts of one other backend to it, if its crossings cost more than it saves."""
+    for island in list(_islands(graph, placement)):
+        own, members = placement[island[0]].backend, set(island)
+        entering: defaultdict[Backend, int] = defaultdict(int)
+        leaving: defaultdict[Backend, int] = defaultdict(int)
+        for node in island:
+            for value in node.inputs:
+                if value.node in placement and value.node not in members:
+                    entering[placement[value.node].backend] += value.type.nbytes
+            for value in node.outputs:
+                for other in {placement[x].backend for x in graph.readers.get(value, ()) if x not in members}:
+                    leaving[other] += value.type.nbytes
+        for other in backends:
+            if (
+                other is own
+                or other not in entering
+                or other not in leaving
+                or not (other.throughput and own.throughput)
+            ):
+                continue
+            crossings = own.overhead + other.overhead
+            if own.space_name != other.space_name:
+                crossings += 2 * _COPY_SECONDS + (entering[other] + leaving[other]) / _COPY_BYTES_PER_SECOND
+            work = sum(operations(node) + node.outputs[0].size for node in island)
+            # An island that was preferred to its neighbour is taken to run at least twice as fast where it is.
+            saving = work * max(1 / other.throughput - 1 / own.throughput, 1 / own.throughput)
+            if saving < crossings and all(other.claim((node,)).fit is not Fit.NO for node in island):
+                for node in island:
+                    _move(node, other, f"it would save less than leaving {other.name} costs", placement, backends)
+                break
+
+
+def _islands(graph: Graph, placement: Placement) -> Iterator[list[Node]]:
+    """The connected sets of nodes that share a backend."""
+    seen: set[Node] = set()
+    for start in graph.nodes:
+        if start in seen:
+            continue
+        seen.add(start)
+        island = [start]
+        for node in island:
+            readers = [reader for value in node.outputs for reader in graph.readers.get(value, ())]
+            for other in (*(x.node for x in node.inputs), *readers):
+                if other in placement and other not in seen and placement[other].backend is placement[start].backend:
+                    seen.add(other)
+                    island.append(other)
+        yield island

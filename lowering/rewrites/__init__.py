@@ -1,0 +1,11 @@
+"""Rewrites."""
+
+from rabbet.graph import Graph
+
+
+def optimize(graph: Graph) -> Graph:
+    return graph
+
+
+def simplify(graph: Graph) -> Graph:
+    return graph

@@ -1,0 +1,58 @@
+"""What many tests share."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rabbet as rb
+
+ROOT = Path(__file__).parents[2]
+SHARED_MODELS = ROOT.parent / "shared" / "models"
+
+CPU_BACKENDS = ["reference", "xla", "tvm-cpu"]
+BACKENDS = [*CPU_BACKENDS, "tvm-opencl", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "tvm-cuda"))]
+
+
+def relative_error(got, want):
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    assert got.shape == want.shape
+    return np.linalg.norm(got - want) / max(np.linalg.norm(want), np.finfo(np.float64).tiny)
+
+
+def random(*shape, dtype="float32", seed=0):
+    """Seeded data: normal floats, integers over the type's range up to 8 bits, or bools."""
+    rng, dtype = np.random.default_rng([seed, *shape]), np.dtype(dtype)
+    if dtype.kind in "iub":
+        return rng.integers(-128 if dtype.kind == "i" else 0, {"i": 128, "u": 256, "b": 2}[dtype.kind], shape).astype(
+            dtype
+        )
+    return np.asarray(rng.standard_normal(shape)).astype(dtype)
+
+
+def need_backend(name):
+    """Skip the test, with the reason, if a backend cannot be used here."""
+    try:
+        rb.compile(rb.trace(lambda x: x), backends=[name])
+    except rb.BackendUnavailableError as error:
+        pytest.skip(str(error))
+
+
+def shared_model(name):
+    """The file of one of the published models that lie beside the checkout."""
+    if not SHARED_MODELS.is_dir():
+        pytest.skip("needs the published models in ../shared/models")
+    (path,) = (SHARED_MODELS / name).glob("model.*")
+    return path
+
+
+def shared_samples(name):
+    """A shared model's samples: each a list of inputs, and a list of expected outputs or None."""
+
+    def arrays(path):
+        with np.load(path) as archive:
+            return [archive[key] for key in sorted(archive, key=lambda key: (len(key), key))]
+
+    for path in sorted(shared_model(name).parent.glob("input_*.npz")):
+        expected = path.with_name(path.name.replace("input", "expected"))
+        yield arrays(path), arrays(expected) if expected.exists() else None
