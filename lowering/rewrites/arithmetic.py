@@ -1,0 +1,109 @@
+"""Rules that drop or cheapen arithmetic. They hold for NaN, infinities and the sign of zero."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array
+from rabbet.graph import Kind, Node, Value, constant, dtypes
+from rabbet.graph import primitives as p
+from rabbet.graph.dtypes import Category
+from rabbet.graph.primitives import elementwise as e
+from rabbet.lowering.rewrites.driver import rule
+from rabbet.lowering.rewrites.editor import Editor
+from rabbet.lowering.rewrites.matching import known, scalar, stretched_to, unstretched
+
+
+@rule(Kind.ELEMENTWISE)
+def drop_broadcasts(node: Node, editor: Editor) -> list[Value] | None:
+    """Elementwise nodes stretch their operands by themselves."""
+    operands = tuple(map(unstretched, node.inputs))
+    if operands == node.inputs:
+        return None
+    return [stretched_to(new, old.shape) for new, old in zip(node.rebuild(operands), node.outputs, strict=True)]
+
+
+# For each operator, the operand that changes nothing, and whether it may come first. -0.0 + 0.0 is 0.0.
+_NEUTRAL = {e.add: (-0.0, True), e.subtract: (0.0, False), e.multiply: (1.0, True), e.divide: (1.0, False)}
+
+
+@rule(*_NEUTRAL)
+def drop_neutral_operand(node: Node, editor: Editor) -> Value | None:
+    neutral, commutes = _NEUTRAL[node.op]  # type: ignore[index]
+    for x, other in (node.inputs, node.inputs[::-1])[: 1 + commutes]:
+        number = scalar(other)
+        if number == neutral and not isinstance(number, complex):
+            if isinstance(number, int) or math.copysign(1, number) == math.copysign(1, neutral):
+                return stretched_to(x, node.output.shape)
+    return None
+
+
+@rule(p.where)
+def drop_decided_where(node: Node, editor: Editor) -> Value | None:
+    condition, x, y = node.inputs
+    if (data := known(condition)) is None or data.any() != data.all():
+        return None
+    return stretched_to(x if data.all() else y, node.output.shape)
+
+
+@rule(p.cast, p.bitcast)
+def drop_idle_cast(node: Node, editor: Editor) -> Value | None:
+    return node.inputs[0] if node.inputs[0].dtype == node.output.dtype else None
+
+
+@rule(p.cast)
+def skip_widening_cast(node: Node, editor: Editor) -> Value | None:
+    """A cast that keeps every number, and its family, makes no difference to the next cast."""
+    if (inner := node.inputs[0].made_by(p.cast)) is None:
+        return None
+    narrow, wide, final = inner.inputs[0].dtype, inner.output.dtype, node.output.dtype
+    if Category.STORAGE in map(dtypes.category, (narrow, wide, final)) or not np.can_cast(narrow, wide):
+        return None
+    alike = any(dtypes.category(narrow) | dtypes.category(wide) in family for family in (Category.BITS, Category.FLOAT))
+    return p.cast(inner.inputs[0], dtype=final) if alike else None
+
+
+@rule(p.reduce)
+def drop_idle_reduce(node: Node, editor: Editor) -> Value | None:
+    return node.inputs[0] if node.inputs[0].shape == node.output.shape else None
+
+
+@rule(p.matmul, p.conv)
+def sum_of_nothing(node: Node, editor: Editor) -> Value | None:
+    if all(x.size for x in node.inputs):
+        return None
+    return constant(np.broadcast_to(np.zeros((), node.output.dtype), node.output.shape))
+
+
+_POWERS: dict[float, Callable[[Array], Array]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+    0.5: lambda x: xp.sqrt(x),
+    -0.5: lambda x: 1 / xp.sqrt(x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: (1 / x) * (1 / x),
+}
+
+
+@rule(e.pow)
+def small_power(node: Node, editor: Editor) -> Value | None:
+    x, exponent = node.inputs[0], scalar(node.inputs[1])
+    if exponent not in _POWERS or not (dtypes.is_float(x.dtype) or (dtypes.is_integer(x.dtype) and exponent > 0)):
+        return None
+    return stretched_to(_POWERS[exponent](Array(x)).value, node.output.shape)
+
+
+RULES = (
+    drop_broadcasts,
+    drop_neutral_operand,
+    drop_decided_where,
+    drop_idle_cast,
+    skip_widening_cast,
+    drop_idle_reduce,
+    sum_of_nothing,
+    small_power,
+)

@@ -1,0 +1,57 @@
+"""Questions about values that many rules ask. None of them computes a deferred weight."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rabbet.graph import NDArray, Node, Shape, Value, constant
+from rabbet.graph import primitives as p
+
+
+def known(value: Value) -> NDArray | None:
+    """A constant's elements, unless it is one of the model's weights, which no rule looks into."""
+    return value.data if value.is_constant and not value.is_weight else None
+
+
+def unstretched(value: Value) -> Value:
+    """The smallest value that broadcasts to this one, as far as that shows without reading any elements."""
+    if (data := known(value)) is not None:
+        if not any(stride == 0 and n > 1 for stride, n in zip(data.strides, data.shape, strict=True)):
+            return value
+        return constant(data[tuple(slice(None) if stride else slice(1) for stride in data.strides)].copy())
+    while value.node is not None and value.node.op is p.broadcast:
+        value = value.node.inputs[0]
+    return value
+
+
+def scalar(value: Value) -> Any:
+    """The Python number that a constant holds everywhere, or None."""
+    data = known(unstretched(value)) if value.is_constant else None
+    return data.item() if data is not None and data.size == 1 else None
+
+
+def is_about(value: Value, number: float) -> bool:
+    """Whether a value is this number, as an exporter would have rounded it."""
+    found = scalar(value)
+    return found is not None and bool(abs(found - number) <= abs(number) * (1e-3 if value.dtype.itemsize < 4 else 1e-6))
+
+
+def is_finite(value: Value) -> bool:
+    """Whether a value is a constant without infinities or NaN. The model's weights are taken to be."""
+    return value.is_weight or (value.is_constant and bool(np.isfinite(value.data).all()))
+
+
+def either_order(node: Node | None) -> Iterator[tuple[Value, Value]]:
+    """The operands of a commutative node, both ways round. Nothing, if there is no node."""
+    if node is not None:
+        first, second = node.inputs
+        yield from ((first, second), (second, first))
+
+
+def reshaped(value: Value, shape: Shape) -> Value:
+    return value if value.shape == shape else p.reshape(value, shape=shape)
+
+
+def stretched_to(value: Value, shape: Shape) -> Value:
+    return value if value.shape == shape else p.broadcast(value, shape=shape)

@@ -1,0 +1,113 @@
+"""Rules that shorten chains of nodes that only move elements."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rabbet.graph import Node, Shape, Value
+from rabbet.graph import primitives as p
+from rabbet.graph.primitives.movement import replaced
+from rabbet.lowering.rewrites.driver import rule
+from rabbet.lowering.rewrites.editor import Editor
+from rabbet.lowering.rewrites.matching import known, reshaped, stretched_to
+
+
+def moves_nothing(shape: Shape, axes: Sequence[int]) -> bool:
+    """Whether transposing a tensor of this shape leaves its elements in the same order."""
+    order = [axis for axis in axes if shape[axis] != 1]
+    return order == sorted(order)
+
+
+@rule(p.reshape, p.broadcast, p.pad, p.slice)
+def drop_idle_movement(node: Node, editor: Editor) -> Value | None:
+    x = node.inputs[0]
+    reverses = node.op is p.slice and any(
+        step < 0 and n > 1 for step, n in zip(node.attrs["steps"], x.shape, strict=True)
+    )
+    return x if x.shape == node.output.shape and not reverses else None
+
+
+@rule(p.reshape)
+def merge_reshapes(node: Node, editor: Editor) -> Value | None:
+    inner = node.inputs[0].made_by(p.reshape)
+    return inner and reshaped(inner.inputs[0], node.output.shape)
+
+
+@rule(p.broadcast)
+def merge_broadcasts(node: Node, editor: Editor) -> Value | None:
+    inner = node.inputs[0].made_by(p.broadcast)
+    return inner and stretched_to(inner.inputs[0], node.output.shape)
+
+
+@rule(p.transpose)
+def merge_transposes(node: Node, editor: Editor) -> Value | None:
+    inner = node.inputs[0].made_by(p.transpose)
+    return inner and p.transpose(inner.inputs[0], axes=tuple(inner.attrs["axes"][axis] for axis in node.attrs["axes"]))
+
+
+@rule(p.transpose)
+def transpose_as_reshape(node: Node, editor: Editor) -> Value | None:
+    (x,) = node.inputs
+    return reshaped(x, node.output.shape) if moves_nothing(x.shape, node.attrs["axes"]) else None
+
+
+@rule(p.slice)
+def merge_slices(node: Node, editor: Editor) -> Value | None:
+    if (inner := node.inputs[0].made_by(p.slice)) is None:
+        return None
+    axes = list(
+        zip(inner.attrs["starts"], inner.attrs["steps"], node.attrs["starts"], node.attrs["steps"], strict=True)
+    )
+    starts = tuple(first + gap * start for first, gap, start, _ in axes)
+    steps = tuple(gap * step for _, gap, _, step in axes)
+    return p.slice(inner.inputs[0], starts=starts, steps=steps, shape=node.output.shape)
+
+
+@rule(p.concat)
+def drop_empty_parts(node: Node, editor: Editor) -> Value | Sequence[Value] | None:
+    parts = [x for x in node.inputs if x.size]
+    if len(parts) == 1:
+        return parts[0]
+    return node.rebuild(parts) if len(parts) < len(node.inputs) else None
+
+
+@rule(p.pad)
+def pad_of_nothing(node: Node, editor: Editor) -> Value | None:
+    x, fill = node.inputs
+    return None if x.size else stretched_to(reshaped(fill, (1,) * x.ndim), node.output.shape)
+
+
+@rule(p.scatter)
+def drop_empty_scatter(node: Node, editor: Editor) -> Value | None:
+    x, updates = node.inputs[:2]
+    return None if updates.size else x
+
+
+@rule(p.gather)
+def gather_as_slice(node: Node, editor: Editor) -> Value | None:
+    """Constant indices that are evenly spaced, and in range."""
+    x, index, *others = node.inputs
+    if others or (data := known(index)) is None:
+        return None
+    axis = node.attrs["axis"]
+    positions = np.where(data < 0, data + x.shape[axis], data).ravel()
+    step = int(positions[1] - positions[0]) if positions.size > 1 else 1
+    if not step or positions.min() < 0 or positions.max() >= x.shape[axis] or (np.diff(positions) != step).any():
+        return None
+    starts, steps = replaced((0,) * x.ndim, axis, int(positions[0])), replaced((1,) * x.ndim, axis, step)
+    part = p.slice(x, starts=starts, steps=steps, shape=replaced(x.shape, axis, positions.size))
+    return reshaped(part, node.output.shape)
+
+
+RULES = (
+    drop_idle_movement,
+    merge_reshapes,
+    merge_broadcasts,
+    merge_transposes,
+    transpose_as_reshape,
+    merge_slices,
+    drop_empty_parts,
+    pad_of_nothing,
+    drop_empty_scatter,
+    gather_as_slice,
+)
