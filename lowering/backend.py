@@ -127,6 +127,15 @@ class Backend(ABC):
         none is a constant or is empty.
         """
 
+    def chain(self, launches: Sequence[Callable[[], object]]) -> Callable[[], object]:
+        """One function that launches several of its bound kernels in order."""
+
+        def launch_all() -> None:
+            for launch in launches:
+                launch()
+
+        return launch_all
+
     def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
         """Other ways to build a kernel that has a tuning key, likeliest first, for a tuning run to check and time."""
         return iter(())
