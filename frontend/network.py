@@ -118,6 +118,21 @@ class Network:
         require(value.type == want, f"state variable {name!r} is {want}, and cannot be updated with {value.type}")
         self._updates[name] = value
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Apply the network to arrays, and get one array or a tuple. In a traced function, it joins that graph."""
+        if self.initial_state:
+            raise UnsupportedError(
+                f"the network keeps state ({', '.join(self.initial_state)}), so it cannot be called on arrays; "
+                "compile it by itself"
+            )
+        arguments = {**self.defaults, **self.name_arguments(args, kwargs)}
+        inputs = {name: Array(as_array(x).value) for name, x in arguments.items()}
+        self.check_inputs({name: x.value.type for name, x in inputs.items()})
+        # Work on stored weights is deferred, so a result that needs no input is computed here, once.
+        values = _values(self.build(inputs, {}).outputs).values()
+        outputs = tuple(as_array(x.data) if x.is_weight else Array(x) for x in values)
+        return outputs[0] if len(outputs) == 1 else outputs
+
     def build(self, inputs: Mapping[str, Array], state: Mapping[str, Array]) -> Built:
         """Apply the network to arrays."""
         if self._recipe is not None:

@@ -6,11 +6,14 @@ from math import inf as inf
 from math import nan as nan
 from math import pi as pi
 
+from rabbet.frontend.xp import fft as fft
 from rabbet.frontend.xp import indexing as indexing
+from rabbet.frontend.xp import linalg as linalg
 from rabbet.frontend.xp.arithmetic import *
 from rabbet.frontend.xp.creation import *
 from rabbet.frontend.xp.data_types import *
 from rabbet.frontend.xp.indexing import *
+from rabbet.frontend.xp.inspection import *
 from rabbet.frontend.xp.logic import *
 from rabbet.frontend.xp.manipulation import *
 from rabbet.frontend.xp.products import *
