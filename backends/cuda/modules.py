@@ -1,0 +1,94 @@
+"""CUDA source to cached machine code, and launches of its kernels on handles. Compiling needs no GPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from rabbet.backends.base import CodeCache
+from rabbet.backends.cuda import driver
+from rabbet.graph import BackendUnavailableError, Error, fingerprint
+from rabbet.lowering.backend import Handle
+
+if TYPE_CHECKING:
+    from rabbet.backends.cuda.space import CudaStream
+
+AWAIT_INPUTS = """
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+"""
+"""The first statement of a kernel that is launched `early`: it waits for the kernel before, and lets in the next."""
+
+_DEFAULT_SHARED_BYTES = 48 * 1024
+
+
+@dataclass(frozen=True)
+class Module:
+    """Kernels in machine code. It pickles, and is loaded on a device when it is first launched there."""
+
+    cubin: bytes
+    capability: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Module, (self.cubin, self.capability)
+
+    @cached_property
+    def _loaded(self) -> dict[int, Any]:
+        return {}
+
+    def bind(
+        self,
+        name: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        arguments: Sequence[Handle | int],
+        stream: "CudaStream",
+        *,
+        shared_bytes: int = 0,
+        early: bool = False,
+    ) -> Callable[[], None]:
+        """A function that launches an `extern "C"` kernel on handles, which the caller keeps alive, and integers.
+
+        A kernel that begins with `AWAIT_INPUTS` may be launched `early`, which hides the gap between two kernels.
+        """
+        import cupy
+
+        with stream.space.current():
+            if (module := self._loaded.get(stream.space.number)) is None:
+                module = cupy.cuda.Module()
+                module.load(self.cubin)
+                module = self._loaded.setdefault(stream.space.number, module)
+            function = module.get_function(name).ptr
+            if shared_bytes > _DEFAULT_SHARED_BYTES:
+                limit = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                cupy.cuda.driver.funcSetAttribute(function, limit, shared_bytes)
+        values = [x if isinstance(x, int) else x.data.ptr for x in arguments]
+        early = early and self.capability >= 90
+        return driver.launcher(function, grid, block, shared_bytes, stream.pointer, values, early=early)
+
+
+def compile_module(source: str, capability: int, cache: CodeCache, options: Sequence[str] = ()) -> Module:
+    """Compile with NVRTC, which lets other threads run. Arithmetic is IEEE's, but for fused multiply-adds."""
+    from cuda.pathfinder import find_nvidia_header_directory
+    from cupy.cuda import nvrtc
+
+    flags = [f"-arch=sm_{capability}", "--std=c++17", *options]
+    key = fingerprint("cubin", source, flags, nvrtc.getVersion())
+    if (cubin := cache.get(key)) is not None:
+        return Module(cubin, capability)
+    if "#include" in source:
+        if (headers := find_nvidia_header_directory("cudart")) is None:
+            raise BackendUnavailableError("CUDA's headers are missing: pip install 'rabbet[cuda]'")
+        flags.append(f"-I{headers}")
+    program = nvrtc.createProgram(source, "kernels.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, flags)
+        cubin = bytes(nvrtc.getCUBIN(program))
+    except nvrtc.NVRTCError:
+        raise Error(f"generated CUDA source did not compile:\n{nvrtc.getProgramLog(program)}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+    cache.put(key, cubin)
+    return Module(cubin, capability)

@@ -1,0 +1,219 @@
+"""A CUDA device's memory, whose handles are CuPy arrays, and streams on it."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from rabbet.backends.space import Space, Stream
+from rabbet.graph import Error, InputError, NDArray, TensorType
+from rabbet.lowering.backend import Handle
+
+T = TypeVar("T")
+
+_DLPACK_CUDA = (2, 13)  # device memory, and managed memory
+_STAGING_BYTES = 1 << 20
+
+
+class CudaStream(Stream):
+    """A stream of its own, which waits for no other unless it is told to."""
+
+    def __init__(self, space: "CudaSpace") -> None:
+        self.space = space
+        with space.current():
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+            self._event = cupy.cuda.Event(disable_timing=True)
+        self.pointer: int = self._stream.ptr
+        self._before: list[tuple[int, Any]] = []
+        self._staging: NDArray = np.empty(0, np.uint8)
+        self._staged = 0
+        self._owned: dict[object, Any] = {}
+
+    def __enter__(self) -> None:
+        device = runtime.getDevice()
+        runtime.setDevice(self.space.number)
+        self._before.append((device, cupy.cuda.get_current_stream()))
+        self._stream.use()
+
+    def __exit__(self, kind: object = None, error: object = None, *traceback: object) -> None:
+        device, stream = self._before.pop()
+        stream.use()
+        if device != self.space.number:
+            runtime.setDevice(device)
+        if isinstance(error, cupy.cuda.memory.OutOfMemoryError):
+            raise self.space.exhausted(error) from None
+
+    def owned(self, make: Callable[["CudaStream"], T]) -> T:
+        """What `make` gives for this stream, made once: a library's handle, say."""
+        if make not in self._owned:
+            with self.space.current():
+                self._owned[make] = make(self)
+        made: T = self._owned[make]
+        return made
+
+    def upload(self, target: Handle, source: NDArray) -> None:
+        staged = self._stage(target)
+        staged[...] = source
+        runtime.memcpyAsync(target.data.ptr, staged.ctypes.data, staged.nbytes, runtime.memcpyDefault, self.pointer)
+
+    def download(self, target: NDArray, source: Handle) -> None:
+        source = source if source.flags.c_contiguous else source.copy()
+        staged = self._stage(source)
+        runtime.memcpyAsync(staged.ctypes.data, source.data.ptr, staged.nbytes, runtime.memcpyDefault, self.pointer)
+        self.synchronize()
+        target[...] = staged
+
+    def _stage(self, like: Handle) -> NDArray:
+        """Pinned memory, which the device copies without the host. It is used again once the stream has drained."""
+        nbytes = -(-like.nbytes // 64) * 64
+        if (wanted := self._staged + nbytes) > self._staging.size:
+            self.synchronize()
+            if self._staging.size < 2 * nbytes:
+                size = max(wanted, _STAGING_BYTES)
+                self._staging = np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+        start, self._staged = self._staged, self._staged + nbytes
+        return np.ndarray(like.shape, like.dtype, self._staging, start)
+
+    def copy(self, target: Handle, source: Handle) -> None:
+        if target.flags.c_contiguous and source.flags.c_contiguous:
+            runtime.memcpyAsync(target.data.ptr, source.data.ptr, source.nbytes, runtime.memcpyDefault, self.pointer)
+        else:
+            target[...] = source
+
+    def _callers(self) -> set[int]:
+        """The streams on which the calling thread's CuPy and PyTorch work goes. Usually they are the same one."""
+        streams = {self._before[0][1].ptr}
+        if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
+            streams.add(torch.cuda.current_stream(self.space.number).cuda_stream)
+        return streams
+
+    def follow_caller(self) -> None:
+        for caller in self._callers():
+            runtime.eventRecord(self._event.ptr, caller)
+            runtime.streamWaitEvent(self.pointer, self._event.ptr)
+
+    def lead_caller(self) -> None:
+        runtime.eventRecord(self._event.ptr, self.pointer)
+        for caller in self._callers():
+            runtime.streamWaitEvent(caller, self._event.ptr)
+
+    def synchronize(self) -> None:
+        runtime.streamSynchronize(self.pointer)
+        self._staged = 0
+
+    def record(self, launches: Callable[[], None]) -> Callable[[], object]:
+        """One CUDA graph."""
+        self._stream.begin_capture(runtime.streamCaptureModeRelaxed)
+        try:
+            launches()
+        finally:
+            graph = self._stream.end_capture()
+
+        def replay(_alive: object = launches) -> None:
+            graph.launch(self._stream)
+
+        return replay
+
+    def time(self, launch: Callable[[], object]) -> float:
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+        start.record(self._stream)
+        launch()
+        end.record(self._stream)
+        end.synchronize()
+        return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
+
+    def close(self) -> None:
+        with self.space.current():
+            self.synchronize()
+            self._owned.clear()
+            self._staging = np.empty(0, np.uint8)
+            cupy.get_default_memory_pool().free_all_blocks(self._stream)
+
+
+class CudaSpace(Space):
+    """Memory comes from CuPy's allocator, so the host program's pool and its limit apply."""
+
+    name = "cuda"
+    alignment = 256
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def current(self) -> Any:
+        """A context manager inside which this device is the current one."""
+        return cupy.cuda.Device(self.number)
+
+    def exhausted(self, error: Exception) -> Error:
+        return Error(
+            f"CUDA device {self.number} is out of memory: {error} Close models or contexts that are not in use, "
+            'use a smaller batch, or compile with precision="float16".'
+        )
+
+    def allocate(self, nbytes: int) -> Handle:
+        return self.empty(TensorType((nbytes,), np.dtype(np.uint8)))
+
+    def empty(self, type: TensorType) -> Handle:
+        try:
+            with self.current():
+                return cupy.ndarray(type.shape, type.dtype)
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            raise self.exhausted(error) from None
+
+    def view(self, handle: Handle, offset: int, type: TensorType) -> Handle:
+        return cupy.ndarray(type.shape, type.dtype, handle.data + offset)
+
+    def store(self, data: NDArray) -> Handle:
+        handle, data = self.empty(TensorType(data.shape, data.dtype)), np.ascontiguousarray(data)
+        with self.current():
+            stream = cupy.cuda.get_current_stream()
+            runtime.memcpyAsync(handle.data.ptr, data.ctypes.data, data.nbytes, runtime.memcpyDefault, stream.ptr)
+            stream.synchronize()
+        return handle
+
+    def adopt(self, array: Any) -> Handle | None:
+        if not isinstance(array, cupy.ndarray):
+            if not hasattr(array, "__dlpack_device__") or array.__dlpack_device__()[0] not in _DLPACK_CUDA:
+                return None
+            array = _from_dlpack(array)
+        if array.size and (number := array.data.device_id) != self.number:
+            raise InputError(
+                f"an array is on CUDA device {number}, and the model on device {self.number}: "
+                f"move the array, or compile with device={number}"
+            )
+        return array
+
+    def obstacle(self, array: Handle, alignment: int, *, writable: bool) -> str | None:
+        if not array.flags.c_contiguous:
+            return "it is not dense and row-major"
+        alignment = max(alignment, array.itemsize)
+        return f"it is not aligned to {alignment} bytes" if array.data.ptr % alignment else None
+
+    def address(self, handle: Handle) -> int:
+        address: int = handle.data.ptr
+        return address
+
+    def stream(self) -> CudaStream:
+        return CudaStream(self)
+
+
+def _from_dlpack(array: Any) -> Handle:
+    if (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor):
+        return cupy.from_dlpack(array.detach() if array.requires_grad else array)
+    # Other libraries do not say which stream they use, and may reuse the memory at once: let go when the work is done.
+    adopted = cupy.from_dlpack(array)
+    weakref.finalize(adopted, _release_when_idle, array, adopted.data.device_id).atexit = False
+    return adopted
+
+
+def _release_when_idle(_array: Any, device: int) -> None:
+    cupy.cuda.get_current_stream(device).synchronize()
+
+
+@cache
+def cuda_space(device: int = 0) -> CudaSpace:
+    return CudaSpace(device)
