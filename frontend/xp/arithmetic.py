@@ -1,7 +1,8 @@
 """Elementwise arithmetic and rounding."""
 
 from rabbet.frontend.array import Array, ArrayLike
-from rabbet.frontend.xp.operands import binary, cast, filled, unary, value_of
+from rabbet.frontend.xp.logic import isinf, where
+from rabbet.frontend.xp.operands import binary, cast, filled, promoted, unary, value_of
 from rabbet.graph import Op, dtypes
 from rabbet.graph.primitives import elementwise as e
 
@@ -34,7 +35,10 @@ def divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def floor_divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 // x2`, rounded down. An integer divided by zero gives 0."""
-    return binary(e.floor_divide, x1, x2)
+    x, y = map(Array, promoted(x1, x2))
+    quotient = binary(e.floor_divide, x, y)
+    # Where an operand is infinite the standard prefers the plain quotient, while NumPy follows Python.
+    return where(isinf(x) | isinf(y), x / y, quotient) if dtypes.is_float(x.dtype) else quotient
 
 
 def remainder(x1: ArrayLike, x2: ArrayLike, /) -> Array:

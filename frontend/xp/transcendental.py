@@ -1,6 +1,7 @@
 """Elementwise roots, exponentials, logarithms and trigonometry. Integers are taken as float64."""
 
 from rabbet.frontend.array import Array, ArrayLike
+from rabbet.frontend.xp.logic import isfinite, not_equal, where
 from rabbet.frontend.xp.operands import binary, unary
 from rabbet.graph.primitives import elementwise as e
 
@@ -47,7 +48,9 @@ def exp(x: ArrayLike, /) -> Array:
 
 def expm1(x: ArrayLike, /) -> Array:
     """`exp(x) - 1`, accurate near zero."""
-    return unary(e.expm1, x, inexact=True)
+    result = unary(e.expm1, x, inexact=True)
+    # The complex formula multiplies infinities by zero, and keeps the sign of -0.
+    return where(isfinite(x) & not_equal(x, 0), result, exp(x) - 1) if result.dtype.kind == "c" else result
 
 
 def log(x: ArrayLike, /) -> Array:

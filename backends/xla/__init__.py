@@ -1,0 +1,49 @@
+"""The `xla` backend: a whole region becomes one XLA executable for the CPU, through JAX."""
+
+import os
+import platform
+from functools import cache
+from importlib import metadata
+
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+
+from rabbet.backends.base import Stack, Status
+from rabbet.backends.xla.support import refusal
+from rabbet.graph import Graph, Node, fingerprint
+from rabbet.lowering.backend import Kernel
+
+
+class Xla(Stack):
+    name = "xla"
+    alignment = 64
+    overhead = 20e-6
+    throughput = 100e9
+
+    @classmethod
+    def status(cls) -> Status:
+        if (versions := _versions()) is None:
+            return Status(False, "JAX is not installed; run `pip install jax`")
+        if "cpu" not in (platforms := os.environ.get("JAX_PLATFORMS") or "cpu").split(","):
+            return Status(False, f"JAX_PLATFORMS={platforms} hides the CPU from JAX; add `,cpu` to it")
+        return Status(True, versions)
+
+    @property
+    def fingerprint(self) -> str:
+        # An executable holds machine code for this very processor.
+        return fingerprint(_versions(), platform.machine(), __cpu_features__, os.environ.get("XLA_FLAGS"))
+
+    def refusal(self, node: Node) -> str | None:
+        return refusal(node)
+
+    def compile(self, region: Graph) -> list[Kernel]:
+        from rabbet.backends.xla.executable import build
+
+        return [Kernel("xla_region", region, build(region, self))]
+
+
+@cache
+def _versions() -> str | None:
+    try:
+        return f"JAX {metadata.version('jax')}, jaxlib {metadata.version('jaxlib')}"
+    except metadata.PackageNotFoundError:
+        return None

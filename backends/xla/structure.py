@@ -1,0 +1,83 @@
+"""The primitives that move, reduce, sort and decompose, in JAX."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import lu_factor, lu_solve
+
+from rabbet.backends.xla.elementwise import Emitter, widened
+from rabbet.backends.xla.products import COMBINE
+from rabbet.graph import Shape, dtypes
+from rabbet.graph.primitives.movement import ScatterMode
+from rabbet.graph.primitives.reductions import Reducer, identity
+
+
+def _slice(x: Array, *, starts: Shape, steps: Shape, shape: Shape) -> Array:
+    ends = [sorted((start, start + step * (n - 1))) for start, step, n in zip(starts, steps, shape, strict=True)]
+    ascending = lax.slice(x, [low for low, _ in ends], [high + 1 for _, high in ends], [abs(step) for step in steps])
+    return lax.rev(ascending, [axis for axis, step in enumerate(steps) if step < 0])
+
+
+def _gather(x: Array, *indices: Array, axis: int) -> Array:
+    return x.at[(slice(None),) * axis + indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _scatter(x: Array, updates: Array, *indices: Array, axis: int, mode: ScatterMode) -> Any:
+    combine = getattr(x.at[(slice(None),) * axis + indices], "set" if mode == "update" else mode)
+    return combine(updates, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _reduce(x: Array, *, reducer: Reducer, axes: Shape) -> Array:
+    x = widened(x)
+    total = lax.reduce(x, np.array(identity(reducer, x.dtype), x.dtype), COMBINE[reducer], axes)
+    if reducer in ("max", "min") and dtypes.is_float(x.dtype):
+        # XLA hands large reductions to a library that skips NaN. A sum cannot skip it, and is as fast.
+        total = jnp.where(jnp.isnan(jnp.abs(x).sum(axes)), jnp.nan, total)
+    return jnp.expand_dims(total, axes)
+
+
+def _cumulative(x: Array, *, reducer: Reducer, axis: int) -> Any:
+    return getattr(lax, f"cum{reducer}")(x.astype(dtypes.uint8) if x.dtype == dtypes.bool_ else widened(x), axis)
+
+
+def _sort(x: Array, *, axis: int) -> Any:
+    return lax.sort((x, lax.broadcasted_iota(dtypes.int64, x.shape, axis)), axis, is_stable=True, num_keys=1)
+
+
+def _solve(x: Array, y: Array) -> Array:
+    factors, pivots = lu_factor(x)
+    singular = (jnp.diagonal(factors, axis1=-2, axis2=-1) == 0).any(-1)
+    solution = jnp.vectorize(lambda *system: lu_solve(system[:2], system[2]), signature="(n,n),(n),(n,k)->(n,k)")
+    return jnp.where(singular[..., None, None], jnp.nan, solution(factors, pivots, y))
+
+
+def _cholesky(x: Array) -> Array:
+    factor = lax.linalg.cholesky(x, symmetrize_input=False)
+    return jnp.where(jnp.isnan(factor).any((-2, -1), keepdims=True), jnp.nan, factor)
+
+
+EMITTERS: dict[str, Emitter] = {
+    "reshape": lambda x, shape: lax.reshape(x, shape),
+    "transpose": lambda x, axes: lax.transpose(x, axes),
+    "broadcast": lambda x, shape: jnp.broadcast_to(x, shape),
+    "slice": _slice,
+    "pad": lambda x, fill, padding: lax.pad(x, fill, [(*pair, 0) for pair in padding]),
+    "concat": lambda *parts, axis: lax.concatenate(parts, axis),
+    "iota": lambda shape, axis, dtype: lax.broadcasted_iota(dtype, shape, axis),
+    "gather": _gather,
+    "scatter": _scatter,
+    "reduce": _reduce,
+    "arg_reduce": lambda x, reducer, axis: getattr(jnp, f"arg{reducer}")(widened(x), axis, keepdims=True),
+    "cumulative": _cumulative,
+    "sort": _sort,
+    "fft": lambda x, axis, inverse: (jnp.fft.ifft if inverse else jnp.fft.fft)(x, axis=axis),
+    "cholesky": _cholesky,
+    "solve": _solve,
+    "slogdet": jnp.linalg.slogdet,
+    "eigh": lambda x: jnp.linalg.eigh(x, symmetrize_input=False),
+    "eig": jnp.linalg.eig,
+    "qr": lambda x, full: jnp.linalg.qr(x, mode="complete" if full else "reduced"),
+    "svd": lambda x, full: jnp.linalg.svd(x, full_matrices=full),
+}
