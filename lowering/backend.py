@@ -1,7 +1,7 @@
 """What lowering asks of a backend: which nodes it takes, and kernels for a region of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar, TypeAlias
@@ -111,6 +111,10 @@ class Backend(ABC):
             if (reason := self.deep_refusal(node)) is not None:
                 return Claim(Fit.WELL, nodes=taken) if taken else Claim(Fit.NO, reason)
         return Claim(Fit.WELL, nodes=len(group))
+
+    def prologues(self, node: Node) -> Iterable[Sequence[Node]]:
+        """Chains of nodes before an anchor, nearest first, that its kernel does for nothing as it reads."""
+        return ()
 
     def deep_refusal(self, node: Node) -> str | None:
         """`refusal`, through the expansion of a layer that it does not take whole."""

@@ -34,6 +34,8 @@ def _guard_access(node: Node, flags: Flags) -> Sequence[Value]:
     x, indices = node.inputs[0], list(node.inputs[first:])
     extents = x.shape[node.attrs["axis"] :][: len(indices)]
     for position, (index, extent) in enumerate(zip(map(Array, indices), extents, strict=True)):
+        if _type_keeps_in_range(index.value, extent):
+            continue
         outside = xp.any((index < -extent) | (index >= extent)).value
         if not outside.is_constant or outside.data:
             layer = node.layers[0].name if node.layers else node.op.name
@@ -43,6 +45,12 @@ def _guard_access(node: Node, flags: Flags) -> Sequence[Value]:
         # There is nothing to read, and the flag is set if anything was asked for.
         return [x if node.op is p.scatter else constant(np.zeros(node.output.shape, x.dtype))]
     return node.rebuild([*node.inputs[:first], *indices])
+
+
+def _type_keeps_in_range(index: Value, extent: int) -> bool:
+    """Whether the index was widened from an unsigned type that cannot reach the extent, as in a look-up table."""
+    cast = index.made_by(p.cast)
+    return cast is not None and cast.inputs[0].dtype.kind == "u" and dtypes.extremes(cast.inputs[0].dtype)[1] < extent
 
 
 def _either(flags: Flags) -> Value:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from rabbet.graph import Graph, Node, UnsupportedError
 from rabbet.graph import primitives as p
@@ -52,6 +53,7 @@ def place(graph: Graph, backends: Sequence[Backend]) -> Placement:
         raise UnsupportedError("\n".join(["none of the chosen backends takes these layers; add one that does", *lines]))
     _seat_reshapes(graph, placement, backends)
     _merge_islands(graph, placement, backends)
+    _seat_prologues(graph, placement, backends)
     return placement
 
 
@@ -93,6 +95,20 @@ def _seat_reshapes(graph: Graph, placement: Placement, backends: Sequence[Backen
             target = placement[source].backend
             if target is not placement[node].backend and target.throughput and target.refusal(node) is None:
                 _move(node, target, f"a reshape stays with its operand, on {target.name}", placement, backends)
+
+
+def _seat_prologues(graph: Graph, placement: Placement, backends: Sequence[Backend]) -> None:
+    """A node that only an anchor reads goes with it, where the anchor's kernel does that work for nothing."""
+    outputs = set(graph.outputs)
+
+    def is_private(node: Node) -> bool:
+        return node in placement and len(graph.readers[node.output]) == 1 and node.output not in outputs
+
+    for anchor in graph.nodes:
+        backend = placement[anchor].backend
+        for chain in backend.prologues(anchor):
+            for node in takewhile(is_private, chain):
+                _move(node, backend, f"{backend.name} does it as part of the layer that reads it", placement, backends)
 
 
 def _merge_islands(graph: Graph, placement: Placement, backends: Sequence[Backend]) -> None:

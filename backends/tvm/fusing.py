@@ -1,0 +1,63 @@
+"""What the three TVM backends have in common: which nodes they fuse, and a kernel for each sketch."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from rabbet.backends.base import Stack
+from rabbet.graph import Composite, Graph, Kind, Node
+from rabbet.lowering.backend import Kernel, View
+from rabbet.lowering.sketches import Reads, Sketch, form_sketches
+
+Write = TypeVar("Write", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Schedule(Generic[Write]):
+    """How a backend writes the kernel for one kind of anchor."""
+
+    write: Write
+    reads: Callable[[Node, int], Reads] = lambda node, position: Reads.ANYTHING
+    refusal: Callable[[Node], str | None] = lambda node: None
+    """Why it cannot write this node. A layer that it refuses is expanded instead."""
+
+
+class FusingBackend(Stack):
+    @property
+    @abstractmethod
+    def schedules(self) -> Mapping[str, Schedule[Any]]:
+        """By the anchor's name."""
+
+    @property
+    def whole_elementwise(self) -> Sequence[str]:
+        """The elementwise layers for which its `Arithmetic` has a method."""
+        return ()
+
+    @abstractmethod
+    def kernels(self, sketches: Sequence[Sketch]) -> Sequence[Kernel]:
+        """A kernel for each sketch."""
+
+    def takes_whole(self, node: Node) -> bool:
+        return (node.op.name in self.schedules or node.op.name in self.whole_elementwise) and not self.refusal(node)
+
+    def refusal(self, node: Node) -> str | None:
+        from rabbet.backends.tvm.arithmetic import dtype_refusal, elementwise_refusal
+        from rabbet.backends.tvm.elements import READERS
+
+        name = node.op.name
+        if reason := dtype_refusal(node):
+            return reason
+        if name in self.schedules:
+            return self.schedules[name].refusal(node)
+        if node.op.kind is Kind.ELEMENTWISE:
+            return None if isinstance(node.op, Composite) else elementwise_refusal(node)
+        return None if name in READERS else f"it has no schedule for {name}"
+
+    def compile(self, region: Graph) -> list[Kernel | View]:
+        def reads(anchor: Node, position: int) -> Reads:
+            return self.schedules[anchor.op.name].reads(anchor, position)
+
+        sketches = form_sketches(region, reads, fuse=self.resources.options.fusion)
+        kernels = iter(self.kernels([sketch for sketch in sketches if not sketch.is_view]))
+        return [View(sketch.graph) if sketch.is_view else next(kernels) for sketch in sketches]

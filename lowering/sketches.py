@@ -1,0 +1,175 @@
+"""Sketches: the groups of nodes that a fusing backend compiles to one kernel each.
+
+A sketch has one output and at most one anchor. The nodes around the anchor are never stored: its *epilogue* is computed
+on each result as it is made, and the nodes before it, or beside the epilogue, where their elements are read.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from itertools import count
+
+from rabbet.graph import Graph, Kind, Node, Value, fingerprint
+from rabbet.graph import primitives as p
+
+# Beyond this many nodes a kernel gains little more, and takes long to compile.
+_MOST_NODES = 96
+
+_LAYOUTS = (p.reshape, p.transpose)
+_VIEWS = (*_LAYOUTS, p.slice, p.broadcast)
+
+
+class Reads(Enum):
+    """What an anchor can read in place of a stored operand."""
+
+    STORED = auto()
+    VIEW = auto()
+    """Reshapes, transposes, slices and broadcasts of a stored tensor."""
+    ANYTHING = auto()
+    """Any fusible nodes: the anchor reads each element about once."""
+
+
+@dataclass(frozen=True)
+class Sketch:
+    graph: Graph
+    anchor: Node | None
+
+    @property
+    def output(self) -> Value:
+        return self.graph.outputs[0]
+
+    @property
+    def is_view(self) -> bool:
+        """Whether the output has the very bytes of the input."""
+        return all(node.op is p.reshape for node in self.graph.nodes)
+
+    @cached_property
+    def weights(self) -> list[Value]:
+        """The constants that are read from memory. Single numbers are written into the code."""
+        return [x for x in self.graph.constants if x.size > 1]
+
+    @cached_property
+    def epilogue(self) -> list[Node]:
+        """The nodes that depend on the anchor. They are elementwise, or reshapes and transposes."""
+        reached = {self.anchor}
+        for node in self.graph.nodes if self.anchor else ():
+            if any(x.node in reached and x not in self.graph.inputs for x in node.inputs):
+                reached.add(node)
+        return [node for node in self.graph.nodes if node in reached and node is not self.anchor]
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for sketches that one piece of code serves: the same nodes and types, whatever the weights hold."""
+        numbers = count()
+
+        def describe(node: Node, operands: list[object]) -> list[int]:
+            lines.append((node.signature, operands))
+            return [next(numbers)]
+
+        lines: list[object] = []
+        operands = (*self.graph.inputs, *self.weights)
+        stand_ins = {x: (next(numbers), x.shape, x.dtype.name, x.is_constant) for x in operands}
+        self.graph.interpret([stand_ins[x] for x in self.graph.inputs], describe, lambda x: stand_ins.get(x) or x.key)
+        return fingerprint(lines)
+
+    @property
+    def name(self) -> str:
+        """The anchor, or else the last node, and how many nodes are fused with it."""
+        others = len(self.graph.nodes) - 1
+        return (self.anchor or self.graph.nodes[-1]).op.name + (f"+{others}" if others else "")
+
+    def __str__(self) -> str:
+        return str(self.graph)
+
+
+@dataclass(eq=False)
+class _Draft:
+    root: Node
+    nodes: list[Node] = field(default_factory=list)
+    anchor: Node | None = None
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A place where a value's elements are wanted: a sketch, and the way from there to the sketch's output."""
+
+    draft: _Draft
+    path: tuple[tuple[Node, int], ...] = ()
+    """The readers on the way that change the index, each with the operand's position."""
+    allows: Reads = Reads.ANYTHING
+
+    @property
+    def takes_anchor(self) -> bool:
+        """Whether each element of the value leads to exactly one of the output, and no other anchor is in the way."""
+        return self.draft.anchor is None and all(node.op in _LAYOUTS for node, _ in self.path)
+
+
+def form_sketches(region: Graph, reads: Callable[[Node, int], Reads], *, fuse: bool = True) -> list[Sketch]:
+    """Cover a region with sketches, in running order. `reads(anchor, position)` says what may fuse into an operand.
+
+    Nodes are visited from the last. Each joins the sketch that reads it if that computes nothing twice, and is
+    otherwise stored, as the output of a new sketch. Views cost nothing, and are repeated wherever they are read.
+    """
+    stored = set(region.outputs)
+    after_anchor = _after_anchor(region)
+    sites: defaultdict[Value, dict[_Site, None]] = defaultdict(dict)
+    drafts = []
+    for node in reversed(region.nodes):
+        homes = list(sites.pop(node.output, ()))
+        if node.output in stored or not fuse or not _joins(node, homes, node in after_anchor):
+            stored.add(node.output)
+            drafts.append(_Draft(node))
+            homes = [_Site(drafts[-1])]
+        for home in homes:
+            home.draft.nodes.append(node)
+            if node.op.kind is Kind.ANCHOR:
+                home.draft.anchor = node
+            for position, operand in enumerate(node.inputs):
+                sites[operand][_operand_site(home, node, position, reads)] = None
+    return [_finish(draft) for draft in reversed(drafts)]
+
+
+def _joins(node: Node, homes: list[_Site], after_anchor: bool) -> bool:
+    if any(len(home.draft.nodes) >= _MOST_NODES or home.allows is Reads.STORED for home in homes):
+        return False
+    if node.op.kind is Kind.ANCHOR or after_anchor:
+        # What could be an epilogue is not handed to a later kernel instead.
+        return len(homes) == 1 and homes[0].takes_anchor
+    return node.op in _VIEWS or (len(homes) == 1 and homes[0].allows is Reads.ANYTHING)
+
+
+def _operand_site(home: _Site, reader: Node, position: int, reads: Callable[[Node, int], Reads]) -> _Site:
+    operand = reader.inputs[position]
+    if reader.op.kind is Kind.ELEMENTWISE and operand.shape == reader.output.shape:
+        return home
+    if reader.op.kind is Kind.ANCHOR:
+        allows = reads(reader, position)
+    else:
+        repeats = reader.op not in (p.pad, p.concat) and operand.size < reader.output.size
+        allows = Reads.VIEW if repeats else home.allows
+    return _Site(home.draft, (*home.path, (reader, position)), allows)
+
+
+def _after_anchor(region: Graph) -> set[Node]:
+    """The nodes that may turn out to be in an epilogue."""
+    outputs = set(region.outputs)
+    found: set[Node] = set()
+
+    def continues(reader: Node, value: Value) -> bool:
+        return reader.op in _LAYOUTS or (reader.op.kind is Kind.ELEMENTWISE and reader.output.shape == value.shape)
+
+    for node in region.nodes:
+        if (node.op.kind is Kind.ANCHOR or node in found) and node.output not in outputs:
+            readers = region.readers[node.output]
+            if all(continues(reader, node.output) for reader in readers):
+                found.update(readers)
+    return found
+
+
+def _finish(draft: _Draft) -> Sketch:
+    members = set(draft.nodes)
+    operands = (x for node in reversed(draft.nodes) for x in node.inputs)
+    inputs = dict.fromkeys(x for x in operands if not x.is_constant and x.node not in members)
+    return Sketch(Graph(tuple(inputs), draft.root.outputs), draft.anchor)
