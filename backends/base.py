@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from threading import Lock
-from typing import Protocol
+from typing import ClassVar, Protocol
 from weakref import WeakValueDictionary
 
 from rabbet.backends.host import HOST
@@ -11,6 +11,9 @@ from rabbet.backends.space import Space
 from rabbet.graph import NDArray, Value
 from rabbet.lowering.backend import Backend, Choice, Handle
 from rabbet.lowering.options import Options
+
+CONTRACT = 1
+"""The version of what rabbet asks of a backend. It goes up whenever a plugin would have to change."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +78,9 @@ class Stack(Backend):
     A kernel's code may hold its backend and `Weight`s. When a plan is cached, those are stored by reference, and the
     rest of the code is pickled.
     """
+
+    contract: ClassVar[int | None] = None
+    """In a plugin, the value of `CONTRACT` that it was written for."""
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources

@@ -42,14 +42,19 @@ class HostSpace(Space):
         return handle
 
     def adopt(self, array: Any) -> NDArray | None:
-        return np.asarray(array)
+        if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
+            return np.from_dlpack(array)
+        return np.asarray(memoryview(array) if isinstance(array, bytes) else array)
 
     def obstacle(self, array: NDArray, alignment: int, *, writable: bool) -> str | None:
-        if not array.flags.c_contiguous:
+        flags = array.flags
+        if not flags.c_contiguous:
             return "it is not dense and row-major"
-        if not array.flags.aligned or self.address(array) % alignment:
+        if not array.dtype.isnative:
+            return "its byte order is not this machine's"
+        if not flags.aligned or (alignment > 1 and self.address(array) % alignment):
             return f"it is not aligned to {max(alignment, array.dtype.alignment)} bytes"
-        return "it is read-only" if writable and not array.flags.writeable else None
+        return "it is read-only" if writable and not flags.writeable else None
 
     def address(self, handle: NDArray) -> int:
         return handle.ctypes.data

@@ -40,7 +40,10 @@ class Stream(ABC):
         """Wait for what is queued."""
 
     def record(self, launches: Callable[[], None]) -> Callable[[], object]:
-        """A function that repeats, more cheaply if the space can, the bound kernels that `launches` launches."""
+        """A function that repeats, more cheaply if the space can, the bound kernels that `launches` launches.
+
+        Recording must not run them: their inputs are not there yet. `launches` may also call `copy` on dense handles.
+        """
         return launches
 
     @abstractmethod

@@ -73,6 +73,8 @@ class Network:
         self.initial_state: dict[str, NDArray] = {}
         self.defaults: dict[str, NDArray] = {}
         """Values for the inputs that a call may leave out."""
+        self.key: str | None = None
+        """A fingerprint of all that the recipe reads, such as a file's content, by which cached plans are found."""
         self._recipe: Recipe | None = None
         self._reads: dict[str, Value] = {}
         self._results: dict[str, Value] = {}

@@ -1,0 +1,39 @@
+"""rabbet runs neural networks: it splits one over the backends that a machine has, and can say why."""
+
+from rabbet.backends.registry import available_backends
+from rabbet.frontend import nn, xp
+from rabbet.frontend.loading import load
+from rabbet.frontend.network import Network
+from rabbet.frontend.tracing import trace
+from rabbet.graph import (
+    BackendUnavailableError,
+    Error,
+    InputError,
+    MemoryImportError,
+    ModelError,
+    Spec,
+    UnsupportedError,
+)
+from rabbet.runtime.arrays import empty
+from rabbet.runtime.context import Context
+from rabbet.runtime.model import Model, compile
+
+__all__ = [
+    "BackendUnavailableError",
+    "Context",
+    "Error",
+    "InputError",
+    "MemoryImportError",
+    "Model",
+    "ModelError",
+    "Network",
+    "Spec",
+    "UnsupportedError",
+    "available_backends",
+    "compile",
+    "empty",
+    "load",
+    "nn",
+    "trace",
+    "xp",
+]

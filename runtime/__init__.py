@@ -1,0 +1,1 @@
+"""Running plans: models, contexts, import and copy, scheduling, caches, profiling, verifying and tuning runs."""

@@ -1,0 +1,152 @@
+"""The compile cache: a private folder of checksummed entries, bounded in size and shared between processes."""
+
+import hashlib
+import os
+import struct
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+from rabbet.backends.host import HOST
+from rabbet.graph import InputError, NDArray, fingerprint
+
+KINDS = ("plans", "kernels", "weights")
+DEFAULT_LIMIT_MB = 4096
+
+_HEADER = struct.Struct("<32sQI")
+"""The entry's name, so that a misplaced file is not believed; the payload's length; and its CRC."""
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("RABBET_CACHE_DIR") or platformdirs.user_cache_dir("rabbet")).expanduser().absolute()
+
+
+@cache
+def source_fingerprint() -> str:
+    """Of rabbet's own code, which decides what everything in the cache means."""
+    from rabbet import backends, frontend, graph, lowering, runtime
+
+    digest = hashlib.sha256()
+    for package in (graph, frontend, lowering, backends, runtime):
+        for path in sorted(Path(package.__path__[0]).rglob("*")):
+            if path.is_file() and path.parent.name != "__pycache__":
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Usage:
+    entries: int
+    bytes: int
+
+
+class Cache:
+    """A fault of the disk is never an error here: what cannot be read is rebuilt, and what cannot be written is lost."""
+
+    def __init__(self) -> None:
+        self.folder = cache_root() / "compiled"
+        megabytes = os.environ.get("RABBET_CACHE_MB") or str(DEFAULT_LIMIT_MB)
+        if not megabytes.isdecimal():
+            raise InputError(f"RABBET_CACHE_MB must be a whole number of megabytes, not {megabytes!r}")
+        self.limit = int(megabytes) << 20
+        self._room = 0
+        """Bytes that may be written before the folder is measured again."""
+
+    def get(self, key: str) -> bytes | None:
+        data = self.read("kernels", key)
+        return None if data is None else data.tobytes()
+
+    def put(self, key: str, data: bytes) -> None:
+        self.write("kernels", key, data)
+
+    def read(self, kind: str, key: str) -> NDArray | None:
+        """An entry's bytes, aligned; None if it is missing or damaged."""
+        path = self._path(kind, key)
+        try:
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if not _is_private(status):
+                    return None
+                name, length, checksum = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
+                if name == path.name.encode() and length == status.st_size - _HEADER.size:
+                    data = HOST.allocate(length)
+                    if file.readinto(data.data) == length and zlib.crc32(data.data) == checksum:
+                        self.touch(kind, key)
+                        return data
+            path.unlink()
+        except OSError:
+            pass
+        return None
+
+    def touch(self, kind: str, key: str) -> bool:
+        """Mark an entry as just used. False if there is none."""
+        try:
+            os.utime(self._path(kind, key))
+        except OSError:
+            return False
+        return True
+
+    def write(self, kind: str, key: str, data: bytes | memoryview) -> None:
+        path, size = self._path(kind, key), _HEADER.size + len(data)
+        if size > self.limit:
+            return
+        with suppress(OSError):
+            for folder in (self.folder.parent, self.folder, path.parent):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if size > self._room:
+                self._make_room(size)
+            self._room -= size
+            write_atomically(path, _HEADER.pack(path.name.encode(), len(data), zlib.crc32(data)), data)
+
+    def usage(self) -> dict[str, Usage]:
+        """What the cache holds, by kind."""
+        sizes = {kind: [status.st_size for _, status in self._files(kind)] for kind in KINDS}
+        return {kind: Usage(len(found), sum(found)) for kind, found in sizes.items()}
+
+    def clear(self) -> None:
+        """Remove every entry. Tuning records are not entries."""
+        for path, _ in self._files(*KINDS):
+            path.unlink(missing_ok=True)
+
+    def _path(self, kind: str, key: str) -> Path:
+        return self.folder / kind / fingerprint(source_fingerprint(), key)
+
+    def _files(self, *kinds: str) -> Iterator[tuple[Path, os.stat_result]]:
+        for path in (path for kind in kinds for path in (self.folder / kind).glob("*")):
+            with suppress(FileNotFoundError):
+                yield path, path.stat()
+
+    def _make_room(self, size: int) -> None:
+        """Drop the entries that were used longest ago, and what killed writers left behind."""
+        files = sorted(self._files(*KINDS), key=lambda file: file[1].st_mtime)
+        held, margin = sum(status.st_size for _, status in files), self.limit // 16
+        for path, status in files:
+            abandoned = path.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS
+            if abandoned or held + size + margin > self.limit:
+                path.unlink(missing_ok=True)
+                held -= status.st_size
+        self._room = min(size + margin, self.limit - held)
+
+
+def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
+    """Readers see the old file or the new one, whatever happens to the writer."""
+    descriptor, partial = tempfile.mkstemp(".partial", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.writelines(parts)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Entries are code, so one that somebody else could have written is not loaded."""
+    return not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
