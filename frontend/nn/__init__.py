@@ -1,37 +1,99 @@
 """Neural-network layers that the Array API lacks. Tensors are channels-last, and NumPy arrays are constants."""
 
-from rabbet.frontend.nn.activations import erf, gelu, leaky_relu, prelu, relu, relu6, sigmoid, silu, softmax
+from rabbet.frontend.nn.activations import (
+    elu,
+    erf,
+    gelu,
+    hard_sigmoid,
+    hard_swish,
+    leaky_relu,
+    log_softmax,
+    prelu,
+    relu,
+    relu6,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+)
 from rabbet.frontend.nn.attention import attention
 from rabbet.frontend.nn.control import cond, scan, while_loop
 from rabbet.frontend.nn.convolution import conv, conv1d, conv2d, conv3d, depthwise_conv2d, linear
 from rabbet.frontend.nn.integer import integer_conv, integer_matmul
-from rabbet.frontend.nn.normalization import batch_norm, layer_norm
-from rabbet.frontend.nn.pooling import avg_pool, max_pool
+from rabbet.frontend.nn.normalization import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    l2_normalize,
+    layer_norm,
+    local_response_norm,
+    rms_norm,
+)
+from rabbet.frontend.nn.pooling import avg_pool, l2_pool, max_pool
+from rabbet.frontend.nn.rearranging import (
+    batch_to_space,
+    channel_shuffle,
+    depth_to_space,
+    pad,
+    space_to_batch,
+    space_to_depth,
+)
+from rabbet.frontend.nn.recurrent import gru, lstm, rnn
+from rabbet.frontend.nn.resizing import resize, resize_image
+from rabbet.frontend.nn.selecting import gather_nd, one_hot, scatter_nd, top_k
+from rabbet.frontend.nn.transposed import conv_transpose
 
 __all__ = [
     "attention",
     "avg_pool",
     "batch_norm",
+    "batch_to_space",
+    "channel_shuffle",
     "cond",
     "conv",
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_transpose",
+    "depth_to_space",
     "depthwise_conv2d",
+    "elu",
     "erf",
+    "gather_nd",
     "gelu",
+    "group_norm",
+    "gru",
+    "hard_sigmoid",
+    "hard_swish",
+    "instance_norm",
     "integer_conv",
     "integer_matmul",
+    "l2_normalize",
+    "l2_pool",
     "layer_norm",
     "leaky_relu",
     "linear",
+    "local_response_norm",
+    "log_softmax",
+    "lstm",
     "max_pool",
+    "one_hot",
+    "pad",
     "prelu",
     "relu",
     "relu6",
+    "resize",
+    "resize_image",
+    "rms_norm",
+    "rnn",
     "scan",
+    "scatter_nd",
     "sigmoid",
     "silu",
     "softmax",
+    "softplus",
+    "space_to_batch",
+    "space_to_depth",
+    "top_k",
     "while_loop",
 ]

@@ -67,6 +67,27 @@ def gelu(x: Array, *, approximate: bool = False) -> Array:
     return xp.astype(0.5 * wide * (1 + gate), x.dtype)
 
 
+def elu(x: Any, alpha: float = 1.0) -> Array:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    x = as_array(x)
+    return xp.where(x < 0, alpha * xp.expm1(x), x)
+
+
+def hard_sigmoid(x: Any, slope: float = 1 / 6, offset: float = 0.5) -> Array:
+    """`slope * x + offset`, held between 0 and 1."""
+    return xp.clip(as_array(x) * slope + offset, 0, 1)
+
+
+def hard_swish(x: Any) -> Array:
+    """`x * hard_sigmoid(x)`."""
+    return hard_sigmoid(x) * as_array(x)
+
+
+def softplus(x: Any) -> Array:
+    """`log(1 + exp(x))`, without overflow."""
+    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+
+
 def normalize_axis(axis: int, x: Array) -> int:
     require(-x.ndim <= axis < x.ndim, f"an array of shape {x.shape} has no axis {axis}")
     return axis % x.ndim
@@ -83,3 +104,10 @@ def _softmax(x: Array, *, axis: int) -> Array:
     wide = widen(x)
     powers = xp.exp(wide - xp.max(wide, axis=axis, keepdims=True))
     return xp.astype(powers / xp.sum(powers, axis=axis, keepdims=True), x.dtype)
+
+
+def log_softmax(x: Any, axis: int = -1) -> Array:
+    """The logarithm of `softmax`, accurate where that underflows."""
+    x = as_array(x)
+    shifted = widen(x) - xp.max(widen(x), axis=axis, keepdims=True)
+    return xp.astype(shifted - xp.log(xp.sum(xp.exp(shifted), axis=axis, keepdims=True)), x.dtype)

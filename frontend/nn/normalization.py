@@ -1,5 +1,6 @@
 """Normalisation layers. Half-precision inputs are normalised in float32."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -7,7 +8,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import normalize_axis, widen
-from rabbet.graph import Kind
+from rabbet.graph import Kind, primitives, require
 
 
 def batch_norm(
@@ -39,3 +40,52 @@ def _layer_norm(x: Array, *, epsilon: float) -> Array:
     centred = wide - xp.mean(wide, axis=-1, keepdims=True)
     variance = xp.mean(centred * centred, axis=-1, keepdims=True)
     return xp.astype(centred * (1 / xp.sqrt(variance + epsilon)), x.dtype)
+
+
+def rms_norm(x: Any, scale: Any = None, *, epsilon: float = 1e-5, axis: int = -1) -> Array:
+    """Normalise to a mean square of 1 over `axis` and the axes after it, then scale."""
+    x = as_array(x)
+    wide, axes = widen(x), tuple(range(normalize_axis(axis, x), x.ndim))
+    y = xp.astype(wide * (1 / xp.sqrt(xp.mean(wide * wide, axis=axes, keepdims=True) + epsilon)), x.dtype)
+    return y if scale is None else y * scale
+
+
+def group_norm(x: Any, groups: int, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5) -> Array:
+    """Normalise each group of channels of each item of `[N, *spatial, C]`, then scale and shift each channel."""
+    x = as_array(x)
+    require(x.ndim >= 2 and groups > 0 and x.shape[-1] % groups == 0, f"{x.shape} has no {groups} groups of channels")
+    grouped = xp.reshape(widen(x), (*x.shape[:-1], groups, x.shape[-1] // groups))
+    axes = (*range(1, x.ndim - 1), x.ndim)
+    centred = grouped - xp.mean(grouped, axis=axes, keepdims=True)
+    normal = centred * (1 / xp.sqrt(xp.mean(centred * centred, axis=axes, keepdims=True) + epsilon))
+    y = xp.astype(xp.reshape(normal, x.shape), x.dtype)
+    y = y if scale is None else y * scale
+    return y if bias is None else y + bias
+
+
+def instance_norm(x: Any, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5) -> Array:
+    """`group_norm` with each channel in a group of its own."""
+    return group_norm(x, as_array(x).shape[-1], scale, bias, epsilon=epsilon)
+
+
+def l2_normalize(x: Any, *, axis: int = -1, epsilon: float = 1e-12) -> Array:
+    """Each vector along `axis` divided by its length, or by `epsilon` if that is greater."""
+    x = as_array(x)
+    wide = widen(x)
+    return xp.astype(wide / xp.maximum(xp.sqrt(xp.sum(wide * wide, axis=axis, keepdims=True)), epsilon), x.dtype)
+
+
+def local_response_norm(
+    x: Any, size: int, *, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5, axes: Sequence[int] = (-1,)
+) -> Array:
+    """`x / (bias + alpha * s) ** beta`, where `s` sums the squares in a window of `size` around each element.
+
+    The window lies across channels by default, and within a channel with `axes=(1, 2)`.
+    """
+    x = as_array(x)
+    along = {normalize_axis(axis, x) for axis in axes}
+    window = tuple(size if axis in along else 1 for axis in range(x.ndim))
+    ones, padding = (1,) * x.ndim, tuple(((n - 1) // 2, n // 2) for n in window)
+    squares = xp.square(widen(x)).value
+    sums = primitives.window_reduce(squares, reducer="sum", window=window, strides=ones, padding=padding, dilation=ones)
+    return xp.astype(widen(x) * (bias + alpha * Array(sums)) ** -beta, x.dtype)

@@ -99,3 +99,11 @@ def avg_pool(
     pooling = Pooling.of(x, window, stride, padding, dilation, ceil_mode)
     sums = pooling.reduce(widen(x), "sum")
     return xp.astype(sums / pooling.counts(count_padding).astype(sums.dtype), x.dtype)
+
+
+def l2_pool(
+    x: Any, window: Sizes, *, stride: Sizes | None = None, padding: PaddingLike = "valid", **options: Any
+) -> Array:
+    """The root of the mean square of each window. The options are those of `avg_pool`."""
+    x = as_array(x)
+    return xp.astype(xp.sqrt(avg_pool(xp.square(widen(x)), window, stride=stride, padding=padding, **options)), x.dtype)

@@ -1,0 +1,107 @@
+"""Padding, and moving blocks between the spatial, the channel and the batch axes of `[N, *spatial, C]`."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.nn.windows import Sizes, per_axis
+from rabbet.graph import Shape, primitives, require
+
+PadMode: TypeAlias = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
+Amounts: TypeAlias = Sequence[Sequence[int]]
+
+
+def pad(x: Any, amounts: Amounts, mode: PadMode = "constant", value: Any = 0) -> Array:
+    """Add `(before, after)` elements along each axis. The modes are NumPy's, and a negative amount crops first."""
+    x, pairs = as_array(x), [per_axis(pair, 2, "padding") for pair in amounts]
+    require(mode in get_args(PadMode), f"unknown padding mode {mode!r}: use one of {get_args(PadMode)}")
+    require(len(pairs) == x.ndim, f"the padding {pairs} does not fit the shape {x.shape}")
+    kept = [slice(max(-low, 0), n - max(-high, 0)) for n, (low, high) in zip(x.shape, pairs, strict=True)]
+    require(all(part.start <= part.stop for part in kept), f"the padding {pairs} crops more than the shape {x.shape}")
+    x, padding = x[*kept], tuple((max(low, 0), max(high, 0)) for low, high in pairs)
+    if mode == "constant" and any(map(any, padding)):
+        fill = xp.reshape(xp.asarray(value, dtype=x.dtype), ())
+        return Array(primitives.pad(x.value, fill.value, padding=padding))
+    for axis, pair in enumerate(padding):
+        if any(pair):
+            require(x.shape[axis], f"an empty axis has nothing to {mode}-pad with")
+            x = xp.take(x, np.pad(np.arange(x.shape[axis]), pair, mode), axis=axis)
+    return x
+
+
+def interleaved(first: Sequence[int], second: Sequence[int]) -> Shape:
+    return tuple(n for pair in zip(first, second, strict=True) for n in pair)
+
+
+def join_blocks(x: Array, spatial: Sequence[int], blocks: Sequence[int], channels: Sequence[int], batch: int) -> Array:
+    """`[N, *spatial, C]` from an array with these axes, each spatial one taking in its block's as the faster."""
+    extents = [x.shape[outer] * x.shape[inner] for outer, inner in zip(spatial, blocks, strict=True)]
+    moved = xp.permute_dims(x, (batch, *interleaved(spatial, blocks), *channels))
+    return xp.reshape(moved, (x.shape[batch], *extents, prod(x.shape[axis] for axis in channels)))
+
+
+def _split_blocks(x: Array, block: Shape) -> tuple[Array, Shape]:
+    """`x` as `[N, rows, block, columns, block, ..., C]`, and the numbers of blocks."""
+    spatial = x.shape[1 : 1 + len(block)]
+    divides = all(size > 0 and n % size == 0 for n, size in zip(spatial, block, strict=True))
+    require(divides, f"the shape {x.shape} does not divide into blocks of {block}")
+    counts = tuple(n // size for n, size in zip(spatial, block, strict=True))
+    return xp.reshape(x, (x.shape[0], *interleaved(counts, block), prod(x.shape[1 + len(block) :]))), counts
+
+
+def depth_to_space(x: Any, block: Sizes, *, blocks_first: bool = True) -> Array:
+    """Spread channels over blocks of pixels. They are read as `[*block, C]`, or else as `[C, *block]`."""
+    x = as_array(x)
+    rank = x.ndim - 2
+    sizes = per_axis(block, rank, "block")
+    require(min(sizes, default=0) > 0 and x.shape[-1] % prod(sizes) == 0, f"{x.shape} has no blocks of {sizes}")
+    depth, spatial = x.shape[-1] // prod(sizes), range(1, rank + 1)
+    if blocks_first:
+        return join_blocks(xp.reshape(x, (*x.shape[:-1], *sizes, depth)), spatial, range(-rank - 1, -1), [-1], 0)
+    return join_blocks(xp.reshape(x, (*x.shape[:-1], depth, *sizes)), spatial, range(-rank, 0), [rank + 1], 0)
+
+
+def space_to_depth(x: Any, block: Sizes, *, blocks_first: bool = True) -> Array:
+    """The inverse of `depth_to_space`."""
+    x = as_array(x)
+    sizes = per_axis(block, x.ndim - 2, "block")
+    split, counts = _split_blocks(x, sizes)
+    inner = range(2, split.ndim, 2)
+    moved = xp.permute_dims(split, (0, *range(1, split.ndim - 1, 2), *((*inner, -1) if blocks_first else (-1, *inner))))
+    return xp.reshape(moved, (x.shape[0], *counts, x.shape[-1] * prod(sizes)))
+
+
+def space_to_batch(x: Any, block: Sequence[int], padding: Amounts | None = None, value: Any = 0) -> Array:
+    """Pad the axes after the first, and give each position within a block its own batch items."""
+    x, sizes = as_array(x), tuple(map(int, block))
+    require(len(sizes) < x.ndim, f"the shape {x.shape} has no blocks of {sizes}")
+    x = x if padding is None else pad(x, _after_batch(x, padding), value=value)
+    split, counts = _split_blocks(x, sizes)
+    moved = xp.permute_dims(split, (*range(2, split.ndim, 2), 0, *range(1, split.ndim, 2)))
+    return xp.reshape(moved, (prod(sizes) * x.shape[0], *counts, *x.shape[1 + len(sizes) :]))
+
+
+def batch_to_space(x: Any, block: Sequence[int], crops: Amounts | None = None) -> Array:
+    """The inverse of `space_to_batch`."""
+    x, sizes = as_array(x), tuple(map(int, block))
+    rank = len(sizes)
+    require(0 < rank < x.ndim and min(sizes) > 0 and len(x) % prod(sizes) == 0, f"{x.shape} has no blocks of {sizes}")
+    split = xp.reshape(x, (*sizes, len(x) // prod(sizes), *x.shape[1:]))
+    y = join_blocks(split, range(rank + 1, 2 * rank + 1), range(rank), range(2 * rank + 1, split.ndim), rank)
+    y = xp.reshape(y, (*y.shape[:-1], *x.shape[rank + 1 :]))
+    return y if crops is None else pad(y, [(-low, -high) for low, high in _after_batch(y, crops)])
+
+
+def _after_batch(x: Array, amounts: Amounts) -> Amounts:
+    return [(0, 0), *amounts, *[(0, 0)] * (x.ndim - 1 - len(amounts))]
+
+
+def channel_shuffle(x: Any, groups: int) -> Array:
+    """Deal the channels of `groups` groups out in turn."""
+    x = as_array(x)
+    require(x.ndim and groups > 0 and x.shape[-1] % groups == 0, f"{x.shape} has no {groups} groups of channels")
+    return xp.reshape(xp.reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups)).mT, x.shape)

@@ -1,0 +1,69 @@
+"""Reading and writing at computed indices, and ranking."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.nn.activations import normalize_axis
+from rabbet.graph import dtypes, primitives, require
+
+Combine: TypeAlias = Literal["update", "add", "subtract", "multiply", "max", "min"]
+
+
+def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Array:
+    """The slices of `x` at the coordinates in the last axis of `indices`. The two share `batch_dims` leading axes."""
+    x, indices = as_array(x), as_array(indices)
+    coordinates = _coordinates(x, indices, batch_dims)
+    if not coordinates:
+        spaced = xp.expand_dims(x, tuple(range(batch_dims, indices.ndim - 1)))
+        return xp.broadcast_to(spaced, indices.shape[:-1] + x.shape[batch_dims:])
+    batches = np.indices(x.shape[:batch_dims] + (1,) * (indices.ndim - 1 - batch_dims), sparse=True)[:batch_dims]
+    return x[*batches, *coordinates]
+
+
+def scatter_nd(x: Any, indices: Any, updates: Any, mode: Combine = "update") -> Array:
+    """A copy of `x` in which the slices that `gather_nd` would give are combined with `updates`, in order."""
+    x, indices = as_array(x), as_array(indices)
+    if coordinates := _coordinates(x, indices, 0):
+        return scatter(x, coordinates, updates, mode)
+    return scatter(x[None], [xp.zeros(indices.shape[:-1], dtype=dtypes.int64)], updates, mode)[0]
+
+
+def scatter(x: Array, indices: Sequence[Any], updates: Any, mode: Combine) -> Array:
+    """A copy of `x` in which `x[*indices]` is combined with `updates`. The indices have equal ranks."""
+    require(mode in get_args(Combine), f"unknown mode {mode!r}: use one of {get_args(Combine)}")
+    updates = xp.asarray(updates, dtype=x.dtype)
+    if mode == "subtract":
+        updates, mode = -updates, "add"
+    if x.dtype == dtypes.bool_ and mode in ("add", "multiply"):
+        mode = "max" if mode == "add" else "min"
+    places = [xp.astype(index, dtypes.int64).value for index in indices]
+    return Array(primitives.scatter(x.value, updates.value, *places, axis=0, mode=mode))
+
+
+def _coordinates(x: Array, indices: Array, batch_dims: int) -> tuple[Array, ...]:
+    fits = 0 <= batch_dims < indices.ndim and batch_dims + indices.shape[-1] <= x.ndim
+    require(fits and dtypes.is_integer(indices.dtype), f"{indices.value.type} holds no coordinates of {x.value.type}")
+    return xp.unstack(indices, axis=-1)
+
+
+def one_hot(indices: Any, depth: int, on: Any = 1, off: Any = 0, *, axis: int = -1) -> Array:
+    """A new axis of `depth` elements: `on` at the index, if that is from 0 to `depth - 1`, and `off` elsewhere."""
+    spaced = xp.expand_dims(xp.astype(indices, dtypes.int64), axis)
+    classes = np.arange(depth).reshape(depth, *[1] * (spaced.ndim - 1 - normalize_axis(axis, spaced)))
+    return xp.where(spaced == classes, on, off)
+
+
+def top_k(x: Any, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
+    """The `k` largest or smallest elements along an axis, in order, and their indices. Of equals, the first wins."""
+    x = as_array(x)
+    axis = normalize_axis(axis, x)
+    require(0 <= k <= x.shape[axis], f"axis {axis} of the shape {x.shape} has no {k} elements")
+    if k == 1 and largest:
+        indices = xp.argmax(x, axis=axis, keepdims=True)
+    else:
+        indices = xp.argsort(x, axis=axis, descending=largest)[*[slice(None)] * axis, :k]
+    return xp.take_along_axis(x, indices, axis=axis), indices
