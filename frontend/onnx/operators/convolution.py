@@ -1,0 +1,216 @@
+"""Convolution and pooling. They work channels-last between two transposes, which lowering cancels."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rabbet.frontend import nn, xp
+from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.nn.activations import widen
+from rabbet.frontend.nn.pooling import Pooling
+from rabbet.frontend.nn.selecting import scatter
+from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
+from rabbet.frontend.onnx.registry import choose, numbers, operator
+from rabbet.graph import NDArray, Shape, dtypes, require
+from rabbet.graph.primitives.products import window_positions
+
+Ints: TypeAlias = Sequence[int] | None
+
+_AUTO_PADS = {"": None, "NOTSET": None, "VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
+
+
+def window_options(
+    rank: int, auto_pad: str = "NOTSET", pads: Ints = None, strides: Ints = None, dilations: Ints = None
+) -> dict[str, Any]:
+    """The attributes of a sliding window over `rank` axes, as the keywords that `nn` takes."""
+    pads = pads or (0,) * (2 * rank)
+    require(len(pads) == 2 * rank, f"the pads {pads} do not fit {rank} spatial axes")
+    return {
+        "stride": strides or (1,) * rank,
+        "padding": choose(auto_pad, _AUTO_PADS) or tuple(zip(pads[:rank], pads[rank:], strict=True)),
+        "dilation": dilations or (1,) * rank,
+    }
+
+
+def filters(w: Array) -> Array:
+    """`[out, in, *window]` as `[*window, in, out]`."""
+    return xp.permute_dims(w, (*range(2, w.ndim), 1, 0))
+
+
+@operator("Conv")
+def conv(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    require(
+        not kernel_shape or kernel_shape == w.shape[2:], f"weights of shape {w.shape} have no window {kernel_shape}"
+    )
+    options = window_options(x.ndim - 2, auto_pad, pads, strides, dilations)
+    return nn.conv(x, filters(w), bias, groups=group, channels_first=True, **options)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    rank, (inputs, outputs, *window) = x.ndim - 2, w.shape
+    options, extras = window_options(rank, auto_pad, pads, strides, dilations), output_padding or (0,) * rank
+    if output_shape:
+        spans = (np.array(window) - 1) * options["dilation"] + 1
+        totals = (np.array(x.shape[2:]) - 1) * options["stride"] + spans + extras - output_shape[-rank:]
+        # An output that is larger than the full result grows at its end.
+        lows = np.maximum(totals // 2 if auto_pad == "SAME_UPPER" else totals - totals // 2, 0)
+        options["padding"] = tuple(zip(lows.tolist(), (totals - lows).tolist(), strict=True))
+    by_group = xp.permute_dims(
+        xp.reshape(w, (group, inputs // group, outputs, *window)), (*range(3, rank + 3), 1, 0, 2)
+    )
+    weights = xp.reshape(by_group, (*window, inputs // group, group * outputs))
+    return nn.conv_transpose(x, weights, bias, output_padding=extras, groups=group, channels_first=True, **options)
+
+
+def _pooling(x: Array, window: Sequence[int], ceil_mode: int, auto_pad: str, *sizes: Ints) -> dict[str, Any]:
+    return {"window": window, "ceil_mode": bool(ceil_mode), **window_options(x.ndim - 2, auto_pad, *sizes)}
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+    outputs: int,
+) -> tuple[Array, ...]:
+    pixels = to_channels_last(x)
+    pooling = Pooling.of(pixels, **_pooling(x, kernel_shape, ceil_mode, auto_pad, pads, strides, dilations))
+    y = to_channels_first(pooling.reduce(pixels, "max"))
+    if outputs == 1:
+        return (y,)
+    area = prod(pooling.shape)
+    places, inside = _window_places(pooling.shape, pooling.window, pooling.strides, pooling.reach, pooling.dilation)
+    windows = xp.take(xp.reshape(x, (*x.shape[:2], area)), places, axis=2)
+    peaks = xp.reshape(y, (*y.shape[:2], 1, places.shape[1]))
+    tap = xp.argmax(((windows == peaks) | (windows != windows)) & inside, axis=2)
+    if storage_order:
+        places = np.ravel_multi_index(np.unravel_index(places, pooling.shape), pooling.shape, order="F")
+    planes = np.arange(prod(x.shape[:2])).reshape(*x.shape[:2], 1) * area
+    return y, xp.reshape(as_array(places)[tap, np.arange(places.shape[1])] + planes, y.shape)
+
+
+def _window_places(
+    shape: Shape, window: Shape, strides: Shape, padding: Any, dilation: Shape
+) -> tuple[NDArray, NDArray]:
+    """The flat index of each element of each window, `[taps, windows]`, and whether it is inside the padding."""
+    positions = window_positions(shape, window, strides, padding, dilation)
+    starts = np.indices(positions).reshape(len(shape), -1).T * strides - [low for low, _ in padding]
+    coordinates = starts + np.indices(window).reshape(len(shape), -1).T[:, None] * dilation
+    inside = ((coordinates >= 0) & (coordinates < shape)).all(axis=-1)
+    return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(coordinates, -1, 0)), shape, mode="clip")), np.asarray(
+        inside
+    )
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    options = _pooling(x, kernel_shape, ceil_mode, auto_pad, pads, strides, dilations)
+    return to_channels_first(nn.avg_pool(to_channels_last(x), count_padding=bool(count_include_pad), **options))
+
+
+@operator("LpPool")
+def lp_pool(
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: float = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    powers = abs(widen(to_channels_last(x))) ** p
+    sums = Pooling.of(powers, **_pooling(x, kernel_shape, ceil_mode, auto_pad, pads, strides, dilations)).reduce(
+        powers, "sum"
+    )
+    return to_channels_first(xp.astype(sums ** (1 / p), x.dtype))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Array) -> Array:
+    return to_channels_first(xp.mean(to_channels_last(x), axis=range(1, x.ndim - 1), keepdims=True))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Array) -> Array:
+    return to_channels_first(xp.max(to_channels_last(x), axis=range(1, x.ndim - 1), keepdims=True))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Array, *, p: float = 2) -> Array:
+    return xp.astype(xp.sum(abs(widen(x)) ** p, axis=range(2, x.ndim), keepdims=True) ** (1 / p), x.dtype)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Array,
+    indices: Array,
+    output_shape: Array | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    options = window_options(x.ndim - 2, pads=pads, strides=strides)
+    extents = (np.array(x.shape[2:]) - 1) * options["stride"] + kernel_shape - np.sum(options["padding"], axis=1)
+    shape = (*x.shape[:2], *extents.tolist()) if output_shape is None else tuple(numbers(output_shape))
+    return xp.reshape(scatter(xp.zeros(prod(shape), dtype=x.dtype), [indices], x, "update"), shape)
+
+
+@operator("Col2Im")
+def columns_to_image(
+    x: Array, image_shape: Array, block_shape: Array, *, dilations: Ints = None, pads: Ints = None, strides: Ints = None
+) -> Array:
+    shape, window = tuple(numbers(image_shape)), tuple(numbers(block_shape))
+    options = window_options(len(shape), pads=pads, strides=strides, dilations=dilations)
+    places, inside = _window_places(shape, window, options["stride"], options["padding"], options["dilation"])
+    batch, channels = len(x), x.shape[1] // prod(window)
+    columns = xp.permute_dims(xp.reshape(x, (batch, channels, *places.shape)), (2, 3, 0, 1))
+    # What falls on the padding is summed into one spare pixel.
+    image = xp.zeros((prod(shape) + 1, batch, channels), dtype=x.dtype)
+    image = scatter(image, [np.where(inside, places, prod(shape)).astype(dtypes.int64)], columns, "add")
+    return xp.reshape(xp.moveaxis(image[:-1], 0, -1), (batch, channels, *shape))

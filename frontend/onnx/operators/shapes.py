@@ -1,0 +1,172 @@
+"""Operators that make tensors, or that only move their elements about."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
+
+from rabbet.frontend import nn, xp
+from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.nn.activations import normalize_axis, widen
+from rabbet.frontend.nn.rearranging import PadMode
+from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
+from rabbet.frontend.onnx.registry import choose, number, numbers, operator
+from rabbet.frontend.onnx.tensors import dtype_of
+from rabbet.graph import dtypes, require
+
+_BLOCKS_FIRST = {"DCR": True, "CRD": False}
+
+
+@operator("Identity")
+def identity(x: Any) -> Any:
+    return x
+
+
+@operator("Shape")
+def shape_of(x: Array, *, start: int = 0, end: int | None = None) -> Array:
+    return as_array(np.array(x.shape[start:end], np.int64))
+
+
+@operator("Size")
+def size_of(x: Array) -> Array:
+    return as_array(np.int64(x.size))
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
+    return xp.full(numbers(shape), np.float32(0) if value is None else xp.reshape(value, ()))
+
+
+@operator("EyeLike")
+def eye_like(x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
+    rows, columns = x.shape
+    return xp.eye(rows, columns, k=k, dtype=x.dtype if dtype is None else dtype_of(dtype))
+
+
+@operator("Range")
+def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
+    """Only the length is revealed, so a range that moves from call to call keeps its plan."""
+    first, end, step = (xp.reshape(widen(x), ()) for x in (start, limit, delta))
+    if dtypes.is_integer(start.dtype):
+        count = number(-((xp.astype(first, dtypes.int64) - end) // step))
+    else:
+        count = int(number(xp.ceil((xp.astype(end, dtypes.float64) - first) / step)))
+    return xp.astype(first + xp.arange(max(count, 0), dtype=first.dtype) * step, start.dtype)
+
+
+@operator("Reshape")
+def reshape(x: Array, shape: Any, *, allowzero: int = 0) -> Array:
+    return xp.reshape(x, [n if n or allowzero else x.shape[axis] for axis, n in enumerate(numbers(shape))])
+
+
+@operator("Flatten")
+def flatten(x: Array, *, axis: int = 1) -> Array:
+    require(-x.ndim <= axis <= x.ndim, f"the shape {x.shape} has no axis {axis}")
+    return xp.reshape(x, (prod(x.shape[:axis]), prod(x.shape[axis:])))
+
+
+@operator("Squeeze")
+def squeeze(x: Array, axes: Any = None) -> Array:
+    chosen = [] if axes is None else numbers(axes)
+    return xp.squeeze(x, chosen or [axis for axis, n in enumerate(x.shape) if n == 1])
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Array, axes: Any) -> Array:
+    return xp.expand_dims(x, numbers(axes))
+
+
+@operator("Transpose")
+def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
+    return xp.permute_dims(x, perm) if perm else x.T
+
+
+@operator("Expand")
+def expand(x: Array, shape: Array) -> Array:
+    return xp.broadcast_to(x, xp.broadcast_shapes(x.shape, numbers(shape)))
+
+
+@operator("Tile", since=6)
+def tile(x: Array, repeats: Array) -> Array:
+    require(repeats.size == x.ndim, f"{repeats.size} repeats do not fit the shape {x.shape}")
+    return xp.tile(x, numbers(repeats))
+
+
+@operator("Concat")
+def concat(*parts: Array, axis: int = 1) -> Array:
+    # PyTorch lets an empty vector join tensors of any shape.
+    return xp.concat([x for x in parts if x.shape != (0,)] or parts, axis=axis)
+
+
+def pieces(x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
+    """`x` cut into consecutive parts along an axis."""
+    axis = normalize_axis(axis, x)
+    fits = sum(sizes) == x.shape[axis] and all(n >= 0 for n in sizes)
+    require(fits, f"axis {axis} of the shape {x.shape} does not split into {list(sizes)}")
+    return [x[*[slice(None)] * axis, end - n : end] for n, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+@operator("Split")
+def split(x: Array, split: Any = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> tuple[Array, ...]:
+    if split is not None and (sizes := numbers(split)):
+        return tuple(pieces(x, sizes, axis))
+    extent, count = x.shape[axis], num_outputs or outputs
+    require(count <= max(extent, outputs), f"an axis of size {extent} does not split into {count}")
+    size = ceil(extent / count)
+    return tuple(pieces(x, [max(0, min(size, extent - i * size)) for i in range(count)], axis))
+
+
+@operator("Slice")
+def slice_(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
+    firsts = numbers(starts)
+    along = range(len(firsts)) if axes is None else numbers(axes)
+    strides = [1] * len(firsts) if steps is None else numbers(steps)
+    parts = [slice(None)] * x.ndim
+    for axis, first, end, step in zip(along, firsts, numbers(ends), strides, strict=True):
+        axis = normalize_axis(axis, x)
+        # Python gives nothing when it steps back from before the start, where ONNX begins at the first element.
+        parts[axis] = slice(max(first, -x.shape[axis]), end, step)
+    return x[*parts]
+
+
+@operator("Pad", since=2)
+def pad(x: Array, pads: Any, value: Any = None, axes: Array | None = None, *, mode: PadMode = "constant") -> Array:
+    along, sizes = range(x.ndim) if axes is None else numbers(axes), numbers(pads)
+    require(len(sizes) == 2 * len(along), f"the pads {sizes} do not fit {len(along)} axes")
+    amounts = [(0, 0)] * x.ndim
+    for place, axis in enumerate(along):
+        amounts[normalize_axis(axis, x)] = sizes[place], sizes[place + len(along)]
+    return nn.pad(x, amounts, mode, 0 if value is None or not as_array(value).size else value)
+
+
+@operator("CenterCropPad")
+def center_crop_pad(x: Array, shape: Array, *, axes: Sequence[int] | None = None) -> Array:
+    amounts = [(0, 0)] * x.ndim
+    for axis, size in zip(range(x.ndim) if axes is None else axes, numbers(shape), strict=True):
+        change = size - x.shape[axis]
+        amounts[axis] = int(change / 2), change - int(change / 2)
+    return nn.pad(x, amounts)
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    return to_channels_first(
+        nn.depth_to_space(to_channels_last(x), blocksize, blocks_first=choose(mode, _BLOCKS_FIRST))
+    )
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    return to_channels_first(
+        nn.space_to_depth(to_channels_last(x), blocksize, blocks_first=choose(mode, _BLOCKS_FIRST))
+    )
+
+
+@operator("Trilu")
+def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
+    rows, columns = x.shape[-2:]
+    diagonals = as_array(np.arange(columns) - np.arange(rows)[:, None])
+    offset = 0 if k is None else xp.reshape(k, ())
+    return xp.where(diagonals >= offset if upper else diagonals <= offset, x, xp.zeros((), dtype=x.dtype))

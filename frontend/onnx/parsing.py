@@ -1,0 +1,253 @@
+"""From protobufs to bodies. All that does not depend on shapes is done here, once."""
+
+import inspect
+import zlib
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from rabbet.frontend import custom
+from rabbet.frontend.array import Array
+from rabbet.frontend.onnx import functions, registry
+from rabbet.frontend.onnx.bodies import Body, Call
+from rabbet.frontend.onnx.ordering import schedule, stored_names
+from rabbet.frontend.onnx.registry import Operator
+from rabbet.frontend.onnx.tensors import decode, dtype_of, spec_of
+from rabbet.graph import Error, Layer, ModelError, UnsupportedError, Value, weight
+
+_CONSTANT_DTYPES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+class Names:
+    """Hands out names that are all different, and as near as can be to those asked for."""
+
+    def __init__(self) -> None:
+        self._uses: Counter[str] = Counter()
+
+    def unique(self, wanted: str) -> str:
+        name = wanted
+        while self._uses[name]:
+            self._uses[wanted] += 1
+            name = f"{wanted}_{self._uses[wanted]}"
+        self._uses[name] = 1
+        return name
+
+
+@dataclass
+class Findings:
+    """What parsing learns about the whole file."""
+
+    layers: Names = field(default_factory=Names)
+    missing: Counter[str] = field(default_factory=Counter)
+    is_random: bool = False
+
+    def refuse_missing(self) -> None:
+        if self.missing:
+            listing = ", ".join(f"{name} (x{count})" for name, count in self.missing.most_common())
+            raise UnsupportedError(f"rabbet lacks {listing}; rb.custom_operator can supply an operator")
+
+
+@dataclass(frozen=True)
+class Parser:
+    """Reads the nodes of one graph or function."""
+
+    path: Path | None
+    opsets: Mapping[str, int]
+    local: Mapping[functions.FunctionName, onnx.FunctionProto] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+    arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    """The attributes of the node that called the function."""
+    prefix: str | None = ""
+    """What its layers' names start with; None where nodes are not layers of the user's."""
+
+    def graph(self, graph: onnx.GraphProto, inputs: Sequence[str]) -> Body:
+        stored = {x.name: x for x in graph.initializer} | {x.values.name: x for x in graph.sparse_initializer}
+        return self._body(graph.node, inputs, [x.name for x in graph.output], stored)
+
+    def function(
+        self, function: onnx.FunctionProto, arguments: Mapping[str, onnx.AttributeProto], prefix: str | None
+    ) -> Body:
+        defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+        opsets = {**self.opsets, **opsets_of(function.opset_import)}
+        inner = replace(self, opsets=opsets, arguments={**defaults, **arguments}, prefix=prefix)
+        return inner._body(function.node, function.input, function.output, {})
+
+    def _body(
+        self, nodes: Sequence[onnx.NodeProto], inputs: Sequence[str], outputs: Sequence[str], stored: Mapping[str, Any]
+    ) -> Body:
+        nodes, needed = schedule(nodes, {*inputs, *stored}, outputs)
+        constants = {name: self._weight(tensor) for name, tensor in stored.items() if name in needed}
+        made = Counter([*inputs, *constants, *(name for node in nodes for name in node.output)])
+        calls = []
+        for node in nodes:
+            call = self._call(node)
+            if call.operator is _constant and made[call.outputs[0]] == 1:
+                constants[call.outputs[0]] = call.attributes["value"].value
+            else:
+                calls.append(call)
+        return Body(tuple(inputs), tuple(outputs), constants, calls, frozenset(needed - {*inputs, *constants}))
+
+    def _call(self, node: onnx.NodeProto) -> Call:
+        layer = None
+        if self.prefix is not None:
+            name = node.name or next(filter(None, node.output))
+            layer = Layer(self.findings.layers.unique(f"{self.prefix}{name}"), str(node.op_type))
+        try:
+            return self._resolve(node, layer)
+        except Error as error:
+            raise type(error)(f"layer {layer.name!r} ({layer.op}): {error}") if layer else error from None
+
+    def _resolve(self, node: onnx.NodeProto, layer: Layer | None) -> Call:
+        domain, name = _domain(node.domain), node.op_type
+        opset = self.opsets.get(domain, 1)
+        inputs, outputs = _trimmed(node.input), _trimmed(node.output)
+        given = {x.name: self.arguments.get(x.ref_attr_name) if x.ref_attr_name else x for x in node.attribute}
+        attributes = {key: x for key, x in given.items() if x is not None}
+
+        if (function := custom.find(name, domain)) is not None:
+            return self._bind(layer, function, inputs, outputs, attributes)
+        if (local := self.local.get((node.domain, name, node.overload))) is not None:
+            body = self.function(local, attributes, layer and f"{layer.name}/")
+            return Call(layer, functions.call, inputs, outputs, {}, {"body": _closed(body)})
+        if (domain, name) == ("", "Constant"):
+            return Call(layer, _constant, (), outputs, {"value": Array(self._constant(attributes))})
+        if (function := registry.find(domain, name, opset)) is not None:
+            attributes.pop("consumed_inputs", None)  # A hint about memory, in the oldest opsets.
+            return self._bind(layer, function, inputs, outputs, attributes)
+        if (schema := functions.standard_schema(domain, name, opset)) is not None:
+            plain = onnx.helper.make_node(name, node.input, node.output, domain=domain)
+            for key, attribute in attributes.items():
+                plain.attribute.append(attribute)
+                plain.attribute[-1].name = key
+            opsets = {**self.opsets, domain: opset}
+            standard = functions.StandardFunction(schema, opsets, plain.SerializeToString(), _standard_parser(opsets))
+            return Call(layer, functions.call, inputs, outputs, {}, {"body": standard})
+        if (function := custom.find(name)) is not None:
+            return self._bind(layer, function, inputs, outputs, attributes)
+        self.findings.missing[f"{domain}.{name}" if domain else name] += 1
+        return Call(layer, functions.call, inputs, outputs, {})
+
+    def _bind(
+        self,
+        layer: Layer | None,
+        function: Operator,
+        inputs: tuple[str, ...],
+        outputs: tuple[str, ...],
+        attributes: Mapping[str, onnx.AttributeProto],
+    ) -> Call:
+        signature = _signature(function)
+        graphs = {key: self._subgraph(x.g) for key, x in attributes.items() if x.type == x.GRAPH}
+        values = {key: self._attribute(x) for key, x in attributes.items() if key not in graphs}
+        if "outputs" in signature.parameters:
+            values["outputs"] = len(outputs)
+        stream = None
+        if "noise" in signature.parameters and "noise" not in values:
+            self.findings.is_random, stream = True, zlib.crc32(repr((layer, outputs)).encode())
+        if (
+            unknown := _check(function, len(inputs), (*values, *graphs, *["noise"] * (stream is not None)))
+        ) is not None:
+            self.findings.missing[f"{layer.op if layer else function.__name__} with the attribute {unknown!r}"] += 1
+        return Call(layer, function, inputs, outputs, values, graphs, stream)
+
+    def _subgraph(self, graph: onnx.GraphProto) -> Body:
+        stored = stored_names(graph)
+        body = self.graph(graph, [x.name for x in graph.input if x.name not in stored])
+        declared = [spec_of(x if x.type.HasField("tensor_type") else onnx.ValueInfoProto()) for x in graph.output]
+        return replace(body, declared=declared)
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        try:
+            return self._plain(onnx.helper.get_attribute_value(attribute))
+        except ValueError as error:
+            raise ModelError(f"attribute {attribute.name!r} cannot be read: {error}") from None
+
+    def _plain(self, value: Any) -> Any:
+        match value:
+            case bytes():
+                return value.decode(errors="surrogateescape")
+            case list():
+                return tuple(map(self._plain, value))
+            case onnx.TensorProto() | onnx.SparseTensorProto():
+                return Array(self._weight(value))
+            case int() | float():
+                return value
+        return None
+
+    def _constant(self, attributes: Mapping[str, onnx.AttributeProto]) -> Value:
+        for key, attribute in attributes.items():
+            if key.startswith("value_string"):
+                dtype_of(onnx.TensorProto.STRING)
+            value = self._attribute(attribute)
+            if isinstance(value, Array):
+                return value.value
+            if key in _CONSTANT_DTYPES:
+                return weight(np.array(value, _CONSTANT_DTYPES[key]))
+        raise ModelError("it has no value")
+
+    def _weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+        return weight(decode(tensor, self.path))
+
+
+def opsets_of(imports: Collection[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _trimmed(names: Sequence[str]) -> tuple[str, ...]:
+    """The names without those at the end that are left out."""
+    result = tuple(names)
+    while result and not result[-1]:
+        result = result[:-1]
+    return result
+
+
+def _constant(*, value: Array) -> Array:
+    return value
+
+
+def _closed(body: Body) -> Body:
+    if body.captures:
+        raise ModelError(f"nothing makes the tensor {min(body.captures)!r}")
+    return body
+
+
+def _standard_parser(opsets: Mapping[str, int]) -> Any:
+    def parse(function: onnx.FunctionProto, arguments: Mapping[str, onnx.AttributeProto]) -> Body:
+        parser = Parser(None, opsets)
+        body = parser.function(function, arguments, None)
+        parser.findings.refuse_missing()
+        return body
+
+    return parse
+
+
+_signature = cache(inspect.signature)
+
+
+@cache
+def _check(function: Operator, inputs: int, keywords: tuple[str, ...]) -> str | None:
+    """An attribute that the function does not know, if there is one. Raises if the node cannot be right."""
+    signature = _signature(function)
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        for keyword in keywords:
+            if keyword not in signature.parameters:
+                return keyword
+    try:
+        signature.bind(*[None] * inputs, **dict.fromkeys(keywords))
+    except TypeError as error:
+        raise ModelError(f"its {inputs} inputs and its attributes do not fit the operator: {error}") from None
+    return None

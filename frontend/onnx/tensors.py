@@ -1,0 +1,100 @@
+"""Decoding the tensors and the tensor types that a file holds."""
+
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from rabbet.graph import DType, ModelError, NDArray, Spec, UnsupportedError, dtypes, require
+from rabbet.graph.dtypes import Category
+
+# A sparse tensor can declare any size in a few bytes.
+_MOST_SPARSE_ELEMENTS = 2**31
+
+
+def dtype_of(code: int) -> DType:
+    """The dtype that one of ONNX's element types stands for."""
+    if code == onnx.TensorProto.STRING:
+        raise UnsupportedError("rabbet has no tensors of strings; handle text before and after the model")
+    try:
+        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        raise ModelError(f"{code} is not an element type of ONNX") from None
+
+
+def code_of(dtype: DType) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def spec_of(info: onnx.ValueInfoProto) -> Spec:
+    """An input or output as the file declares it."""
+    if (kind := info.type.WhichOneof("value")) not in (None, "tensor_type"):
+        raise UnsupportedError(
+            f"{info.name!r} is of {kind.replace('_', ' ')}; a model's inputs and outputs are tensors"
+        )
+    declared = info.type.tensor_type
+    shape = tuple(map(_extent, declared.shape.dim)) if declared.HasField("shape") else None
+    return Spec(info.name, shape, dtype_of(declared.elem_type) if declared.elem_type else None)
+
+
+def _extent(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    # Exporters write an open dimension as -1, as 0 or as "?" too, and two of those need not be equal.
+    if dimension.dim_value > 0:
+        return int(dimension.dim_value)
+    return None if dimension.dim_param in ("", "?", "-1", "None") else str(dimension.dim_param)
+
+
+def decode(tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None) -> NDArray:
+    """A tensor's elements, which do not keep the protobuf alive. External data lies beside the `model` file."""
+    name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
+    try:
+        require(all(n >= 0 for n in tensor.dims), "an extent is negative")
+        return _dense(tensor, model) if isinstance(tensor, onnx.TensorProto) else _sparse(tensor, model)
+    except (ValueError, TypeError, IndexError, OverflowError, OSError, MemoryError) as error:
+        raise ModelError(f"tensor {name!r} of shape {tuple(tensor.dims)} cannot be read: {error}") from None
+
+
+def _dense(tensor: onnx.TensorProto, model: Path | None) -> NDArray:
+    dtype = dtype_of(tensor.data_type)
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        data = onnx.numpy_helper.to_array(tensor)
+    elif dtypes.category(dtype) is Category.STORAGE:  # These may be packed, several to a byte.
+        packed = _external(tensor, model, prod(tensor.dims))
+        data = onnx.numpy_helper.to_array(
+            onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=packed)
+        )
+    else:
+        data = np.frombuffer(_external(tensor, model, prod(tensor.dims) * dtype.itemsize), dtype).reshape(tensor.dims)
+    return np.asarray(data.view(np.uint8) != 0) if dtype == dtypes.bool_ else data
+
+
+def _sparse(tensor: onnx.SparseTensorProto, model: Path | None) -> NDArray:
+    require(prod(tensor.dims) <= _MOST_SPARSE_ELEMENTS, "it is too large")
+    values, indices = decode(tensor.values, model), decode(tensor.indices, model)
+    data = np.zeros(tuple(tensor.dims), values.dtype)
+    data.reshape(-1)[np.ravel_multi_index(tuple(indices.T), data.shape) if indices.ndim == 2 else indices] = values
+    return data
+
+
+def _external(tensor: onnx.TensorProto, model: Path | None, most: int) -> bytes:
+    if model is None:
+        raise ModelError("its data is in another file; load the model by its path")
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    path = (model.parent / location).resolve()
+    # In a download cache, the model and its data are both links into one folder of blobs.
+    linked = (model.parent / location).is_symlink() and path.parent == model.resolve().parent
+    stays = not Path(location).is_absolute() and ".." not in Path(location).parts
+    require(
+        stays and (linked or path.is_relative_to(model.parent.resolve())), f"{location!r} leaves the model's folder"
+    )
+    require(path.is_file(), f"its data is in {location!r}, which is missing; put that file beside the model")
+    offset = int(entries.get("offset", 0))
+    available = path.stat().st_size - offset
+    length = int(entries.get("length", 0)) or min(most, available)
+    require(offset >= 0 and 0 <= length <= available, f"{location!r} is too short; download it again")
+    require(length <= most, f"{length} bytes are more than it holds")
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
