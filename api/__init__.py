@@ -1,5 +1,7 @@
 """rabbet runs neural networks: it splits one over the backends that a machine has, and can say why."""
 
+import sys
+
 from rabbet.backends.registry import available_backends
 from rabbet.frontend import nn, xp
 from rabbet.frontend.loading import load
@@ -17,6 +19,9 @@ from rabbet.graph import (
 from rabbet.runtime.arrays import empty
 from rabbet.runtime.context import Context
 from rabbet.runtime.model import Model, compile
+
+# The namespaces live in the frontend. This lets `import rabbet.xp` and `from rabbet.nn import relu` find them.
+sys.modules.update({module.__name__.replace(".frontend", ""): module for module in (nn, xp, xp.fft, xp.linalg)})
 
 __all__ = [
     "BackendUnavailableError",
