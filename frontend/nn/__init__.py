@@ -19,6 +19,7 @@ from rabbet.frontend.nn.activations import (
 from rabbet.frontend.nn.attention import attention
 from rabbet.frontend.nn.control import cond, scan, while_loop
 from rabbet.frontend.nn.convolution import conv, conv1d, conv2d, conv3d, depthwise_conv2d, linear
+from rabbet.frontend.nn.detection import detection_post_process, non_max_suppression
 from rabbet.frontend.nn.integer import integer_conv, integer_matmul
 from rabbet.frontend.nn.normalization import (
     batch_norm,
@@ -57,6 +58,7 @@ __all__ = [
     "conv_transpose",
     "depth_to_space",
     "depthwise_conv2d",
+    "detection_post_process",
     "elu",
     "erf",
     "gather_nd",
@@ -77,6 +79,7 @@ __all__ = [
     "log_softmax",
     "lstm",
     "max_pool",
+    "non_max_suppression",
     "one_hot",
     "pad",
     "prelu",

@@ -1,0 +1,88 @@
+"""Arithmetic, comparisons and reductions of quantised tensors."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+import numpy as np
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array
+from rabbet.frontend.nn.control import scan
+from rabbet.frontend.nn.quantized import fixed_point
+from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized
+from rabbet.frontend.nn.quantized.fixed_point import Multiplier, fixed_point_multiply
+from rabbet.graph import dtypes
+
+Combine = Callable[[Array, Array], Array]
+
+
+def add(x: Quantized, y: Quantized, result: Encoding, combine: Combine = xp.add) -> Array:
+    """`x + y`, or `x - y`, on a common scale that has bits to spare."""
+    first, second, scale = _on_common_scale(x, y, 20 if x.dtype.itemsize == 1 else 15)
+    return result.rescale(combine(first, second), scale / float(result.scale))
+
+
+def add_by_shifts(x: Quantized, y: Quantized, result: Encoding, combine: Combine = xp.add) -> Array:
+    """The same, where all scales are powers of two and the result's is the greatest: each operand is rounded."""
+    first, second = (fixed_point.shift_right(t.steps(), round(np.log2(result.scale / t.scale))) for t in (x, y))
+    return result.store(combine(first, second))
+
+
+def squared_difference(x: Quantized, y: Quantized, result: Encoding) -> Array:
+    first, second, scale = _on_common_scale(x, y, 7 if x.dtype.itemsize == 1 else 0)
+    return result.rescale(xp.square(first - second), scale * scale / float(result.scale))
+
+
+def _on_common_scale(x: Quantized, y: Quantized, spare_bits: int) -> tuple[Array, Array, float]:
+    twice = 2 * float(max(x.scale, y.scale))
+
+    def rescaled(t: Quantized) -> Array:
+        if (factor := float(t.scale) / twice) == 0.5 and spare_bits:
+            return t.steps() << (spare_bits - 1)
+        return Multiplier.of(factor).times(t.steps() << spare_bits)
+
+    return rescaled(x), rescaled(y), twice / 2**spare_bits
+
+
+def multiply(x: Quantized, y: Quantized, result: Encoding) -> Array:
+    return result.rescale(x.steps() * y.steps(), x.scale * y.scale / result.scale)
+
+
+def divide(x: Quantized, y: Quantized, result: Encoding) -> Array:
+    """`x / y`. A divisor of zero counts as one step."""
+    numerator = xp.where(y.steps() < 0, -x.steps(), x.steps())
+    inverse, inverse_shift = fixed_point.reciprocal(xp.maximum(xp.abs(y.steps()), 1), 31)
+    headroom = fixed_point.leading_zeros(xp.maximum(xp.abs(numerator), 1)) - 1
+    multiplier = Multiplier.of(x.scale / (y.scale * result.scale))
+    quotient = fixed_point.multiply(fixed_point.multiply(numerator << headroom, inverse), multiplier.mantissa)
+    return result.store(fixed_point.shift_right(quotient, xp.clip(inverse_shift + headroom - multiplier.shift, 0, 62)))
+
+
+def comparable(x: Quantized) -> Array:
+    """The real numbers in units of 1/256, which is how finely LiteRT compares tensors."""
+    return Multiplier.of(x.scale).times(x.steps() << 8)
+
+
+def total(x: Quantized, axes: Sequence[int], result: Encoding, *, mean: bool = False) -> Array:
+    """The sum or the mean. The reduced axes stay."""
+    count = prod(x.shape[axis] for axis in axes)
+    steps = xp.sum(xp.astype(x.stored, dtypes.int32), axis=axes, dtype=dtypes.int32, keepdims=True)
+    mantissa, shift = map(int, Multiplier.of(float(x.scale) / float(result.scale)))
+    if mean and count:
+        extra = min(count.bit_length() - 1, 31 + shift)
+        mantissa, shift = (mantissa << extra) // count, shift - extra
+    centred = steps - x.zero_point * np.int32(count)
+    return result.store(fixed_point_multiply(centred, np.int32(mantissa), np.int32(shift), roundings=2))
+
+
+def product(x: Quantized, axes: Sequence[int], result: Encoding) -> Array:
+    """The product, with a share of the scaling after each factor so that it stays small. The reduced axes stay."""
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+    factors = xp.reshape(xp.moveaxis(x.steps(), axes, range(len(axes))), (-1, *kept))
+    share = Multiplier.of(float(x.scale) / float(result.scale) ** (1 / len(factors)))
+    running, _ = scan(lambda so_far, factor: (share.times(_wide(so_far) * factor), ()), factors[0], factors[1:])
+    return result.store(share.times(_wide(running)))
+
+
+def _wide(x: Array) -> Array:
+    return xp.astype(x, dtypes.int64)

@@ -1,0 +1,129 @@
+"""How integers stand for real numbers, in layers whose scales are known when they are built."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.nn.quantized.fixed_point import Multiplier
+from rabbet.graph import DType, NDArray, Quantization, Shape, dtypes
+
+
+def round_away(x: Any) -> Array:
+    """The nearest integers, with halves taken away from zero as C's `round` does."""
+    x = as_array(x)
+    whole = xp.trunc(x)
+    return whole + xp.trunc((x - whole) * 2)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """`real = scale * (stored - zero_point)`, with stored values from `low` to `high`.
+
+    The scale is float32 and the zero point int32. Each is a scalar, or broadcasts against the tensor along one axis.
+    """
+
+    dtype: DType
+    scale: NDArray
+    zero_point: NDArray
+    low: int
+    high: int
+
+    @classmethod
+    def of(cls, dtype: Any, scale: Any, zero_point: Any = 0, *, axis: int = 0, rank: int = 1) -> "Encoding":
+        """From one scale and zero point, or from one for each index along `axis` of a tensor of this rank."""
+        scale, zero_point = np.asarray(scale, np.float32), np.asarray(zero_point, np.int32)
+        along = (-1,) + (1,) * (rank - 1 - axis % max(rank, 1))
+        zero_point = zero_point.reshape(along) if np.ptp(zero_point) else np.asarray(zero_point.flat[0])
+        dtype = np.dtype(dtype)
+        return cls(dtype, scale.reshape(along if scale.size > 1 else ()), zero_point, *dtypes.extremes(dtype))
+
+    @property
+    def quantization(self) -> Quantization:
+        """The same, as a spec states it."""
+        if not self.scale.ndim:
+            return Quantization(float(self.scale), int(self.zero_point))
+        zero_points = np.broadcast_to(self.zero_point, self.scale.shape)
+        return Quantization(tuple(self.scale.ravel().tolist()), tuple(zero_points.ravel().tolist()), -self.scale.ndim)
+
+    def matches(self, other: "Encoding") -> bool:
+        """Whether the two read the same integers alike."""
+        same_numbers = np.array_equal(self.scale, other.scale) and np.array_equal(self.zero_point, other.zero_point)
+        return self.dtype == other.dtype and same_numbers
+
+    def within(self, low: float, high: float) -> "Encoding":
+        """This encoding, storing only real numbers from `low` to `high`: a fused activation."""
+        if (low, high) == (-np.inf, np.inf):
+            return self
+        ends = np.asarray(self.quantize(np.float32([low, high])))
+        return replace(self, low=int(ends[0]), high=int(ends[1]))
+
+    def clamp(self, stored: Array) -> Array:
+        """Integers of any width, held to this encoding's range and given its dtype."""
+        least, greatest = dtypes.extremes(stored.dtype)
+        stored = xp.maximum(stored, self.low) if self.low > least else stored
+        return xp.astype(xp.minimum(stored, self.high) if self.high < greatest else stored, self.dtype)
+
+    def store(self, steps: Array) -> Array:
+        """The stored form of `scale * steps`, for whole `steps`."""
+        return self.clamp(steps + self.zero_point if self.zero_point.any() else steps)
+
+    def rescale(self, x: Array, factor: Any) -> Array:
+        """The stored form of `scale * factor * x`, for int32 or int64 `x`, in fixed point."""
+        return self.store(Multiplier.of(factor).times(x))
+
+    def round(self, steps: Array) -> Array:
+        """The stored form of `scale * steps`, for float `steps`. Halves go away from zero."""
+        low, high = (np.asarray(end - self.zero_point.astype(float), steps.dtype) for end in (self.low, self.high))
+        whole = xp.astype(round_away(xp.clip(steps, low, high)), dtypes.int32)
+        return xp.astype(whole + self.zero_point if self.zero_point.any() else whole, self.dtype)
+
+    def quantize(self, real: Any) -> Array:
+        """The stored form of real numbers."""
+        return self.round(xp.astype(real, dtypes.float32) / self.scale)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Stored integers, and how to read them."""
+
+    stored: Array
+    encoding: Encoding
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.stored.dtype
+
+    @property
+    def scale(self) -> NDArray:
+        return self.encoding.scale
+
+    @property
+    def zero_point(self) -> NDArray:
+        return self.encoding.zero_point
+
+    def steps(self) -> Array:
+        """How many scales each element is from zero, as int32."""
+        wide = xp.astype(self.stored, dtypes.int32)
+        return wide - self.zero_point if self.zero_point.any() else wide
+
+    def real(self) -> Array:
+        """The float32 numbers that the elements stand for."""
+        return xp.astype(self.steps(), dtypes.float32) * self.scale
+
+    def holding(self, stored: Array) -> "Quantized":
+        """Other integers, read in the same way."""
+        return Quantized(stored, self.encoding)
+
+    def requantize(self, encoding: Encoding) -> Array:
+        """The same numbers in another encoding."""
+        if self.encoding.matches(encoding):
+            return encoding.clamp(self.stored)
+        factor = self.scale.astype(np.float64) / encoding.scale
+        return encoding.store(self.steps()) if np.all(factor == 1) else encoding.rescale(self.steps(), factor)

@@ -1,0 +1,49 @@
+"""Pooling and resizing of quantised images, which keep their encoding."""
+
+import numpy as np
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array
+from rabbet.frontend.nn.pooling import Pooling
+from rabbet.frontend.nn.quantized import fixed_point
+from rabbet.graph import NDArray, dtypes
+
+
+def average_pool(stored: Array, pooling: Pooling) -> Array:
+    """The mean of each window as int32, with halves taken away from zero."""
+    sums, counts = pooling.reduce(xp.astype(stored, dtypes.int32), "sum"), pooling.counts(False).astype(np.int32)
+    means = (xp.abs(sums) + counts // 2) // counts
+    return xp.where(sums < 0, -means, means)
+
+
+def resize_bilinear(stored: Array, size: tuple[int, int], *, align_corners: bool, half_pixel: bool) -> Array:
+    """Signed images are weighed with 10 fractional bits, and unsigned ones in float32."""
+    samples = _samples if stored.dtype.kind == "u" else _samples_in_fixed_point
+    rows, columns = (samples(n, m, align_corners, half_pixel) for n, m in zip(stored.shape[1:3], size, strict=True))
+    terms = []
+    for column, column_weight in columns:
+        for row, row_weight in rows:
+            corner = xp.astype(xp.take(xp.take(stored, row, axis=1), column, axis=2), row_weight.dtype)
+            terms.append(corner * row_weight[:, None, None] * column_weight[:, None])
+    if stored.dtype.kind == "u":
+        # No term is this large. The minimum keeps compilers from fusing its multiplication and the sum, unrounded.
+        first, *others = (xp.minimum(term, 2.0**20) for term in terms)
+        return xp.astype(sum(others, start=first) + 0.5, stored.dtype)
+    return xp.astype(fixed_point.shift_right(sum(terms[1:], start=terms[0]), 20), stored.dtype)
+
+
+def _samples(old: int, new: int, align_corners: bool, half_pixel: bool) -> list[tuple[NDArray, NDArray]]:
+    """The two neighbours of each new position along an axis, each with its weight."""
+    gap = int(align_corners and new > 1)
+    step, index = np.float32(old - gap) / np.float32(new - gap), np.arange(new, dtype=np.float32)
+    position = (index + 0.5) * step - 0.5 if half_pixel else index * step
+    before, after = np.clip(np.floor(position), 0, old - 1), np.clip(np.ceil(position), 0, old - 1)
+    return [(before.astype(int), 1 - (position - before)), (after.astype(int), position - before)]
+
+
+def _samples_in_fixed_point(old: int, new: int, align_corners: bool, half_pixel: bool) -> list[tuple[NDArray, NDArray]]:
+    gap = int(align_corners and new > 1)
+    step = (1024 * (old - gap) + (new - gap) // 2) // (new - gap)
+    position = np.arange(new) * step + (step // 2 - 512 if half_pixel else 0)
+    before, after = np.clip(position // 1024, 0, old - 1), np.clip((position + 1023) // 1024, 0, old - 1)
+    return [(before, 1024 - (position - 1024 * before)), (after, position - 1024 * before)]

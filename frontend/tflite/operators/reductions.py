@@ -1,0 +1,104 @@
+"""Operators that work along axes: reductions, sums, sorting, normalising and the Fourier transform."""
+
+from collections.abc import Callable
+from math import prod
+
+import numpy as np
+
+from rabbet.frontend import nn, xp
+from rabbet.frontend.array import Array
+from rabbet.frontend.nn.activations import normalize_axis
+from rabbet.frontend.nn.quantized import Quantized, arithmetic, fixed_point, normalization
+from rabbet.frontend.tflite.table import Call, integer, integers, operator, quantized
+from rabbet.graph import dtypes, primitives
+
+_PICKS: dict[str, Callable[..., Array]] = {
+    "REDUCE_MAX": xp.max, "REDUCE_MIN": xp.min, "REDUCE_ANY": xp.any, "REDUCE_ALL": xp.all,
+}  # fmt: skip
+
+
+@operator(*_PICKS, moves=True)
+def pick(call: Call, x: Array, axes: Array) -> Array:
+    return _PICKS[call.op](x, axis=_axes(x, axes), keepdims=call.options.keep_dims)
+
+
+@operator("SUM", "REDUCE_PROD")
+def total(call: Call, x: Array, axes: Array) -> Array:
+    reduce = xp.sum if call.op == "SUM" else xp.prod
+    return reduce(x, axis=_axes(x, axes), dtype=x.dtype, keepdims=call.options.keep_dims)
+
+
+@operator("MEAN")
+def mean(call: Call, x: Array, axes: Array) -> Array:
+    along = _axes(x, axes)
+    if not dtypes.is_integer(x.dtype):
+        return xp.mean(x, axis=along, keepdims=call.options.keep_dims)
+    sums = xp.sum(x, axis=along, dtype=dtypes.int64, keepdims=call.options.keep_dims)
+    return xp.astype(fixed_point.divide_towards_zero(sums, prod(x.shape[axis] for axis in along)), x.dtype)
+
+
+@quantized("SUM", "MEAN", "REDUCE_PROD")
+def quantized_reduction(call: Call, x: Quantized, axes: Array) -> Array:
+    along = _axes(x.stored, axes)
+    if call.op == "REDUCE_PROD":
+        result = arithmetic.product(x, along, call.encoding)
+    else:
+        result = arithmetic.total(x, along, call.encoding, mean=call.op == "MEAN")
+    return result if call.options.keep_dims else xp.squeeze(result, along)
+
+
+def _axes(x: Array, axes: Array) -> tuple[int, ...]:
+    return tuple(sorted({normalize_axis(axis, x) for axis in integers(axes)})) if x.ndim else ()
+
+
+@operator("ARG_MAX", "ARG_MIN", moves=True)
+def arg_extreme(call: Call, x: Array, axis: Array) -> Array:
+    return xp.astype((xp.argmax if call.op == "ARG_MAX" else xp.argmin)(x, axis=integer(axis)), call.dtype)
+
+
+@operator("CUMSUM")
+def cumsum(call: Call, x: Array, axis: Array) -> Array:
+    along, exclusive = normalize_axis(integer(axis), x), bool(call.options.exclusive)
+    flipped = (along,) if call.options.reverse else ()
+    sums = xp.cumulative_sum(xp.flip(x, axis=flipped), axis=along, dtype=x.dtype, include_initial=exclusive)
+    return xp.flip(sums[tuple(map(slice, x.shape))], axis=flipped)
+
+
+@operator("TOPK_V2", moves=True)
+def top_k(call: Call, x: Array, k: Array) -> tuple[Array, Array]:
+    values, indices = nn.top_k(x, integer(k))
+    return values, xp.astype(indices, str(call.output(1).dtype))
+
+
+@operator("UNIQUE", moves=True)
+def unique(call: Call, x: Array) -> tuple[Array, Array]:
+    """The values come in the order of their first appearance."""
+    values, first, inverse, _ = xp.unique_all(x)
+    order = xp.argsort(first)
+    return xp.take(values, order), xp.astype(xp.take(xp.argsort(order), inverse), str(call.output(1).dtype))
+
+
+@operator("L2_NORMALIZATION")
+def l2_normalization(call: Call, x: Array) -> Array:
+    return nn.l2_normalize(x, epsilon=1e-6)
+
+
+@quantized("L2_NORMALIZATION")
+def quantized_l2_normalization(call: Call, x: Quantized) -> Array:
+    return normalization.l2_normalize(x, call.encoding)
+
+
+@operator("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(call: Call, x: Array) -> Array:
+    options, size = call.options, 2 * min(call.options.radius, x.shape[-1]) + 1
+    return nn.local_response_norm(x, size, alpha=options.alpha, beta=options.beta, bias=options.bias)
+
+
+@operator("RFFT2D")
+def rfft2d(call: Call, x: Array, lengths: Array) -> Array:
+    rows, columns = integers(lengths)
+    shape = call.plausible((*x.shape[:-2], rows, columns))
+    x = x[..., :rows, :columns]
+    x = xp.astype(nn.pad(x, [(0, n) for n in np.subtract(shape, x.shape)]), dtypes.complex64)
+    half = Array(primitives.fft(x.value, axis=x.ndim - 1, inverse=False))[..., : columns // 2 + 1]
+    return Array(primitives.fft(half.value, axis=x.ndim - 2, inverse=False))

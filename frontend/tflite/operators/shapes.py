@@ -1,0 +1,166 @@
+"""Operators that make tensors of a given shape, or rearrange, join and split them."""
+
+import math
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from rabbet.frontend import nn, xp
+from rabbet.frontend.array import Array
+from rabbet.frontend.network import concrete
+from rabbet.frontend.nn.activations import normalize_axis
+from rabbet.frontend.nn.quantized import Quantized, tables
+from rabbet.frontend.nn.quantized.encoding import round_away
+from rabbet.frontend.tflite.operators.options import activated
+from rabbet.frontend.tflite.table import Call, integer, integers, operator, quantized
+from rabbet.graph import dtypes, require
+
+
+@operator("SHAPE", moves=True)
+def shape(call: Call, x: Array) -> Array:
+    return xp.asarray(x.shape, dtype=call.dtype)
+
+
+@operator("RANK", moves=True)
+def rank(call: Call, x: Array) -> Array:
+    return xp.asarray(x.ndim, dtype=call.dtype)
+
+
+@operator("BROADCAST_ARGS")
+def broadcast_args(call: Call, first: Array, second: Array) -> Array:
+    return xp.asarray(xp.broadcast_shapes(integers(first), integers(second)), dtype=call.dtype)
+
+
+@operator("FILL", moves=True)
+def fill(call: Call, shape: Array, value: Array) -> Array:
+    return xp.full(call.plausible(integers(shape)), xp.reshape(value, ()))
+
+
+@operator("ZEROS_LIKE", moves=True)
+def zeros_like(call: Call, x: Array) -> Array:
+    return xp.zeros_like(x)
+
+
+@operator("RANGE")
+def range_(call: Call, start: Array, limit: Array, delta: Array) -> Array:
+    first, last, step = (concrete(x).reshape(())[()] for x in (start, limit, delta))
+    require(step and np.isfinite([first, last, step]).all(), f"it cannot count from {first} to {last} by {step}")
+    count = len(range(first, last, step)) if dtypes.is_integer(start.dtype) else math.ceil((last - first) / step)
+    return xp.arange(*call.plausible([count]), dtype=start.dtype) * step + first
+
+
+@operator("RESHAPE", moves=True)
+def reshape(call: Call, x: Array, shape: Array | None = None) -> Array:
+    if shape is not None and shape.ndim == 1:
+        return xp.reshape(x, integers(shape))
+    # Old converters wrote [0] for a scalar's shape.
+    wanted = call.options.new_shape or call.output().shape
+    return xp.reshape(x, () if wanted == (0,) and x.size else wanted)
+
+
+@operator("SQUEEZE", moves=True)
+def squeeze(call: Call, x: Array) -> Array:
+    axes = call.options.squeeze_dims or [axis for axis, n in enumerate(x.shape) if n == 1]
+    return xp.squeeze(x, sorted({normalize_axis(axis, x) for axis in axes}))
+
+
+@operator("EXPAND_DIMS", moves=True)
+def expand_dims(call: Call, x: Array, axis: Array) -> Array:
+    return xp.expand_dims(x, integer(axis))
+
+
+@operator("TRANSPOSE", moves=True)
+def transpose(call: Call, x: Array, axes: Array) -> Array:
+    return xp.permute_dims(x, integers(axes))
+
+
+@operator("REVERSE_V2", moves=True)
+def reverse(call: Call, x: Array, axes: Array) -> Array:
+    return xp.flip(x, axis=integers(axes))
+
+
+@operator("BROADCAST_TO", moves=True)
+def broadcast_to(call: Call, x: Array, shape: Array) -> Array:
+    return xp.broadcast_to(x, call.plausible(integers(shape)))
+
+
+@operator("TILE", moves=True)
+def tile(call: Call, x: Array, multiples: Array) -> Array:
+    counts = integers(multiples)
+    call.plausible([n * count for n, count in zip(x.shape, counts, strict=True)])
+    return xp.tile(x, counts)
+
+
+@operator("CONCATENATION")
+def concatenation(call: Call, *parts: Array) -> Array:
+    return activated(call, xp.concat(parts, axis=call.options.axis))
+
+
+@quantized("CONCATENATION")
+def quantized_concatenation(call: Call, *parts: Quantized) -> Array:
+    def converted(x: Quantized) -> Array:
+        factor = x.scale * (1 / call.encoding.scale)
+        steps = xp.astype(x.stored, dtypes.float32) * factor - x.zero_point.astype(np.float32) * factor
+        return call.encoding.round(round_away(steps))
+
+    alike = [x.stored if x.encoding.matches(call.encoding) else tables.tabulated(converted, x) for x in parts]
+    return xp.concat(alike, axis=call.options.axis)
+
+
+@operator("PACK", moves=True)
+def pack(call: Call, *parts: Array) -> Array:
+    return xp.stack(parts, axis=call.options.axis)
+
+
+@operator("UNPACK", moves=True)
+def unpack(call: Call, x: Array) -> tuple[Array, ...]:
+    count = x.shape[normalize_axis(call.options.axis, x)]
+    require(count == len(call.operator.outputs), f"it gives {count} outputs, and the file lists another number")
+    return xp.unstack(x, axis=call.options.axis)
+
+
+@operator("SPLIT", moves=True)
+def split(call: Call, axis: Array, x: Array) -> list[Array]:
+    along, count = normalize_axis(integer(axis), x), len(call.operator.outputs)
+    return _parts(x, along, [x.shape[along] // count] * count)
+
+
+@operator("SPLIT_V", moves=True)
+def split_v(call: Call, x: Array, sizes: Array, axis: Array) -> list[Array]:
+    along, given = normalize_axis(integer(axis), x), integers(sizes)
+    return _parts(x, along, [x.shape[along] - sum(given) - 1 if n == -1 else n for n in given])
+
+
+def _parts(x: Array, axis: int, sizes: list[int]) -> list[Array]:
+    require(sum(sizes) == x.shape[axis] and min(sizes) >= 0, f"axis {axis} of {x.value.type} is not {sizes} joined")
+    return [x[(slice(None),) * axis + (slice(*ends),)] for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+@operator("PAD", "PADV2", moves=True)
+def pad(call: Call, x: Array, amounts: Array, value: Array | None = None) -> Array:
+    return nn.pad(x, _padding(call, x, amounts), value=zero(call) if value is None else xp.reshape(value, ()))
+
+
+@operator("MIRROR_PAD", moves=True)
+def mirror_pad(call: Call, x: Array, amounts: Array) -> Array:
+    return nn.pad(x, _padding(call, x, amounts), mode="symmetric" if call.options.mode else "reflect")
+
+
+def _padding(call: Call, x: Array, amounts: Array) -> list[tuple[int, int]]:
+    given = pairs(amounts)
+    require(len(given) == x.ndim, f"the padding {given} does not fit {x.value.type}")
+    call.plausible([n + sum(pair) for n, pair in zip(x.shape, given, strict=True)])
+    return given
+
+
+def pairs(amounts: Array) -> list[tuple[int, int]]:
+    """An amount before and after each of some axes."""
+    flat = integers(amounts)
+    require(len(flat) % 2 == 0 and min(flat, default=0) >= 0, f"{flat} are not pairs of amounts")
+    return list(zip(flat[::2], flat[1::2], strict=True))
+
+
+def zero(call: Call) -> Array:
+    """How the output stores 0."""
+    encoding = call.output().encoding
+    return xp.astype(0 if encoding is None else encoding.zero_point, call.dtype)
