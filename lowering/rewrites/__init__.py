@@ -1,16 +1,37 @@
 """Rewrites: small rules that make a graph cheaper, and change its results by rounding at most."""
 
 from rabbet.graph import Graph
-from rabbet.lowering.rewrites import arithmetic, movement
+from rabbet.lowering.rewrites import (
+    activations,
+    arithmetic,
+    attention,
+    control,
+    epilogues,
+    folding,
+    layout,
+    movement,
+    normalization,
+    reshapes,
+    tables,
+)
 from rabbet.lowering.rewrites.driver import Log, Phase, Rule, Step, run
 
 __all__ = ["Log", "Step", "optimize", "simplify"]
 
-_TIDY = (*movement.RULES, *arithmetic.RULES)
+_TIDY = (*movement.RULES, *arithmetic.RULES, *control.RULES)
+_RECOGNIZE = (*normalization.RULES, *activations.RULES, *attention.RULES)
 _QUANTIZED: tuple[Rule, ...] = ()
 
 _SIMPLIFY = [Phase(*_TIDY)]
-_OPTIMIZE = [Phase(*_TIDY), Phase(*_TIDY, *_QUANTIZED)]
+_OPTIMIZE = [
+    Phase(*_TIDY),
+    # Layers are recognised as they were exported, and again once transposes no longer cut through them.
+    Phase(*_TIDY, *_RECOGNIZE),
+    Phase(*_TIDY, *reshapes.RULES, sweeps=[layout.choose_layouts]),
+    Phase(*_TIDY, *_RECOGNIZE, *_QUANTIZED),
+    Phase(*_TIDY, *reshapes.RULES, *epilogues.RULES, *folding.RULES, *tables.RULES),
+    Phase(*_TIDY, folding.merge_sibling_matmuls),
+]
 
 
 def simplify(graph: Graph, log: Log | None = None) -> Graph:

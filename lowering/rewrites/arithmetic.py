@@ -34,9 +34,9 @@ def drop_neutral_operand(node: Node, editor: Editor) -> Value | None:
     neutral, commutes = _NEUTRAL[node.op]  # type: ignore[index]
     for x, other in (node.inputs, node.inputs[::-1])[: 1 + commutes]:
         number = scalar(other)
-        if number == neutral and not isinstance(number, complex):
-            if isinstance(number, int) or math.copysign(1, number) == math.copysign(1, neutral):
-                return stretched_to(x, node.output.shape)
+        same_float = isinstance(number, float) and math.copysign(1, number) == math.copysign(1, neutral)
+        if number == neutral and (same_float or isinstance(number, int)):
+            return stretched_to(x, node.output.shape)
     return None
 
 
@@ -83,7 +83,7 @@ _POWERS: dict[float, Callable[[Array], Array]] = {
     3: lambda x: x * x * x,
     4: lambda x: (x * x) * (x * x),
     0.5: lambda x: xp.sqrt(x),
-    -0.5: lambda x: 1 / xp.sqrt(x),
+    -0.5: lambda x: abs(1 / xp.sqrt(xp.where(x == -math.inf, math.inf, x))),  # As pow has it for -0.0 and -inf.
     -1: lambda x: 1 / x,
     -2: lambda x: (1 / x) * (1 / x),
 }

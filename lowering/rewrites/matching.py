@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.graph import NDArray, Node, Shape, Value, constant
+from rabbet.graph import NDArray, Node, Shape, Value, constant, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.primitives import elementwise as e
 
 
 def known(value: Value) -> NDArray | None:
@@ -31,12 +32,6 @@ def scalar(value: Value) -> Any:
     return data.item() if data is not None and data.size == 1 else None
 
 
-def is_about(value: Value, number: float) -> bool:
-    """Whether a value is this number, as an exporter would have rounded it."""
-    found = scalar(value)
-    return found is not None and bool(abs(found - number) <= abs(number) * (1e-3 if value.dtype.itemsize < 4 else 1e-6))
-
-
 def is_finite(value: Value) -> bool:
     """Whether a value is a constant without infinities or NaN. The model's weights are taken to be."""
     return value.is_weight or (value.is_constant and bool(np.isfinite(value.data).all()))
@@ -55,3 +50,15 @@ def reshaped(value: Value, shape: Shape) -> Value:
 
 def stretched_to(value: Value, shape: Shape) -> Value:
     return value if value.shape == shape else p.broadcast(value, shape=shape)
+
+
+def scaling(value: Value) -> tuple[Value, float] | None:
+    """The tensor and the number whose product a float value is, by a multiplication or a division."""
+    if not dtypes.is_float(value.dtype):
+        return None
+    for x, other in either_order(value.made_by(e.multiply)):
+        if (number := scalar(other)) is not None:
+            return x, number
+    if (node := value.made_by(e.divide)) and (number := scalar(node.inputs[1])):
+        return node.inputs[0], 1 / number
+    return None

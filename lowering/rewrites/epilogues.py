@@ -1,0 +1,73 @@
+"""Moving elementwise nodes ahead of reshapes and transposes, to where they join an anchor's epilogue."""
+
+from math import prod
+
+from rabbet.graph import Kind, Node, Shape, Value
+from rabbet.graph import primitives as p
+from rabbet.lowering.rewrites.driver import rule
+from rabbet.lowering.rewrites.editor import Editor
+from rabbet.lowering.rewrites.matching import reshaped
+from rabbet.lowering.rewrites.movement import moves_nothing
+from rabbet.lowering.rewrites.reshapes import blocks, inverse
+
+_LONGEST_EPILOGUE = 24
+"""How far back an anchor is looked for, which keeps the time linear."""
+
+
+def _follows_anchor(value: Value, editor: Editor) -> bool:
+    frontier = [value]
+    for _, value in zip(range(_LONGEST_EPILOGUE), frontier, strict=False):
+        if (node := value.node) is None or value.is_constant or not editor.is_private(value):
+            continue
+        if node.op.kind is Kind.ANCHOR:
+            return True
+        if node.op.kind is Kind.ELEMENTWISE or node.op in (p.reshape, p.transpose):
+            frontier += [x for x in node.inputs if x.size == value.size]
+    return False
+
+
+def _before_reshape(operand: Value, source: Shape, target: Shape) -> Value | None:
+    """An operand that stretches to `target`, as one that stretches to `source`."""
+    shape = [1] * len(source)
+    for old, new in blocks(source, target):
+        extent = prod(operand.shape[axis] for axis in new)
+        if extent == 1:
+            continue
+        if extent != prod(target[axis] for axis in new):
+            return None
+        for axis in old:
+            shape[axis] = source[axis]
+    return reshaped(operand, tuple(shape))
+
+
+def _before(move: Node, operand: Value) -> Value | None:
+    """What stands for an operand ahead of a reshape or a transpose, if that takes no work at run time."""
+    if operand is move.output:
+        return move.inputs[0]
+    if move.op is p.reshape:
+        return _before_reshape(operand, move.inputs[0].shape, move.output.shape)
+    back, twin = inverse(move.attrs["axes"]), operand.made_by(p.transpose)
+    free = operand.is_constant or moves_nothing(operand.shape, back) or (twin and twin.attrs == move.attrs)
+    return p.transpose(operand, axes=back) if free else None
+
+
+@rule(Kind.ELEMENTWISE)
+def hoist_into_epilogue(node: Node, editor: Editor) -> Value | None:
+    for x in node.inputs if len(node.outputs) == 1 else ():
+        move = editor.private(x, p.reshape) or editor.private(x, p.transpose)
+        if move is None or x.shape != node.output.shape or not _follows_anchor(x, editor):
+            continue
+        # The node may be in an epilogue already, through another operand.
+        if any(y.size == x.size and _is_direct(y) and _follows_anchor(y, editor) for y in node.inputs):
+            return None
+        operands = [found for operand in node.inputs if (found := _before(move, operand)) is not None]
+        if len(operands) == len(node.inputs):
+            return move.rebuild(node.rebuild(operands))[0]
+    return None
+
+
+def _is_direct(value: Value) -> bool:
+    return value.node is not None and value.node.op.kind is not Kind.INDEX
+
+
+RULES = (hoist_into_epilogue,)

@@ -1,0 +1,159 @@
+"""Rules that move work into a convolution's or a matrix product's weights and attributes."""
+
+from math import prod
+
+import numpy as np
+
+from rabbet.graph import Kind, Node, Value, constant, dtypes
+from rabbet.graph import primitives as p
+from rabbet.graph.primitives import elementwise as e
+from rabbet.graph.primitives.movement import Padding, replaced
+from rabbet.graph.primitives.reductions import identity
+from rabbet.lowering.rewrites.driver import rule
+from rabbet.lowering.rewrites.editor import Editor
+from rabbet.lowering.rewrites.matching import either_order, is_finite, reshaped, scalar, stretched_to
+
+
+def _is_per_channel(value: Value) -> bool:
+    return value.is_constant and prod(value.shape[:-1]) == 1 and is_finite(value)
+
+
+def _product(value: Value, editor: Editor) -> Node | None:
+    """The convolution or matrix product with constant weights that gives a private value.
+
+    Half-precision weights are left alone, as scaling them could leave their narrow range.
+    """
+    node = editor.private(value, p.conv) or editor.private(value, p.matmul)
+    return node if node and node.inputs[1].is_constant and value.dtype in (dtypes.float32, dtypes.float64) else None
+
+
+def _biased_product(value: Value, editor: Editor) -> tuple[Node, Value | None] | None:
+    """The product that gives a private value, and the bias that is added on the way, if any."""
+    for y, bias in either_order(editor.private(value, e.add)):
+        if y.shape == value.shape and _is_per_channel(bias) and (product := _product(y, editor)):
+            return product, bias
+    product = _product(value, editor)
+    return product and (product, None)
+
+
+def _operands(node: Node) -> tuple[Value, Value] | None:
+    """The tensor and the per-channel constant that an arithmetic node applies to it."""
+    commutes = node.op in (e.add, e.multiply)
+    for x, other in either_order(node) if commutes else [(node.inputs[0], node.inputs[1])]:
+        if x.shape == node.output.shape and _is_per_channel(other):
+            return x, other
+    return None
+
+
+@rule(e.multiply, e.divide)
+def fold_scale_into_weights(node: Node, editor: Editor) -> Value | None:
+    if (operands := _operands(node)) is None or (found := _biased_product(operands[0], editor)) is None:
+        return None
+    (product, bias), scale = found, operands[1]
+    if node.op is e.divide and not is_finite(e.divide(constant(np.ones(scale.shape, scale.dtype)), scale)):
+        return None
+    y = product.op(product.inputs[0], node.op(product.inputs[1], scale), **product.attrs)
+    return y if bias is None else e.add(y, node.op(bias, scale))
+
+
+@rule(e.add, e.subtract)
+def fold_shift_into_bias(node: Node, editor: Editor) -> Value | None:
+    if (operands := _operands(node)) is None or (found := _biased_product(operands[0], editor)) is None:
+        return None
+    (product, bias), shift = found, operands[1]
+    if bias is None:
+        return e.add(product.output, e.negative(shift)) if node.op is e.subtract else None
+    # Adding a large number and taking it away again is a way to round, which merging the two would undo.
+    return None if bias.size == shift.size == 1 else e.add(product.output, node.op(bias, shift))
+
+
+def _widened(padding: Padding, more: Padding) -> Padding:
+    return tuple((low + before, high + after) for (low, high), (before, after) in zip(padding, more, strict=True))
+
+
+@rule(p.conv, "integer_conv")
+def fold_pad_into_conv(node: Node, editor: Editor) -> Value | None:
+    if (pad := node.inputs[0].made_by(p.pad)) is None:
+        return None
+    (x, fill), (batch, *spatial, channels) = pad.inputs, pad.attrs["padding"]
+    zero = 0 if node.op is p.conv else scalar(node.inputs[2])
+    if zero is None or scalar(fill) != zero or any((*batch, *channels)):
+        return None
+    return node.op(x, *node.inputs[1:], **{**node.attrs, "padding": _widened(node.attrs["padding"], tuple(spatial))})
+
+
+@rule(p.window_reduce)
+def fold_pad_into_pool(node: Node, editor: Editor) -> Value | None:
+    """A pool's own padding takes no part in its result, so a pad folds only if its fill makes no difference."""
+    if (pad := node.inputs[0].made_by(p.pad)) is None:
+        return None
+    (x, fill), reducer = pad.inputs, node.attrs["reducer"]
+    padding = _widened(node.attrs["padding"], pad.attrs["padding"])
+    axes = zip(padding, node.attrs["window"], node.attrs["dilation"], strict=True)
+    always_sees_x = all(max(pair) < size and gap == 1 for pair, size, gap in axes)
+    after_relu = x.node is not None and x.node.op.name in ("relu", "relu6")
+    if scalar(fill) == identity(reducer, x.dtype) or (
+        reducer == "max" and scalar(fill) == 0 and after_relu and always_sees_x
+    ):
+        return node.op(x, **{**node.attrs, "padding": padding})
+    return None
+
+
+@rule(p.matmul)
+def fold_transpose_into_weights(node: Node, editor: Editor) -> Value | None:
+    """Where features are transposed only to be flattened, the weights' rows are reordered instead."""
+    flat, weights = node.inputs
+    if not weights.is_constant or (reshape := editor.private(flat, p.reshape)) is None:
+        return None
+    if (transpose := editor.private(reshape.inputs[0], p.transpose)) is None:
+        return None
+    (x,), axes, shape = transpose.inputs, transpose.attrs["axes"], transpose.output.shape
+    kept = next(position for position, axis in enumerate(axes) if axis != position)
+    kept = next((start for start in range(kept + 1) if prod(shape[start:]) == flat.shape[-1]), -1)
+    if kept < 0:
+        return None
+    rows = reshaped(weights, (prod(weights.shape[:-2]), *shape[kept:], weights.shape[-1]))
+    order = (0, *(1 + axes.index(axis) - kept for axis in range(kept, x.ndim)), rows.ndim - 1)
+    return p.matmul(reshaped(x, flat.shape), reshaped(p.transpose(rows, axes=order), weights.shape))
+
+
+def _projection(node: Node, editor: Editor) -> tuple[Value, Value | None] | None:
+    """The result and the bias of a matrix product with constant weights, if it has no other epilogue to lose."""
+    if node.op is not p.matmul or not node.inputs[1].is_constant or prod(node.inputs[1].shape[:-2]) != 1:
+        return None
+    result, bias = node.output, None
+    if editor.is_private(result) and (reader := editor.readers(result)[0]).op is e.add and (found := _operands(reader)):
+        result, bias = reader.output, found[1]
+    has_epilogue = editor.is_private(result) and editor.readers(result)[0].op.kind is Kind.ELEMENTWISE
+    return None if has_epilogue else (result, bias)
+
+
+@rule(p.matmul)
+def merge_sibling_matmuls(node: Node, editor: Editor) -> dict[Value, Value] | None:
+    """Projections of one input, such as an attention layer's three, become one product that is sliced."""
+    x = node.inputs[0]
+    if editor.is_private(x) or _projection(node, editor) is None:
+        return None
+    siblings = {other: found for other in editor.readers(x) if (found := _projection(other, editor))}
+    if len(siblings) < 2:
+        return None
+    last, ones = x.ndim - 1, (1,) * x.ndim
+    whole = p.matmul(x, p.concat(*(sibling.inputs[1] for sibling in siblings), axis=last))
+    if any(bias is not None for _, bias in siblings.values()):
+        nothing = constant(np.full(ones, -0.0).astype(x.dtype))
+        biases = [stretched_to(bias or nothing, replaced(ones, last, y.shape[-1])) for y, bias in siblings.values()]
+        whole = e.add(whole, p.concat(*biases, axis=last))
+    parts, start = {}, 0
+    for y, _ in siblings.values():
+        parts[y] = p.slice(whole, starts=replaced((0,) * x.ndim, last, start), steps=ones, shape=y.shape)
+        start += y.shape[-1]
+    return parts
+
+
+RULES = (
+    fold_scale_into_weights,
+    fold_shift_into_bias,
+    fold_pad_into_conv,
+    fold_pad_into_pool,
+    fold_transpose_into_weights,
+)
