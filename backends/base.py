@@ -6,6 +6,7 @@ from threading import Lock
 from typing import ClassVar, Protocol
 from weakref import WeakValueDictionary
 
+from rabbet.backends import forks
 from rabbet.backends.host import HOST
 from rabbet.backends.space import Space
 from rabbet.graph import NDArray, Value
@@ -30,13 +31,21 @@ class WeightStore:
 
     def __init__(self) -> None:
         self._weights: WeakValueDictionary[tuple[str, str], Weight] = WeakValueDictionary()
+        self.after_fork()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
         self._lock = Lock()
 
     def get(self, space: Space, key: str, make: Callable[[], NDArray]) -> Weight:
         """`key` tells all about the data: it is a constant's key, with the layout if `make` rearranges it."""
+        return self.share(space, key, lambda: space.store(make()))
+
+    def share(self, space: Space, key: str, make: Callable[[], Handle]) -> Weight:
+        """As `get`, where `make` gives a handle that is already in the space."""
         with self._lock:
             if (weight := self._weights.get((space.name, key))) is None:
-                self._weights[space.name, key] = weight = Weight(key, space, space.store(make()))
+                self._weights[space.name, key] = weight = Weight(key, space, make())
             return weight
 
     def __iter__(self) -> Iterator[Weight]:
@@ -81,6 +90,8 @@ class Stack(Backend):
 
     contract: ClassVar[int | None] = None
     """In a plugin, the value of `CONTRACT` that it was written for."""
+    survives_fork: ClassVar[bool] = False
+    """Whether it still works in a process that was forked after it had been used."""
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
@@ -99,6 +110,10 @@ class Stack(Backend):
     def fingerprint(self) -> str:
         """All that changes its code besides the graph and the options: the stack's version, and the device."""
         return self.status().detail
+
+    def start(self) -> None:
+        """The runtime calls this before it has the backend compile, load or bind kernels."""
+        forks.start(self, survives=self.survives_fork)
 
     def weight(self, key: str, make: Callable[[], NDArray]) -> Weight:
         return self.resources.weights.get(self.space, key, make)

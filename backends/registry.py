@@ -6,6 +6,7 @@ from functools import cache
 from importlib import metadata
 from pkgutil import resolve_name
 
+from rabbet.backends import forks
 from rabbet.backends.base import CONTRACT, Stack, Status
 from rabbet.graph import BackendUnavailableError
 
@@ -35,8 +36,15 @@ def _locations() -> dict[str, str]:
     return _BUILT_IN | {name: plugins[name] for name in sorted(plugins) if name not in _BUILT_IN}
 
 
-@cache
 def entry(name: str) -> Entry:
+    found = _load(name)
+    if found.stack is not None and (problem := forks.problem(found.stack)) is not None:
+        return Entry(name, found.stack, Status(False, problem))
+    return found
+
+
+@cache
+def _load(name: str) -> Entry:
     if (location := _BUILT_IN.get(name) or _locations().get(name)) is None:
         raise BackendUnavailableError(f"there is no backend {name!r}; the backends are {', '.join(_locations())}")
     try:

@@ -46,6 +46,14 @@ class Stream(ABC):
         """
         return launches
 
+    def borrow(self, array: NDArray) -> Handle:
+        """A dense host array's own bytes as a handle, in a space that `shares_host`."""
+        raise NotImplementedError
+
+    def settle(self, handle: Handle) -> None:
+        """Wait until kernels are done with a borrowed handle, and the host sees what they wrote."""
+        raise NotImplementedError
+
     @abstractmethod
     def time(self, launch: Callable[[], object]) -> float:
         """The seconds that the device spends on what `launch` queues."""
@@ -62,6 +70,10 @@ class Space(ABC):
     """What `allocate` aligns to, and what offsets given to `view` are multiples of where `free_views` is false."""
     free_views: ClassVar[bool] = True
     """Whether a view may start at any element of another handle."""
+    records: ClassVar[bool] = False
+    """Whether what its streams record is much cheaper to launch. Such a space has `unowned`."""
+    shares_host: bool = False
+    """Whether kernels can use host arrays in place, through `Stream.borrow`."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Handle:
@@ -92,6 +104,10 @@ class Space(ABC):
     @abstractmethod
     def address(self, handle: Handle) -> int:
         """Where the first element is, for telling whether tensors share memory."""
+
+    def unowned(self, handle: Handle) -> Handle:
+        """The same elements, in a handle that does not keep their memory alive."""
+        raise NotImplementedError
 
     @abstractmethod
     def stream(self) -> Stream: ...

@@ -148,3 +148,7 @@ class Plan:
     @property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def backends(self) -> set[str]:
+        return {launch.backend for launch in self.launches}

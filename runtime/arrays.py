@@ -24,7 +24,7 @@ def find_space(name: str, device: int | str | None) -> Space:
     if name == HOST.name:
         return HOST
     try:
-        space: Space = resolve_name(_DEVICE_SPACES[name])(device)
+        space: Space = resolve_name(_DEVICE_SPACES[name])((device or 0) if name == "cuda" else device)
     except ImportError as error:
         raise BackendUnavailableError(f"{name} memory cannot be used here ({error}); install rabbet[{name}]") from error
     return space
@@ -38,14 +38,18 @@ def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = "float32", device: 
     kind, _, which = str(device).partition(":")
     if kind not in ("cpu", HOST.name, *_DEVICE_SPACES) or (kind == "cuda" and which and not which.isdecimal()):
         raise InputError(f"there is no device {device!r}; use 'cpu', 'cuda', 'cuda:N', 'opencl' or 'opencl:P:D'")
+    space = HOST if kind == "cpu" else find_space(kind, int(which) if which.isdecimal() else which or None)
+    return space.empty(checked_type(shape, dtype))
+
+
+def checked_type(shape: int | Sequence[int], dtype: npt.DTypeLike) -> TensorType:
     try:
-        model = np.broadcast_to(np.zeros((), dtype), shape)
+        type = type_of(np.broadcast_to(np.zeros((), dtype), shape))
     except (TypeError, ValueError) as error:
         raise InputError(f"there is no array of shape {shape!r} and dtype {dtype!r}: {error}") from None
-    if not dtypes.is_supported(model.dtype):
-        raise InputError(f"tensors cannot hold {model.dtype}")
-    space = HOST if kind == "cpu" else find_space(kind, int(which) if which.isdecimal() else which or None)
-    return space.empty(type_of(model))
+    if not dtypes.is_supported(type.dtype):
+        raise InputError(f"tensors cannot hold {type.dtype}")
+    return type
 
 
 def type_of(handle: Handle) -> TensorType:
@@ -54,7 +58,7 @@ def type_of(handle: Handle) -> TensorType:
 
 
 def overlap(space: Space, a: Handle, b: Handle) -> bool:
-    """Whether two arrays of one space share bytes. On a device, only dense ones are compared by more than their start."""
+    """Whether two arrays of one space share bytes. On a device, one that is not dense counts as its first byte."""
     if space is HOST:
         return bool(np.may_share_memory(a, b) and np.shares_memory(a, b))
     start_a, start_b = space.address(a), space.address(b)
@@ -78,7 +82,7 @@ class Spaces(dict[str, Space]):
     def of(self, handle: Handle) -> Space:
         """The space of something that `adopt` gave."""
         if (space := self._by_handle_class.get(type(handle))) is None:
-            space = self._by_handle_class[type(handle)] = self[_space_name(handle)]
+            space = self._by_handle_class[type(handle)] = self._locate(handle)
         return space
 
     def adopt(self, name: str, array: Any, dtype: DType | None = None) -> Handle:
@@ -88,7 +92,7 @@ class Spaces(dict[str, Space]):
                 data = np.asarray(array)
                 fits = dtype is not None and (data.dtype.kind == "i" or np.can_cast(data.dtype, dtype, "same_kind"))
                 return np.asarray(array, dtype) if fits and dtype != dtypes.bool_ else data
-            space = self._by_handle_class.get(type(array)) or self[_space_name(array)]
+            space = self._by_handle_class.get(type(array)) or self._locate(array)
             handle = space.adopt(array)
         except Error:
             raise
@@ -97,6 +101,10 @@ class Spaces(dict[str, Space]):
         if handle is None:
             raise InputError(f"{name!r} is on another {space.name} device than the model's; move it, or set device=")
         return handle
+
+    def _locate(self, array: Any) -> Space:
+        plugins = (space for name, space in list(self.items()) if name not in (HOST.name, *_DEVICE_SPACES))
+        return next((space for space in plugins if space.adopt(array) is not None), None) or self[_space_name(array)]
 
 
 def _space_name(array: Any) -> str:

@@ -6,6 +6,7 @@ import struct
 import tempfile
 import time
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ DEFAULT_LIMIT_MB = 4096
 _HEADER = struct.Struct("<32sQI")
 """The entry's name, so that a misplaced file is not believed; the payload's length; and its CRC."""
 _ABANDONED_AFTER_SECONDS = 3600
+
+_room: Counter[tuple[Path, int]] = Counter()
+"""For a folder and its limit, the bytes that this process may write before it measures the folder again."""
 
 
 def cache_root() -> Path:
@@ -49,7 +53,7 @@ class Usage:
 
 
 class Cache:
-    """A fault of the disk is never an error here: what cannot be read is rebuilt, and what cannot be written is lost."""
+    """A fault of the disk is no error here: what cannot be read, or was not written, is built again."""
 
     def __init__(self) -> None:
         self.folder = cache_root() / "compiled"
@@ -57,8 +61,6 @@ class Cache:
         if not megabytes.isdecimal():
             raise InputError(f"RABBET_CACHE_MB must be a whole number of megabytes, not {megabytes!r}")
         self.limit = int(megabytes) << 20
-        self._room = 0
-        """Bytes that may be written before the folder is measured again."""
 
     def get(self, key: str) -> bytes | None:
         data = self.read("kernels", key)
@@ -101,9 +103,8 @@ class Cache:
         with suppress(OSError):
             for folder in (self.folder.parent, self.folder, path.parent):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if size > self._room:
-                self._make_room(size)
-            self._room -= size
+            place = (self.folder, self.limit)
+            _room[place] = (_room[place] if size <= _room[place] else self._make_room(size)) - size
             write_atomically(path, _HEADER.pack(path.name.encode(), len(data), zlib.crc32(data)), data)
 
     def usage(self) -> dict[str, Usage]:
@@ -124,8 +125,8 @@ class Cache:
             with suppress(FileNotFoundError):
                 yield path, path.stat()
 
-    def _make_room(self, size: int) -> None:
-        """Drop the entries that were used longest ago, and what killed writers left behind."""
+    def _make_room(self, size: int) -> int:
+        """Drop the entries that were used longest ago, and what killed writers left. Gives the room to count on."""
         files = sorted(self._files(*KINDS), key=lambda file: file[1].st_mtime)
         held, margin = sum(status.st_size for _, status in files), self.limit // 16
         for path, status in files:
@@ -133,15 +134,18 @@ class Cache:
             if abandoned or held + size + margin > self.limit:
                 path.unlink(missing_ok=True)
                 held -= status.st_size
-        self._room = min(size + margin, self.limit - held)
+        return min(size + margin, self.limit - held)
 
 
-def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
-    """Readers see the old file or the new one, whatever happens to the writer."""
+def write_atomically(path: Path, *parts: bytes | memoryview, durable: bool = False) -> None:
+    """Readers see the old file or the new one, whatever happens to the writer; if `durable`, to the machine too."""
     descriptor, partial = tempfile.mkstemp(".partial", dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
             file.writelines(parts)
+            if durable:
+                file.flush()
+                os.fsync(descriptor)
         os.replace(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)

@@ -21,7 +21,7 @@ Runner: TypeAlias = Callable[[Handles, Handles], list[Handle]]
 
 
 class Call:
-    """Runs a plan on arrays of the same types and spaces as `inputs` and `outputs`; with `pin`, on those very arrays."""
+    """Runs a plan on arrays of the types and spaces of `inputs` and `outputs`; with `pin`, on those very arrays."""
 
     def __init__(
         self, plan: Plan, workspace: Workspace, inputs: Handles, outputs: Handles, mode: Mode, *, pin: bool = False
@@ -34,7 +34,7 @@ class Call:
             tensor = crossing.port.tensor
             if not tensor.type.size:
                 continue
-            if pin and crossing.given and crossing.mode is not Mode.AUTO:
+            if pin and crossing.given and crossing.mode is not Mode.AUTO and not crossing.is_lent:
                 if crossing.decide(inputs, outputs) is None:
                     pinned[tensor.buffer] = crossing.pick(inputs, outputs)
             elif (reason := crossing.copy_reason) is None:
@@ -42,10 +42,15 @@ class Call:
             else:
                 crossing.allow_copy(reason)
         self.binding = Binding(plan, workspace, pinned, loose)
+        self._filled: dict[Buffer, Handle] = {}
+        """During a run, the arrays in which kernels write outputs."""
+        self._loans: list[Callable[[], None]] = []
+        """During a run, what takes back each host array that a device was lent."""
 
-        moving = [x for x in ports if x.port.tensor.type.size and x.port.tensor.buffer not in pinned]
+        moving = dict.fromkeys(x for x in ports if x.port.tensor.type.size and x.port.tensor.buffer not in pinned)
         self._feeds = [(x.position, self._feeder(x)) for x in moving if x.is_input]
-        self._offers = [self._offerer(x) for x in moving if not x.is_input and x.port.tensor.buffer in loose]
+        written = [x for x in moving if not x.is_input and not x.is_returned]
+        self._offers = [self._offerer(x) for x in written if x.port.tensor.buffer in loose]
         self._takes = [self._taker(x, x in moving) for x in ports if not x.is_input]
 
         spaces = [*(workspace.spaces[name] for name in plan.arenas), *(x.space for x in ports)]
@@ -78,6 +83,13 @@ class Call:
         for offer in self._offers:
             offer(inputs, ())
 
+    def release(self) -> None:
+        """The last part of a run: let go of the caller's arrays."""
+        while self._loans:
+            self._loans.pop()()
+        self.binding.live.clear()
+        self._filled.clear()
+
     def _run(self, inputs: Handles, outputs: Handles) -> list[Handle]:
         try:
             for position, feed in self._feeds:
@@ -88,7 +100,7 @@ class Call:
                 launch()
             results = [take(outputs) for take in self._takes]
         finally:
-            self.binding.live.clear()
+            self.release()
         if checks := self.plan.checks:
             for problem, failed in zip(checks, results[-len(checks) :], strict=True):
                 if failed:
@@ -114,64 +126,76 @@ class Call:
 
     def _feeder(self, crossing: Crossing) -> Callable[[Handle], None]:
         """A function that puts an input where kernels look for it."""
-        tensor, live = crossing.port.tensor, self.binding.live
-        slot = self.binding.slot(tensor)
-        copy = self._workspace.copier(self._workspace.spaces[tensor.space], crossing.space)
-        if not self.binding.is_loose(tensor.buffer):
+        buffer, live = crossing.port.tensor.buffer, self.binding.live
+        slot, copy = self.binding.slot(crossing.port.tensor), self._workspace.copier(crossing.home, crossing.space)
+        if not self.binding.is_loose(buffer):
             return partial(copy, slot)
+        place = self._placer(crossing)
 
         def feed(array: Handle) -> None:
-            if (reason := crossing.obstacle(array, ())) is not None:
+            if (reason := crossing.obstacle(array, ())) is None:
+                place(array)
+            else:
                 crossing.allow_copy(reason)
                 copy(slot, array)
-                array = slot
-            live[tensor.buffer] = array
+                live[buffer] = slot
 
         return feed
 
     def _offerer(self, crossing: Crossing) -> Callable[[Handles, Handles], None]:
         """A function that finds the buffer for kernels to write an output in."""
-        tensor, live = crossing.port.tensor, self.binding.live
-        if crossing.is_returned:
-            return lambda inputs, outputs: None
-        if not crossing.given:
-            allocate = self._allocator(crossing, tensor.buffer.alignment)
-            return lambda inputs, outputs: live.__setitem__(tensor.buffer, allocate())
-        slot = self.binding.slot(tensor)
+        buffer, live, filled = crossing.port.tensor.buffer, self.binding.live, self._filled
+        slot, place, allocate = self.binding.slot(crossing.port.tensor), self._placer(crossing), _allocator(crossing)
 
         def offer(inputs: Handles, outputs: Handles) -> None:
-            array = outputs[crossing.position]
-            if (reason := crossing.obstacle(array, inputs)) is not None:
+            array = outputs[crossing.position] if crossing.given else allocate()
+            if crossing.given and (reason := crossing.obstacle(array, inputs)) is not None:
                 crossing.allow_copy(reason)
-                array = slot
-            live[tensor.buffer] = array
+                live[buffer] = slot
+            else:
+                filled[buffer] = array
+                place(array)
 
         return offer
 
+    def _placer(self, crossing: Crossing) -> Callable[[Handle], None]:
+        """A function that has kernels use one of the caller's arrays in place."""
+        buffer, live, loans = crossing.port.tensor.buffer, self.binding.live, self._loans
+        if not crossing.is_lent:
+            return partial(live.__setitem__, buffer)
+        stream = self._workspace.stream(crossing.home)
+
+        def lend(array: Handle) -> None:
+            live[buffer] = handle = stream.borrow(array)
+            loans.append(partial(stream.settle, handle))
+
+        return lend
+
     def _taker(self, crossing: Crossing, moves: bool) -> Callable[[Handles], Handle]:
         """A function that gives an output, after the kernels have run."""
-        tensor, position, handle = crossing.port.tensor, crossing.position, self.binding.handle
-        allocate = self._allocator(crossing, 1)
+        tensor, position, handle, filled = crossing.port.tensor, crossing.position, self.binding.handle, self._filled
+        allocate = _allocator(crossing)
         if not moves:
             return (lambda outputs: outputs[position]) if crossing.given else (lambda outputs: allocate())
-        if not crossing.given and crossing.copy_reason is None:
-            return lambda outputs: handle(tensor)
-        if not crossing.given and crossing.space is HOST and tensor.space == HOST.name:
-            duplicate = handle(tensor).copy
-            return lambda outputs: duplicate()
-        copy = self._workspace.copier(crossing.space, self._workspace.spaces[tensor.space])
+        if not crossing.given and crossing.space is crossing.home:
+            if crossing.is_returned:
+                return lambda outputs: handle(tensor)
+            if crossing.space is HOST and crossing.copy_reason is not None:
+                duplicate = handle(tensor).copy
+                return lambda outputs: duplicate()
+        copy = self._workspace.copier(crossing.space, crossing.home)
 
         def take(outputs: Handles) -> Handle:
-            target = outputs[position] if crossing.given else allocate()
-            if (source := handle(tensor)) is not target:
-                copy(target, source)
+            if (target := filled.get(tensor.buffer)) is None:
+                target = outputs[position] if crossing.given else allocate()
+                copy(target, handle(tensor))
             return target
 
         return take
 
-    @staticmethod
-    def _allocator(crossing: Crossing, alignment: int) -> Callable[[], Handle]:
-        type = crossing.port.tensor.type
-        if crossing.space is HOST and alignment == 1:
-            return partial(np.empty, *type)
-        return partial(crossing.space.empty, type)
+
+def _allocator(crossing: Crossing) -> Callable[[], Handle]:
+    tensor = crossing.port.tensor
+    if crossing.space is HOST and (crossing.copy_reason is not None or tensor.buffer.alignment == 1):
+        return partial(np.empty, *tensor.type)
+    return partial(crossing.space.empty, tensor.type)

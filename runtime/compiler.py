@@ -1,21 +1,24 @@
 """Compiling a program: lowering it, having each backend build its regions, and planning the result."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from rabbet.backends import registry
 from rabbet.backends.base import Resources, Stack
-from rabbet.graph import Error, Graph, InputError, Program, UnsupportedError
-from rabbet.lowering.backend import Kernel, View
-from rabbet.lowering.pipeline import lower
-from rabbet.lowering.placement import Placement, Seat, place
+from rabbet.graph import Error, Graph, InputError, Program, UnsupportedError, fingerprint
+from rabbet.lowering.backend import Choice, Kernel, View
+from rabbet.lowering.pipeline import Lowered, lower
+from rabbet.lowering.placement import Seat, place
 from rabbet.lowering.plan import Launch, Plan
 from rabbet.lowering.planner import Planner
 from rabbet.lowering.regions import Region, expand_in_place, form_regions
 from rabbet.runtime.arrays import Spaces
 from rabbet.runtime.cache import Cache
 from rabbet.runtime.settings import Settings
+from rabbet.runtime.tuning.records import PlacementRecord, Records, stored_records
+from rabbet.runtime.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Compiled:
     """As the network gave it."""
     program: Program
     """After the rewrites."""
+    regions: Sequence[Region]
+    """As the backends' claims formed them, before any measurement moved one."""
     plan: Plan
     kernels: Mapping[Launch, Kernel]
 
@@ -34,60 +39,113 @@ class Compiler:
     """One model's backends, and what they share."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.cache = Cache()
-        self.resources = Resources(settings.options, self.cache)
+        self.settings, self.cache = settings, Cache()
+        self._tuned: dict[str, Choice] = {}
+        self.resources = Resources(settings.options, self.cache, tuned=self._tuned)
         self.backends: dict[str, Stack] = {x.name: x(self.resources) for x in registry.select(settings.backends)}
         self.spaces = Spaces(self.resources.options.device)
-        self.spaces.update({backend.space_name: backend.space for backend in self.backends.values()})
+        for backend in self.backends.values():
+            if backend.space_name != "host":
+                backend.start()
+                self.spaces[backend.space_name] = backend.space
         if unknown := settings.allocators.keys() - {*self.spaces, "cuda", "opencl"}:
             raise InputError(f"allocators names {unknown.pop()!r}; the memory spaces are 'host', 'cuda' and 'opencl'")
+        self.follow(stored_records())
+
+    def follow(self, records: Records) -> None:
+        """Build and place kernels as these records say, from now on."""
+        self.records, self._records_key = records, records.fingerprint
+        self._tuned.clear()
+        self._tuned.update(records.choices)
+
+    def key(self, *subject: object) -> str:
+        """For a plan of `subject`: it covers everything else that changes the plan."""
+        return fingerprint(subject, self._setup, self.settings.keep, self.settings.optimize, self._records_key)
+
+    def region_key(self, region: Region) -> str:
+        return fingerprint(region.graph.key, self._setup)
+
+    @cached_property
+    def _setup(self) -> str:
+        return fingerprint(self.resources.options, [(x.name, x.fingerprint) for x in self.backends.values()])
+
+    def workspace(self) -> Workspace:
+        return Workspace(self.spaces, self.backends, self.settings.allocators)
 
     def compile(self, source: Program) -> Compiled:
-        backends = list(self.backends.values())
-        lowered = lower(source, backends, self.resources.options, rewrite=self.settings.optimize)
-        placement = {node: lowered.placement[node] for node in lowered.program.graph.nodes}
-        planner = Planner(lowered.program, self.spaces, (region.backend for region in lowered.regions))
-        problems: list[str] = []
+        lowered = lower(source, list(self.backends.values()), self.resources.options, rewrite=self.settings.optimize)
+        job = _Job(self, lowered)
         for region in lowered.regions:
-            self._build(region, planner, placement, problems)
-        return Compiled(source, lowered.program, planner.finish(placement, problems), planner.kernels)
+            if self.records.placements and (record := self.records.placements.get(self.region_key(region))):
+                job.build_as_measured(region, record)
+            else:
+                job.build(region)
+        plan = job.planner.finish(job.placement, job.problems)
+        return Compiled(source, lowered.program, lowered.regions, plan, job.planner.kernels)
 
-    def _build(self, region: Region, planner: Planner, placement: Placement, problems: list[str]) -> None:
-        backend = region.backend
+
+class _Job:
+    """The building of one program's regions, some of which may end up on another backend."""
+
+    def __init__(self, compiler: Compiler, lowered: Lowered) -> None:
+        self._backends, self._may_fall_back = compiler.backends, compiler.settings.backends is None
+        self.placement = {node: lowered.placement[node] for node in lowered.program.graph.nodes}
+        self.planner = Planner(lowered.program, compiler.spaces, {region.backend for region in lowered.regions})
+        self.problems: list[str] = []
+
+    def build(self, region: Region) -> None:
+        backend = self._backends[region.backend.name]
+        backend.start()
         try:
             items = backend.compile(region.graph)
         except MemoryError:
             raise
         except Exception as error:
-            reason = f"it failed to compile {_describe(region.graph)}: {type(error).__name__}: {error}"
-            if self.settings.backends is None and backend.name != list(self.backends)[-1]:
-                self._hand_on(region, reason, planner, placement, problems)
-                return
-            if isinstance(error, Error):
-                raise
-            raise UnsupportedError(f"backend {backend.name!r} cannot be used for this model: {reason}") from error
-        for item in items:
-            planner.add(item, backend)
+            self._recover(region, error)
+        else:
+            for item in items:
+                self.planner.add(item, backend)
 
-    def _hand_on(
-        self, region: Region, reason: str, planner: Planner, placement: Placement, problems: list[str]
-    ) -> None:
-        """Give a region that failed to compile to the backends after its own."""
-        failed = region.backend.name
-        problems.append(f"backend {failed!r} was passed over, as {reason}")
-        warnings.warn(problems[-1], RuntimeWarning, stacklevel=2)
-        refused = {failed: reason}
-        for node in region.graph.nodes:
-            refused = {**placement.pop(node).refused, **refused}
-        later = list(self.backends.values())[list(self.backends).index(failed) + 1 :]
-        graph, seats = expand_in_place(region.graph, place(region.graph, later))
-        placement.update({node: Seat(seats[node].backend, {**refused, **seats[node].refused}) for node in graph.nodes})
+    def build_as_measured(self, region: Region, record: PlacementRecord) -> None:
+        winner = self._backends.get(record.backend)
+        if winner is None or record.backend not in record.seconds or any(map(winner.deep_refusal, region.graph.nodes)):
+            self.build(region)
+            return
+        best = f"{record.seconds[winner.name] * 1e3:.3g} ms on {winner.name}"
+        reasons = {
+            name: f"measured: the model took {seconds * 1e3:.3g} ms with this region there, and {best}"
+            for name, seconds in record.seconds.items()
+            if name != winner.name
+        }
+        self._move(region, [winner], reasons)
+
+    def _recover(self, region: Region, error: Exception) -> None:
+        """Under the default backends, those after one that fails take its region."""
+        name, names = region.backend.name, list(self._backends)
+        reason = f"it failed to compile {_describe(region.graph)}: {type(error).__name__}: {error}"
+        later = [self._backends[other] for other in names[names.index(name) + 1 :]]
+        if not (self._may_fall_back and later):
+            if isinstance(error, Error):
+                raise error
+            raise UnsupportedError(f"backend {name!r} cannot be used for this model: {reason}") from error
+        self.problems.append(f"backend {name!r} was passed over, as {reason}")
+        warnings.warn(self.problems[-1], RuntimeWarning, stacklevel=2)
+        self._move(region, later, {name: reason})
+
+    def _move(self, region: Region, backends: Sequence[Stack], reasons: Mapping[str, str]) -> None:
+        """Place and build a region anew, on these backends."""
+        earlier = {name: why for node in region.graph.nodes for name, why in self.placement.pop(node).refused.items()}
+        graph, seats = expand_in_place(region.graph, place(region.graph, backends))
+        for node in graph.nodes:
+            refused = {**earlier, **reasons, **seats[node].refused}
+            refused.pop(seats[node].backend.name, None)
+            self.placement[node] = Seat(seats[node].backend, refused)
         for part in form_regions(graph, seats):
-            self._build(part, planner, placement, problems)
+            self.build(part)
         for old, new in zip(region.graph.outputs, graph.outputs, strict=True):
             if new is not old:
-                planner.add(View(Graph((new,), (old,))), seats[new.node].backend if new.node in seats else later[-1])
+                writer = self.placement[new.node].backend if new.node in graph.nodes else backends[-1]
+                self.planner.add(View(Graph((new,), (old,))), writer)
 
 
 def _describe(graph: Graph) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 
 from rabbet.backends.host import HOST
 from rabbet.backends.space import Space
@@ -14,6 +15,8 @@ from rabbet.runtime.arrays import Spaces, overlap
 
 # Up to this many bytes, a copy is quicker than binding a kernel to a new address.
 SMALL = 64 * 1024
+# Up to this many, it is quicker than lending host memory to a device that can use it.
+SMALL_FOR_DEVICE = 1024 * 1024
 
 
 class Mode(Enum):
@@ -30,7 +33,7 @@ class Mode(Enum):
         return Mode(memory)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Crossing:
     """One port of a plan, as some calls use it."""
 
@@ -42,7 +45,17 @@ class Crossing:
     """False for an output for which the caller has no buffer."""
     space: Space
     """Where the caller has it, or wants it."""
+    home: Space
+    """Where the plan has it."""
     mode: Mode
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether a device's kernels may use the caller's host memory."""
+        if self.space is not HOST or not self.home.shares_host or self.is_returned:
+            return False
+        large = self.port.tensor.type.nbytes > SMALL_FOR_DEVICE
+        return self.mode is Mode.IMPORT or (large and self.mode is not Mode.COPY)
 
     @property
     def is_returned(self) -> bool:
@@ -53,9 +66,9 @@ class Crossing:
     def copy_reason(self) -> str | None:
         """Why it is copied, whatever the array."""
         tensor, backend = self.port.tensor, self.port.backend
-        if not tensor.type.size:
+        if not tensor.type.size or self.is_lent:
             return None
-        if self.space.name != tensor.space:
+        if self.space is not self.home:
             return f"the caller's is in {self.space.name} memory, and {backend} works in {tensor.space} memory"
         if self.is_returned:
             return f"{backend} allocates its own outputs" if self.given else None
@@ -64,7 +77,8 @@ class Crossing:
         if self.mode is Mode.IMPORT or (self.mode is Mode.BOUND and self.given):
             return None
         if self.space is not HOST:
-            return "the recorded launches use fixed buffers"
+            until = ", until a call brings the same address again" if self.given and self.space.records else ""
+            return f"the launches are bound to fixed buffers{until}"
         if tensor.buffer.bound and tensor.type.nbytes <= SMALL:
             return "it is so small that a copy is quicker than binding kernels to it"
         return None
@@ -120,13 +134,15 @@ def crossings(
     callers = len(plan.input_names)
     for position, ports in enumerate(plan.entries):
         for port in ports:
-            yield Crossing(port, position, True, True, origins[position], mode if position < callers else Mode.AUTO)
-    home = next((space for space in origins[:callers] if space is not HOST), HOST)
+            own = mode if position < callers else Mode.AUTO
+            yield Crossing(port, position, True, True, origins[position], spaces[port.tensor.space], own)
+    destination = next((space for space in origins[:callers] if space is not HOST), HOST)
     for position, port in enumerate(plan.exits):
+        leaving, home = partial(Crossing, port, position, False), spaces[port.tensor.space]
         if position >= len(plan.output_names):
             is_state = position < len(plan.output_names) + len(plan.state_names)
-            yield Crossing(port, position, False, False, spaces[port.tensor.space] if is_state else HOST, Mode.AUTO)
+            yield leaving(False, home if is_state else HOST, home, Mode.AUTO)
         elif outputs and outputs[position] is not None:
-            yield Crossing(port, position, False, True, spaces.of(outputs[position]), mode)
+            yield leaving(True, spaces.of(outputs[position]), home, mode)
         else:
-            yield Crossing(port, position, False, False, home, mode)
+            yield leaving(False, destination, home, mode)

@@ -1,19 +1,32 @@
 """Models: networks that are compiled and ready to run."""
 
+import pickle
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
-from weakref import WeakSet
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Self, cast
+from weakref import ref
 
+import numpy as np
+
+from rabbet.backends.host import HOST
 from rabbet.frontend.network import Network
-from rabbet.graph import Error, InputError, NDArray, Spec, TensorType
+from rabbet.frontend.tracing import Traced
+from rabbet.graph import Error, InputError, NDArray, Shape, Spec, TensorType
+from rabbet.lowering.memory import Arena
 from rabbet.lowering.options import Precision
 from rabbet.lowering.plan import Plan
+from rabbet.runtime.arrays import checked_type, type_of
+from rabbet.runtime.buffers import adopt_buffers
 from rabbet.runtime.compiler import Compiler
 from rabbet.runtime.context import Arrays, Context, arrange
 from rabbet.runtime.crossings import Mode, crossings
-from rabbet.runtime.plans import Plans, Stage
+from rabbet.runtime.pickling import dumps
+from rabbet.runtime.plans import Plans, Stage, Types
+from rabbet.runtime.pool import Pool
 from rabbet.runtime.report import Report
 from rabbet.runtime.settings import Settings, names
+from rabbet.runtime.submitting import hand_over
 from rabbet.runtime.workspace import Allocator
 
 
@@ -59,6 +72,20 @@ def compile(
     return Model(network, settings)
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """A model's memory in one space, in bytes, for the plans that it has now."""
+
+    weights: int
+    """Shared by all plans and contexts."""
+    working: int
+    """The arena that one context needs for the largest plan."""
+    peak_live: int
+    """The most of that arena that is in use at once."""
+    allocated: int
+    """The arenas that all contexts hold."""
+
+
 class _NeedsValues(Exception):
     """A plan depends on the inputs' values, and only their types are known."""
 
@@ -70,18 +97,22 @@ class Model:
         self.network, self.settings = network, settings
         self.plans = Plans(network, Compiler(settings))
         self._closed = False
-        self._contexts: WeakSet[Context] = WeakSet()
-        self._default = self.context()
+        self._contexts: set[ref[Context]] = set()
+        self._default, self._courier = self.context(), self.context()
         self._idle = [self._default]
+        # Calls that change the state must not overtake each other.
+        self._pool = Pool(1 if network.initial_state else settings.workers)
         if (types := self._declared_types()) is not None:
             self._plan_for_types(types)
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
+        """What it takes."""
         return self.network.inputs
 
     @property
     def outputs(self) -> tuple[Spec, ...]:
+        """What it gives. A traced function declares none: they follow from its inputs."""
         declared = {spec.name for spec in self.network.outputs}
         return (*self.network.outputs, *(Spec(name) for name in self.settings.keep if name not in declared))
 
@@ -89,6 +120,20 @@ class Model:
     def backends(self) -> list[str]:
         """The backends that it may use, in order of preference."""
         return list(self.plans.compiler.backends)
+
+    @property
+    def memory(self) -> dict[str, Footprint]:
+        """Its weights and its working memory, by memory space."""
+        weights, plans = list(self.plans.compiler.resources.weights), list(self.plans)
+        held = [dict(context.workspace.arenas) for context in self._open_contexts()]
+        footprints = {}
+        for space in list(self.plans.compiler.spaces):
+            arenas = [plan.arenas[space] for plan in plans if space in plan.arenas]
+            largest = max(arenas, key=lambda arena: arena.size, default=Arena(0, 0))
+            stored = sum(type_of(weight.handle).nbytes for weight in weights if weight.space.name == space)
+            allocated = sum(int(x[space].size) for x in held if space in x)
+            footprints[space] = Footprint(stored, largest.size, largest.peak, allocated)
+        return footprints
 
     def run(self, inputs: Arrays, *, out: Arrays | None = None, memory: str = "auto") -> dict[str, Any]:
         """The outputs by name. They are the caller's, and are on the device that the inputs are on.
@@ -101,50 +146,79 @@ class Model:
         """
         return self._execute(inputs, out, memory)[1]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run on inputs in order. Gives one array, a tuple, or what the traced function returned."""
         return arrange(*self._execute(self.network.name_arguments(args, kwargs), None, "auto"))
 
-    def _execute(self, inputs: Arrays, out: Arrays | None, memory: str) -> tuple[Plan, dict[str, Any]]:
-        if self.network.initial_state:
-            return self._default.execute(inputs, out, memory)
+    def submit(
+        self, inputs: Arrays, *, out: Arrays | None = None, memory: str = "auto", priority: str = "normal"
+    ) -> Future[dict[str, Any]]:
+        """`run`, on another thread. The inputs are copied before this returns, unless `memory` is "import".
+
+        `priority` is "high", "normal" or "low". Whatever goes wrong with the call is raised by the future.
+        """
+        self._check_open()
         try:
-            context = self._idle.pop()
-        except IndexError:
-            context = self.context()
-        try:
-            return context.execute(inputs, out, memory)
-        finally:
-            self._idle.append(context)
+            arrays = hand_over(self._courier, inputs, out, memory)
+        except Error as error:
+            failed: Future[dict[str, Any]] = Future()
+            failed.set_exception(error)
+            return failed
+        buffers = None if out is None else dict(out)
+        return self._pool.submit(lambda: self._execute(arrays, buffers, memory, wait=True)[1], priority)
 
     def context(self) -> Context:
         """A way to run the model with working memory and state of its own."""
-        if self._closed:
-            raise Error("this model was closed")
+        self._check_open()
         context = Context(self.plans)
-        self._contexts.add(context)
+        self._contexts.add(ref(context, self._contexts.discard))
         return context
 
     def reset(self) -> None:
         """Put the state that `run` uses back to its initial values."""
         self._default.reset()
 
+    def warm(self, shapes: Arrays | Iterable[Arrays]) -> None:
+        """Compile ahead, for a dict of shapes by input name, or for each of several.
+
+        An example array may stand for a shape. It must where the input's values decide a shape, or its dtype is open
+        and is not float32.
+        """
+        declared = {spec.name: spec.dtype for spec in self.inputs if spec.dtype is not None}
+        for entry in [shapes] if isinstance(shapes, Mapping) else shapes:
+            if not isinstance(entry, Mapping):
+                raise InputError(f"warm takes dicts of shapes by input name, not {type(entry).__name__}")
+            sized = {name: tuple(x) for name, x in entry.items() if isinstance(x, tuple | list)}
+            examples = self._default.adopt({name: x for name, x in entry.items() if name not in sized})
+            if not sized:
+                self._default.resolve(examples)
+                continue
+            types = {name: type_of(x) for name, x in examples.items()}
+            types |= {name: checked_type(shape, declared.get(name, "float32")) for name, shape in sized.items()}
+            self._plan_for_types(self.plans.checked(types))
+
     def explain(self, inputs: Arrays | None = None, *, out: Arrays | None = None, memory: str = "auto") -> Report:
         """What a call would do, and why. A model of fixed shapes needs no inputs."""
         context, mode = self._default, Mode.named(memory)
         arrays = context.adopt(self._example_inputs() if inputs is None else inputs)
-        with context.lock:
-            plan, _, operands, outputs = context.resolve(arrays, context._adopt_buffers(out or {}, memory))
+        plan, operands, outputs, _ = context.resolve(arrays, adopt_buffers(context.workspace.spaces, out or {}, memory))
         ports = crossings(plan, context.workspace.spaces, operands, outputs, mode)
         callers = [x for x in ports if x.position < len(plan.input_names if x.is_input else plan.output_names)]
         entering = [x.edge(operands, outputs) for x in callers if x.is_input]
         leaving = [x.edge(operands, outputs) for x in callers if not x.is_input]
         return Report(plan, (*entering, *plan.edges, *leaving))
 
+    def forget_plans(self) -> None:
+        """Drop the plans that are in memory. Calls make them again, from the cache where they can."""
+        self.plans.clear()
+        for context in self._open_contexts():
+            context.forget()
+
     def close(self) -> None:
-        """Free the plans, the weights and every context."""
+        """Free the plans, the weights and every context. Submitted calls that have not started are cancelled."""
+        self._pool.close()
         self._closed = True
-        for context in list(self._contexts):
+        for context in self._open_contexts():
             context.close()
         self.plans.clear()
 
@@ -154,23 +228,61 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _declared_types(self) -> dict[str, TensorType] | None:
-        """The types of the inputs, if the network fixes them all."""
-        if not self.network.outputs or not all(spec.is_fixed for spec in self.inputs):
-            return None
-        return {spec.name: TensorType(spec.shape, spec.dtype) for spec in self.inputs}  # type: ignore[arg-type]
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As its network, settings and state. The process that loads it finds the plans in the cache, or compiles."""
+        return _restore, (dumps((self.network, self.settings)), self._default.state)
 
-    def _plan_for_types(self, types: Mapping[str, TensorType]) -> Plan | None:
+    def _execute(
+        self, inputs: Arrays, out: Arrays | None, memory: str, wait: bool = False
+    ) -> tuple[Plan, dict[str, Any]]:
+        """Run in the default context if there is state, and otherwise in any that no other thread is using."""
+        stateful = self.network.initial_state
+        try:
+            context = self._default if stateful else self._idle.pop()
+        except IndexError:
+            context = self.context()
+        try:
+            result = context.execute(inputs, out, memory)
+            if wait:
+                with context.lock:
+                    context.workspace.synchronize()
+            return result
+        finally:
+            if not stateful:
+                self._idle.append(context)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Error("this model was closed")
+
+    def _open_contexts(self) -> list[Context]:
+        return [context for reference in self._contexts.copy() if (context := reference()) is not None]
+
+    def _declared_types(self) -> Types | None:
+        """The types of the inputs, if the network fixes them all."""
+        if isinstance(self.network, Traced) or not all(spec.is_fixed for spec in self.inputs):
+            return None
+        return {spec.name: TensorType(cast(Shape, spec.shape), np.dtype(spec.dtype)) for spec in self.inputs}
+
+    def _plan_for_types(self, types: Types) -> Plan | None:
+        """None if the plan depends on values too. Its first stage is compiled all the same."""
+
         def refuse(stage: Stage) -> NDArray:
             raise _NeedsValues
 
+        self._check_open()
         try:
             return self.plans.find(types, refuse)[0]
         except _NeedsValues:
             return None
 
     def _example_inputs(self) -> Arrays:
-        types = self._declared_types()
-        if types is None or self._plan_for_types(types) is None:
+        if (types := self._declared_types()) is None or self._plan_for_types(types) is None:
             raise InputError("this model's plan depends on its inputs; pass some, as in model.explain(inputs)")
-        return {name: self.plans.compiler.spaces["host"].empty(type) for name, type in types.items()}
+        return {name: HOST.empty(type) for name, type in types.items()}
+
+
+def _restore(description: bytes, state: Arrays) -> Model:
+    model = Model(*pickle.loads(description))
+    model._default.reset(state)
+    return model

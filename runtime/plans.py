@@ -6,77 +6,83 @@ from dataclasses import dataclass, replace
 from threading import Lock, RLock
 from typing import TypeAlias
 
+from rabbet.backends import forks
 from rabbet.frontend.network import Network
 from rabbet.graph import Graph, InputError, NDArray, Program, TensorType
 from rabbet.lowering.plan import Plan
 from rabbet.runtime.compiler import Compiled, Compiler
+from rabbet.runtime.pickling import load_plan, save_plan
 
 MOST_PLANS = 128
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Something that must be known before the plan can be chosen: what `plan` gives, or else the input at `position`."""
+    """What must be known before a plan can be chosen: what `plan` gives, or else the operand at `position`."""
 
     plan: Plan | None
     position: int = 0
 
 
+Types: TypeAlias = Mapping[str, TensorType]
 Observe: TypeAlias = Callable[[Stage], NDArray]
 Path: TypeAlias = tuple[object, ...]
 """A place in the decision tree: the input types, and then what each stage so far gave."""
 
 
 class Plans:
+    """The most recently used parts of the tree are in memory, and the rest in the cache on disk.
+
+    There, a network with a key has its plans by path, so that it need not be traced; any other has them by graph.
+    """
+
     def __init__(self, network: Network, compiler: Compiler) -> None:
         self.network, self.compiler = network, compiler
         self._tree: OrderedDict[Path, Plan | Stage] = OrderedDict()
-        self._tree_lock, self._compile_lock = Lock(), RLock()
+        self.after_fork()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        self._tree_lock, self.compiling = Lock(), RLock()
 
     def __iter__(self) -> Iterator[Plan]:
+        """Those in memory, the stages' too."""
         with self._tree_lock:
-            return iter([found for found in self._tree.values() if isinstance(found, Plan)])
+            return iter(list(filter(None, map(_plan_of, self._tree.values()))))
 
-    def find(self, types: Mapping[str, TensorType], observe: Observe) -> tuple[Plan, list[NDArray]]:
+    def checked(self, types: Types) -> dict[str, TensorType]:
+        """Input types that fit the network, in its order."""
+        self.network.check_inputs(types)
+        return {spec.name: types[spec.name] for spec in self.network.inputs if spec.name in types} | dict(types)
+
+    def find(self, types: Types, observe: Observe) -> tuple[Plan, list[NDArray]]:
         """The plan for a call, and what its stages gave."""
         seen: list[NDArray] = []
-        if (plan := self._descend(types, seen, observe, self._recall)) is None:
-            with self._compile_lock:
-                if (plan := self._descend(types, seen, observe, self._recall)) is None:
-                    program = self._trace(types, seen, observe)
-                    plan = self._plan(program)
-                    self._remember(_path(types, seen), plan)
+        if (plan := _descend(types, seen, observe, self._recall)) is None:
+            with self.compiling:
+                if (plan := _descend(types, seen, observe, self._load)) is None:
+                    plan = self._plan(self._trace(types, seen, observe))
+                    self._store(_path(types, seen), plan)
         return plan, seen
 
-    def recompile(self, types: Mapping[str, TensorType], observe: Observe) -> Compiled:
+    def recompile(self, types: Types, observe: Observe) -> Compiled:
         """A call's plan, made afresh so that it comes with its graphs."""
-        with self._compile_lock:
+        with self.compiling:
             return self.compiler.compile(self._trace(types, [], observe))
 
     def clear(self) -> None:
         with self._tree_lock:
             self._tree.clear()
 
-    def _descend(
-        self,
-        types: Mapping[str, TensorType],
-        seen: list[NDArray],
-        observe: Observe,
-        lookup: Callable[[Path], Plan | Stage | None],
-    ) -> Plan | None:
-        while isinstance(found := lookup(_path(types, seen)), Stage):
-            seen.append(observe(found))
-        return found
-
-    def _trace(self, types: Mapping[str, TensorType], seen: list[NDArray], observe: Observe) -> Program:
-        """Replay the recipe, with the values that are `seen` already, and compile and run the stages after those."""
+    def _trace(self, types: Types, seen: list[NDArray], observe: Observe) -> Program:
+        """Replay the recipe with the values that are `seen` already, and compile and run the stages after those."""
         known = iter(list(seen))
 
         def run_stage(program: Program) -> NDArray:
             if (value := next(known, None)) is None:
                 path = _path(types, seen)
-                if not isinstance(stage := self._recall(path), Stage):
-                    self._remember(path, stage := self._stage(program))
+                if not isinstance(stage := self._load(path), Stage):
+                    self._store(path, stage := self._stage(program))
                 seen.append(value := observe(stage))
             return value
 
@@ -91,7 +97,32 @@ class Plans:
         return Stage(self._plan(Program(Graph(graph.inputs, graph.outputs[:1]), names, program.output_names)))
 
     def _plan(self, program: Program) -> Plan:
-        return self.compiler.compile(program).plan
+        if self.network.key is not None:
+            return self.compiler.compile(program).plan
+        names = [(node.layers, [x.name for x in node.outputs]) for node in program.graph.nodes]
+        ports = (program.input_names, program.output_names, program.state_names, program.structure)
+        key = self.compiler.key(program.graph.key, ports, names)
+        plan: Plan | None = load_plan(self.compiler, key)
+        if plan is None:
+            self._save(key, plan := self.compiler.compile(program).plan)
+        return plan
+
+    def _load(self, path: Path) -> Plan | Stage | None:
+        if (found := self._recall(path)) is None and self.network.key is not None:
+            found = load_plan(self.compiler, self.compiler.key(self.network.key, path))
+            if found is not None:
+                self._remember(path, found)
+        return found
+
+    def _store(self, path: Path, found: Plan | Stage) -> None:
+        self._remember(path, found)
+        if self.network.key is not None:
+            self._save(self.compiler.key(self.network.key, path), found)
+
+    def _save(self, key: str, found: Plan | Stage) -> None:
+        # What made a backend fail may be gone by the next time.
+        if (plan := _plan_of(found)) is None or not plan.warnings:
+            save_plan(self.compiler, key, found, plan.backends if plan else set())
 
     def _recall(self, path: Path) -> Plan | Stage | None:
         with self._tree_lock:
@@ -106,8 +137,21 @@ class Plans:
                 self._tree.popitem(last=False)
 
 
-def _path(types: Mapping[str, TensorType], seen: list[NDArray]) -> Path:
+def _descend(
+    types: Types, seen: list[NDArray], observe: Observe, lookup: Callable[[Path], Plan | Stage | None]
+) -> Plan | None:
+    """Follow the tree as far as it is known, adding what each stage gives to `seen`."""
+    while isinstance(found := lookup(_path(types, seen)), Stage):
+        seen.append(observe(found))
+    return found
+
+
+def _path(types: Types, seen: list[NDArray]) -> Path:
     return (tuple(types.items()), *(value.tobytes() for value in seen))
+
+
+def _plan_of(found: Plan | Stage) -> Plan | None:
+    return found.plan if isinstance(found, Stage) else found
 
 
 def _keeping(program: Program, names: tuple[str, ...]) -> Program:

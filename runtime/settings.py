@@ -47,6 +47,11 @@ class Settings:
         device = self.device if self.device is None or isinstance(self.device, str) else int(self.device)
         return Options(self.precision, self.float32_layers, threads, device, self.fusion)
 
+    @property
+    def workers(self) -> int:
+        """How many submitted calls run at once: as many as there are CPUs for."""
+        return max(1, _usable_cpus() // self.options.threads)
+
 
 def names(option: str, value: Any) -> tuple[str, ...]:
     """An option that lists names, each once. One name may stand alone."""

@@ -49,7 +49,8 @@ class Walk:
         with context.lock:
             call = context.call(plan, self.operands, (), Mode.AUTO)
             binding = call.binding
-            with call.entered():
+            with call.entered() as stack:
+                stack.callback(call.release)
                 call.feed(self.operands)
                 for step in plan.steps:
                     launch = binding.bind(step)

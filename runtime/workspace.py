@@ -80,6 +80,10 @@ class Workspace:
                 self.stream(space).download(host, handle)
         return host
 
+    def synchronize(self) -> None:
+        for stream in self._streams.values():
+            stream.synchronize()
+
     def close(self) -> None:
         with ExitStack() as stack:
             stack.callback(self.arenas.clear)

@@ -26,6 +26,7 @@ class Interpreter(Returns):
 
 class Reference(Stack):
     name = "reference"
+    survives_fork = True
 
     @classmethod
     def status(cls) -> Status:

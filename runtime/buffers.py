@@ -1,0 +1,50 @@
+"""Checking the buffers that a caller gives for outputs."""
+
+from collections.abc import Mapping
+from itertools import combinations
+from typing import Any
+
+from numpy import ndarray
+
+from rabbet.graph import InputError, MemoryImportError
+from rabbet.lowering.backend import Handle
+from rabbet.lowering.plan import Plan
+from rabbet.runtime.arrays import Spaces, overlap, type_of
+
+
+def adopt_buffers(spaces: Spaces, out: Mapping[str, Any], memory: str) -> dict[str, Handle]:
+    """The buffers as handles, each of which can be written without changing another."""
+    if type(out) is not dict and not isinstance(out, Mapping):
+        raise InputError(f"out takes a dict of buffers by output name, not {type(out).__name__}")
+    buffers = {name: x if type(x) is ndarray else spaces.adopt(name, x) for name, x in out.items()}
+    for name, buffer in buffers.items():
+        if (problem := _unwritable(buffer, out[name])) is not None:
+            error = MemoryImportError if memory == "import" else InputError
+            raise error(f"the buffer for output {name!r} {problem}; rb.empty gives one that can be written")
+    for (first, a), (second, b) in combinations(buffers.items(), 2):
+        if type(a) is type(b) and overlap(spaces.of(a), a, b):
+            raise InputError(f"the buffers for outputs {first!r} and {second!r} overlap")
+    return buffers
+
+
+def _unwritable(buffer: Handle, given: object) -> str | None:
+    if type(buffer) is ndarray and buffer is not given and buffer.flags.owndata:
+        return f"is a {type(given).__name__}, which has no memory to share"
+    # JAX's arrays are immutable, which DLPack does not tell of those on a device.
+    if (type(buffer) is ndarray and not buffer.flags.writeable) or type(given).__module__.startswith("jax"):
+        return "is read-only"
+    if 0 in buffer.strides and buffer.size:
+        repeats = any(extent > 1 and not stride for extent, stride in zip(buffer.shape, buffer.strides, strict=True))
+        return "is broadcast, so that its elements overlap" if repeats else None
+    return None
+
+
+def in_order(plan: Plan, buffers: Mapping[str, Handle]) -> list[Handle]:
+    """A buffer that fits, or None, for each of the plan's outputs."""
+    types = {name: port.tensor.type for name, port in zip(plan.output_names, plan.exits, strict=False)}
+    for name, buffer in buffers.items():
+        if name not in types:
+            raise InputError(f"the model has no output {name!r}; it gives {', '.join(map(repr, types))}")
+        if type_of(buffer) != types[name]:
+            raise InputError(f"the buffer for output {name!r} is {type_of(buffer)}, and the output is {types[name]}")
+    return [buffers.get(name) for name in plan.output_names]

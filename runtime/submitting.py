@@ -1,0 +1,30 @@
+"""Handing a call from the thread that submits it to the one that runs it."""
+
+from typing import Any
+
+from rabbet.backends.host import HOST
+from rabbet.runtime.arrays import type_of
+from rabbet.runtime.buffers import adopt_buffers
+from rabbet.runtime.context import Arrays, Context
+from rabbet.runtime.crossings import Mode
+
+
+def hand_over(courier: Context, inputs: Arrays, out: Arrays | None, memory: str) -> dict[str, Any]:
+    """The inputs, for another thread to run later: copies, unless the caller asked for import.
+
+    Only this thread knows the device streams on which the arrays are being written, so it waits for those.
+    """
+    workspace, shared = courier.workspace, Mode.named(memory) is Mode.IMPORT
+    arrays = dict(courier.adopt(inputs))
+    courier.types(arrays)
+    buffers = adopt_buffers(workspace.spaces, out or {}, memory)
+    with courier.lock:
+        for space in {HOST, *map(workspace.spaces.of, (*arrays.values(), *buffers.values()))}:
+            with (stream := workspace.stream(space)):
+                stream.follow_caller()
+                for name, array in arrays.items():
+                    if not shared and workspace.spaces.of(array) is space and array.size:
+                        arrays[name] = space.empty(type_of(array))
+                        stream.copy(arrays[name], array)
+                stream.synchronize()
+    return arrays
