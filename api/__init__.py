@@ -4,6 +4,7 @@ import sys
 
 from rabbet.backends.registry import available_backends
 from rabbet.frontend import nn, xp
+from rabbet.frontend.custom import custom_operator
 from rabbet.frontend.loading import load
 from rabbet.frontend.network import Network
 from rabbet.frontend.tracing import trace
@@ -36,6 +37,7 @@ __all__ = [
     "UnsupportedError",
     "available_backends",
     "compile",
+    "custom_operator",
     "empty",
     "load",
     "nn",

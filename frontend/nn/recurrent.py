@@ -16,6 +16,8 @@ from rabbet.frontend.nn.convolution import linear
 from rabbet.graph import require
 
 Activation: TypeAlias = Callable[[Array], Array]
+Product: TypeAlias = Callable[[Array, Array], Array]
+"""What stands for `@` inside the loop: one that quantises its left operand, say."""
 State: TypeAlias = tuple[Array, ...]
 
 
@@ -27,6 +29,7 @@ def rnn(
     state: Any = None,
     *,
     activation: Activation = xp.tanh,
+    product: Product = xp.matmul,
     lengths: Any = None,
     reverse: bool = False,
 ) -> tuple[Array, Array]:
@@ -34,7 +37,7 @@ def rnn(
     inputs, recurrent = _input_product(x, weights, bias), as_array(recurrent)
 
     def step(item: Array, h: Array) -> State:
-        return (activation(item + h @ recurrent),)
+        return (activation(item + product(h, recurrent)),)
 
     outputs, (h,) = _recur(step, inputs, (_initial(state, inputs, len(recurrent)),), lengths, reverse)
     return outputs, h
@@ -88,6 +91,7 @@ def lstm(
     cell_clip: float | None = None,
     projection_clip: float | None = None,
     activations: Sequence[Activation] = (sigmoid, xp.tanh, xp.tanh),
+    product: Product = xp.matmul,
     lengths: Any = None,
     reverse: bool = False,
 ) -> tuple[Array, tuple[Array, Array]]:
@@ -106,7 +110,7 @@ def lstm(
     gate, squash, emit = activations
 
     def step(item: Array, h: Array, c: Array) -> State:
-        sums = dict(zip(gates, _split(item + h @ recurrent, len(gates)), strict=True))
+        sums = dict(zip(gates, _split(item + product(h, recurrent), len(gates)), strict=True))
 
         def total(name: str, cell: Array) -> Array:
             y = sums[name] + peephole[name] * cell if peephole and name in peephole else sums[name]
@@ -117,7 +121,10 @@ def lstm(
         keep = opened["f"] if "f" in opened else 1 - admit
         c = clipped(keep * c + admit * squash(total("g", c)), cell_clip)
         h = gate(total("o", c)) * emit(c)
-        return h if projection is None else clipped(linear(h, projection, projection_bias), projection_clip), c
+        if projection is not None:
+            h = product(h, as_array(projection))
+            h = clipped(h if projection_bias is None else h + projection_bias, projection_clip)
+        return h, c
 
     first = _initial(state[0], inputs, len(recurrent)), _initial(state[1], inputs, inputs.shape[-1] // len(gates))
     outputs, (h, c) = _recur(step, inputs, first, lengths, reverse)

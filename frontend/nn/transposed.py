@@ -4,7 +4,7 @@ Along an axis of stride `s`, output `s * q + r` is the sum of `x[q - t] * w[s * 
 small convolution: they run side by side as channels, and are then interleaved.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -36,11 +36,12 @@ def conv_transpose(
     dilation: Sizes = 1,
     groups: int = 1,
     channels_first: bool = False,
+    convolve: Callable[..., Array] = conv,
 ) -> Array:
     """Each pixel of `[N, *spatial, C]` adds itself times weights `[*window, C / groups, out]` to its output window.
 
     `padding` is cropped from the result, and may be negative; "same" leaves `size * stride`. `output_padding` is added
-    at the end of each axis.
+    at the end of each axis. `convolve` stands in for `conv`, as an integer convolution does.
     """
     x, weights = as_array(x), as_array(weights)
     require(x.ndim == weights.ndim >= 3, f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")
@@ -71,7 +72,7 @@ def conv_transpose(
     if bias is not None:
         bias = xp.reshape(xp.broadcast_to(bias, weights.shape[-1:]), (groups, 1, per_group))
         bias = xp.reshape(xp.broadcast_to(bias, (groups, prod(strides), per_group)), -1)
-    phases = conv(
+    phases = convolve(
         x,
         _by_phase(weights, strides, gaps, spans, groups),
         bias,

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.onnx.noise import Noise
@@ -24,23 +24,32 @@ class Scope:
 
 class Runnable(Protocol):
     @property
-    def captures(self) -> frozenset[str]:
-        """The names that it reads from the scope around it."""
+    def declared(self) -> "Declared": ...
 
     def run(self, scope: Scope, inputs: Sequence[Any]) -> list[Any]: ...
+
+
+class Declared(NamedTuple):
+    """What the file says of a subgraph's inputs and outputs."""
+
+    inputs: Sequence[Spec] = ()
+    outputs: Sequence[Spec] = ()
 
 
 @dataclass(frozen=True)
 class Subgraph:
     """A graph attribute as its operator gets it: a function, which sees the names around the node."""
 
-    body: Any
+    body: Runnable
     scope: Scope
+
+    @property
+    def declared(self) -> Declared:
+        return self.body.declared
 
     def __call__(self, *inputs: Any, iteration: Array | None = None) -> list[Any]:
         noise = self.scope.noise if iteration is None else self.scope.noise.split(iteration)
-        results: list[Any] = self.body.run(Scope(ChainMap({}, self.scope.names), noise), inputs)
-        return results
+        return self.body.run(Scope(ChainMap({}, self.scope.names), noise), inputs)
 
 
 @dataclass(frozen=True)
@@ -90,8 +99,8 @@ class Body:
     constants: Mapping[str, Value]
     calls: Sequence[Call]
     captures: frozenset[str]
-    declared: Sequence[Spec] = ()
-    """What the file says of a subgraph's outputs, for a loop that never runs."""
+    """The names that it reads from the scope around it."""
+    declared: Declared = field(default_factory=Declared)
 
     def run(self, scope: Scope, inputs: Sequence[Any]) -> list[Any]:
         require(len(inputs) == len(self.inputs), f"a graph of {len(self.inputs)} inputs is given {len(inputs)}")

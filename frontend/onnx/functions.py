@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import onnx
 
 from rabbet.frontend.array import Array
-from rabbet.frontend.onnx.bodies import Body, Scope, Subgraph
+from rabbet.frontend.onnx.bodies import Body, Declared, Scope, Subgraph
 from rabbet.frontend.onnx.ordering import subgraphs
 from rabbet.frontend.onnx.tensors import code_of
 from rabbet.graph import ModelError, TensorType, UnsupportedError
@@ -53,24 +53,23 @@ def _calls(nodes: Sequence[onnx.NodeProto]) -> Iterator[FunctionName]:
             yield from _calls(graph.node)
 
 
-def standard_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
-    """The standard's description of an operator, if it defines that operator by a function."""
-    if not 0 < opset < 2**31 or not onnx.defs.has(name, opset, domain):
-        return None
-    schema = onnx.defs.get_schema(name, opset, domain)
-    return schema if schema.has_function or schema.has_context_dependent_function else None  # type: ignore[attr-defined]
+def is_standard(domain: str, name: str, opset: int) -> bool:
+    """Whether the standard defines this operator by a function."""
+    if not (0 < opset < 2**31 and isinstance(domain, str) and isinstance(name, str)):
+        return False
+    schema: Any = onnx.defs.has(name, opset, domain) and onnx.defs.get_schema(name, opset, domain)
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
 @dataclass(frozen=True)
 class StandardFunction:
     """One use of an operator that the standard defines by a function. The body may depend on the inputs' types."""
 
-    schema: Any
     opsets: Mapping[str, int]
     node: bytes
     """Serialised, since any part of a protobuf keeps all of it alive."""
     parse: Callable[[onnx.FunctionProto, Mapping[str, onnx.AttributeProto]], Body]
-    captures: frozenset[str] = frozenset()
+    declared: Declared = field(default_factory=Declared)
     _bodies: dict[tuple[TensorType | None, ...], Body] = field(default_factory=dict)
 
     def run(self, scope: Scope, inputs: Sequence[Any]) -> list[Any]:
@@ -81,7 +80,8 @@ class StandardFunction:
         return body.run(scope, [*inputs, *[None] * (len(body.inputs) - len(inputs))])
 
     def _expand(self, types: Sequence[TensorType | None]) -> Body:
-        schema, node = self.schema, onnx.NodeProto.FromString(self.node)
+        node = onnx.NodeProto.FromString(self.node)
+        schema: Any = onnx.defs.get_schema(node.op_type, self.opsets[node.domain], node.domain)
         versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
         version = max((n for n in versions if n <= self.opsets[schema.domain]), default=min(versions))
         declared = [

@@ -5,7 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import onnx
 from rabbet.frontend import custom
 from rabbet.frontend.array import Array
 from rabbet.frontend.onnx import functions, registry
-from rabbet.frontend.onnx.bodies import Body, Call
+from rabbet.frontend.onnx.bodies import Body, Call, Declared
 from rabbet.frontend.onnx.ordering import schedule, stored_names
 from rabbet.frontend.onnx.registry import Operator
 from rabbet.frontend.onnx.tensors import decode, dtype_of, spec_of
@@ -50,7 +50,10 @@ class Findings:
 
     layers: Names = field(default_factory=Names)
     missing: Counter[str] = field(default_factory=Counter)
+    external: list[Value] = field(default_factory=list)
+    """The weights that came from other files."""
     is_random: bool = False
+    is_customised: bool = False
 
     def refuse_missing(self) -> None:
         if self.missing:
@@ -116,6 +119,7 @@ class Parser:
         attributes = {key: x for key, x in given.items() if x is not None}
 
         if (function := custom.find(name, domain)) is not None:
+            self.findings.is_customised = True
             return self._bind(layer, function, inputs, outputs, attributes)
         if (local := self.local.get((node.domain, name, node.overload))) is not None:
             body = self.function(local, attributes, layer and f"{layer.name}/")
@@ -125,15 +129,16 @@ class Parser:
         if (function := registry.find(domain, name, opset)) is not None:
             attributes.pop("consumed_inputs", None)  # A hint about memory, in the oldest opsets.
             return self._bind(layer, function, inputs, outputs, attributes)
-        if (schema := functions.standard_schema(domain, name, opset)) is not None:
+        if functions.is_standard(domain, name, opset):
             plain = onnx.helper.make_node(name, node.input, node.output, domain=domain)
             for key, attribute in attributes.items():
                 plain.attribute.append(attribute)
                 plain.attribute[-1].name = key
             opsets = {**self.opsets, domain: opset}
-            standard = functions.StandardFunction(schema, opsets, plain.SerializeToString(), _standard_parser(opsets))
+            standard = functions.StandardFunction(opsets, plain.SerializeToString(), partial(_standard_body, opsets))
             return Call(layer, functions.call, inputs, outputs, {}, {"body": standard})
         if (function := custom.find(name)) is not None:
+            self.findings.is_customised = True
             return self._bind(layer, function, inputs, outputs, attributes)
         self.findings.missing[f"{domain}.{name}" if domain else name] += 1
         return Call(layer, functions.call, inputs, outputs, {})
@@ -161,10 +166,9 @@ class Parser:
         return Call(layer, function, inputs, outputs, values, graphs, stream)
 
     def _subgraph(self, graph: onnx.GraphProto) -> Body:
-        stored = stored_names(graph)
-        body = self.graph(graph, [x.name for x in graph.input if x.name not in stored])
-        declared = [spec_of(x if x.type.HasField("tensor_type") else onnx.ValueInfoProto()) for x in graph.output]
-        return replace(body, declared=declared)
+        inputs = fed_inputs(graph)
+        body = self.graph(graph, [x.name for x in inputs])
+        return replace(body, declared=Declared([*map(spec_of, inputs)], [*map(spec_of, graph.output)]))
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         try:
@@ -196,7 +200,17 @@ class Parser:
         raise ModelError("it has no value")
 
     def _weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
-        return weight(decode(tensor, self.path))
+        value = weight(decode(tensor, self.path))
+        parts = [tensor] if isinstance(tensor, onnx.TensorProto) else [tensor.values, tensor.indices]
+        if any(part.external_data for part in parts):
+            self.findings.external.append(value)
+        return value
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that must be given. One that has an initializer is a constant."""
+    stored = stored_names(graph)
+    return list({x.name: x for x in graph.input if x.name not in stored}.values())
 
 
 def opsets_of(imports: Collection[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -225,14 +239,13 @@ def _closed(body: Body) -> Body:
     return body
 
 
-def _standard_parser(opsets: Mapping[str, int]) -> Any:
-    def parse(function: onnx.FunctionProto, arguments: Mapping[str, onnx.AttributeProto]) -> Body:
-        parser = Parser(None, opsets)
-        body = parser.function(function, arguments, None)
-        parser.findings.refuse_missing()
-        return body
-
-    return parse
+def _standard_body(
+    opsets: Mapping[str, int], function: onnx.FunctionProto, arguments: Mapping[str, onnx.AttributeProto]
+) -> Body:
+    parser = Parser(None, opsets)
+    body = parser.function(function, arguments, None)
+    parser.findings.refuse_missing()
+    return body
 
 
 _signature = cache(inspect.signature)

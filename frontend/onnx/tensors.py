@@ -28,11 +28,7 @@ def code_of(dtype: DType) -> int:
 
 
 def spec_of(info: onnx.ValueInfoProto) -> Spec:
-    """An input or output as the file declares it."""
-    if (kind := info.type.WhichOneof("value")) not in (None, "tensor_type"):
-        raise UnsupportedError(
-            f"{info.name!r} is of {kind.replace('_', ' ')}; a model's inputs and outputs are tensors"
-        )
+    """An input or output as the file declares it. Of a sequence or an optional, only the name is kept."""
     declared = info.type.tensor_type
     shape = tuple(map(_extent, declared.shape.dim)) if declared.HasField("shape") else None
     return Spec(info.name, shape, dtype_of(declared.elem_type) if declared.elem_type else None)

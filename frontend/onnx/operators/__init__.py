@@ -1,17 +1,25 @@
 """ONNX's operators, by family. Importing a module enters its operators in the table."""
 
+# ruff: noqa: F401
 from rabbet.frontend.onnx.operators import (
     activations,
     arithmetic,
+    attention,
     casts,
+    control,
     convolution,
+    detection,
+    fused,
+    fused_attention,
     indexing,
     normalization,
     products,
+    random,
+    recurrent,
     reductions,
+    resizing,
+    sampling,
+    sequences,
     shapes,
+    spectra,
 )
-
-__all__ = [
-    "activations", "arithmetic", "casts", "convolution", "indexing", "normalization", "products", "reductions", "shapes",
-]  # fmt: skip

@@ -1,0 +1,191 @@
+"""ONNX Runtime's attention operators."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rabbet.frontend import nn, xp
+from rabbet.frontend.array import Array
+from rabbet.frontend.nn.selecting import scatter
+from rabbet.frontend.onnx.operators import attention as heads
+from rabbet.frontend.onnx.operators.shapes import pieces
+from rabbet.frontend.onnx.registry import MICROSOFT, number, operator
+from rabbet.graph import UnsupportedError, dtypes
+
+
+def _refuse(feature: str, *uses: object) -> None:
+    if any(isinstance(use, Array) or use for use in uses):
+        raise UnsupportedError(f"rabbet lacks its {feature}")
+
+
+def _visible(mask: Array, batch: int, queries: int, keys: int) -> Array:
+    """Which keys may be seen, from a mask of them, or from where each row's keys end and then where they start."""
+    if mask.ndim == 4:
+        return mask[:, :, keys - queries : keys, :keys] > 0
+    if mask.ndim > 1:
+        return xp.reshape(mask, (len(mask), 1, -1, mask.shape[-1])) > 0
+    places, bounds = xp.arange(keys), xp.reshape(mask, (-1, 1, 1, 1))
+    before_end = places < bounds[:batch]
+    return before_end & (places >= bounds[batch:]) if len(mask) == 2 * batch else before_end
+
+
+def _bias(
+    query: Array, key: Array, mask: Array | None, hidden: float, added: Array | None, causal: int, past: int
+) -> Array | None:
+    (batch, queries), keys, dtype = query.shape[:2], key.shape[1], dtypes.accumulator(query.dtype)
+    masks = heads.band(queries, keys, past, -1, 0 if causal else -1) + ([] if added is None else [added])
+    if mask is not None:
+        masks.append(xp.where(_visible(mask, batch, queries, keys), xp.zeros((), dtype=dtype), hidden))
+    return heads.bias_of(masks, dtype)
+
+
+def _attend(query: Array, key: Array, value: Array, bias: Array | None, scale: float) -> Array:
+    return heads.join_heads(nn.attention(query, key, value, bias, scale=scale or None))
+
+
+@operator("Attention", domain=MICROSOFT)
+def attention(
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    past: Array | None = None,
+    attention_bias: Array | None = None,
+    past_length: Array | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    outputs: int,
+) -> tuple[Array, ...]:
+    _refuse("shared cache buffer", past_present_share_buffer, past_length)
+    parts = pieces(nn.linear(x, weights, bias), qkv_hidden_sizes or [weights.shape[1] // 3] * 3, -1)
+    query, key, value = (heads.split_heads(part, num_heads) for part in parts)
+    before = 0 if past is None else past.shape[3]
+    if do_rotary:
+        depth = rotary_embedding_dim or query.shape[3]
+        angles = (before + np.arange(x.shape[1]))[:, None] * 10000.0 ** (-np.arange(0, depth, 2) / depth)
+        cos, sin = (xp.astype(function(angles), x.dtype) for function in (xp.cos, xp.sin))
+        query, key = heads.rotated(query, cos, sin, 0), heads.rotated(key, cos, sin, 0)
+    if past is not None:
+        key, value = heads.after(past[0], key), heads.after(past[1], value)
+    y = _attend(
+        query, key, value, _bias(query, key, mask, mask_filter_value, attention_bias, unidirectional, before), scale
+    )
+    return (y,) if outputs == 1 else (y, xp.stack([heads.swapped(key), heads.swapped(value)]))
+
+
+@operator("MultiHeadAttention", domain=MICROSOFT)
+def multi_head_attention(
+    q: Array,
+    k: Array | None = None,
+    v: Array | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    attention_bias: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    *sharing: Array | None,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    outputs: int,
+) -> tuple[Array, ...]:
+    _refuse("shared cache buffer", *sharing)
+    _refuse("output of scores", outputs > 3)
+    # Five axes are several of the three, packed. Four are a cache, which has had its bias.
+    given = [x for x in (q, k, v) if x is not None]
+    parts = [
+        part for x in given for part in (xp.unstack(x, axis=3) if x.ndim == 5 else [heads.split_heads(x, num_heads)])
+    ]
+    if bias is not None:
+        shifts = pieces(bias, [num_heads * part.shape[3] for part in parts], 0)
+        for place in range(1 if given[-1].ndim == 4 else 3):
+            parts[place] = parts[place] + xp.reshape(shifts[place], (num_heads, -1))
+    query, key, value = parts[0], heads.after(past_key, parts[1]), heads.after(past_value, parts[2])
+    before = key.shape[1] - parts[1].shape[1]
+    causal = unidirectional and query.shape[1] > 1
+    y = _attend(query, key, value, _bias(query, key, mask, mask_filter_value, attention_bias, causal, before), scale)
+    return y, heads.swapped(key), heads.swapped(value)
+
+
+@operator("GroupQueryAttention", domain=MICROSOFT)
+def group_query_attention(
+    q: Array,
+    k: Array | None,
+    v: Array | None,
+    past_key: Array | None,
+    past_value: Array | None,
+    last_places: Array,
+    total_length: Array,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    positions: Array | None = None,
+    attention_bias: Array | None = None,
+    *extensions: Array | None,
+    num_heads: int,
+    kv_num_heads: int,
+    do_rotary: int = 0,
+    local_window_size: int = -1,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+) -> tuple[Array, ...]:
+    _refuse("head sinks, quantised cache and norms", smooth_softmax > 0, *extensions)
+    if k is None or v is None:
+        query, key, value = pieces(
+            heads.split_heads(q, num_heads + 2 * kv_num_heads), [num_heads, *[kv_num_heads] * 2], 2
+        )
+    else:
+        query, key, value = heads.split_heads(q, num_heads), *(heads.split_heads(x, kv_num_heads) for x in (k, v))
+    (batch, queries), total = q.shape[:2], number(total_length)
+    is_prompt = queries == total
+    starts = (
+        xp.zeros((batch, 1), dtype=dtypes.int64) if is_prompt else xp.reshape(last_places, (batch, 1)) + 1 - queries
+    )
+    places = starts + xp.arange(queries)
+    if do_rotary and cos is not None and sin is not None:
+        at = places if positions is None else positions
+        query, key = (heads.rotated(x, cos[at], sin[at], rotary_interleaved) for x in (query, key))
+
+    def cached(past: Array | None, new: Array) -> Array:
+        """The cache may have room to spare, and each row fills it from its own start."""
+        old = new[:, :0] if past is None else heads.swapped(past)
+        old = nn.pad(old, [(0, 0), (0, max(0, total - old.shape[1])), (0, 0), (0, 0)])
+        kept = (xp.arange(old.shape[1]) < starts)[..., None, None]
+        return scatter(xp.where(kept, old, 0), [xp.arange(batch)[:, None], places], new, "update")
+
+    key, value = cached(past_key, key), cached(past_value, value)
+    masks = heads.band(queries, total, starts[..., None, None], local_window_size - 1, 0)
+    bias = heads.bias_of(masks + ([] if attention_bias is None else [attention_bias]), q.dtype)
+    (y,) = heads.attend(query, key[:, :total], value[:, :total], bias, scale or None, softcap)
+    return heads.join_heads(y), heads.swapped(key), heads.swapped(value)
+
+
+@operator("RotaryEmbedding", domain=MICROSOFT)
+def rotary_embedding(
+    x: Array,
+    positions: Array,
+    cos: Array,
+    sin: Array,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Array:
+    _refuse("scale", scale not in (0, 1))
+    if positions.ndim < 2:  # The first position, from which the others follow.
+        positions = xp.reshape(positions, (1, 1)) + xp.arange(x.shape[-2])
+    count = num_heads or x.shape[-1] // (2 * cos.shape[1])
+    return heads.rotary_embedding(
+        x, cos, sin, positions, interleaved=interleaved, num_heads=count, rotary_embedding_dim=rotary_embedding_dim
+    )

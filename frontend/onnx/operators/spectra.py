@@ -1,0 +1,63 @@
+"""Fourier transforms. ONNX keeps a complex number's two parts in a last axis."""
+
+from typing import Any
+
+import numpy as np
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.nn.activations import widen
+from rabbet.frontend.onnx.registry import number, operator
+from rabbet.frontend.onnx.tensors import dtype_of
+from rabbet.graph import require
+
+
+def _transform(x: Array, length: int | None, axis: int, inverse: int, onesided: int) -> Array:
+    require(x.ndim > 1 and x.shape[-1] in (1, 2), f"the last axis of {x.shape} holds no real or complex number")
+    require(-x.ndim <= axis < x.ndim - 1 and axis != -1, f"axis {axis} of {x.shape} is not a signal's")
+    wide, axis = widen(x), axis % x.ndim
+    signal = wide[..., 0] + (wide[..., 1] if x.shape[-1] == 2 else 0) * 1j
+    if inverse and onesided:
+        return xp.astype(xp.fft.irfft(signal, n=length, axis=axis)[..., None], x.dtype)
+    y = (xp.fft.ifft if inverse else xp.fft.fft)(signal, n=length, axis=axis)
+    y = y[*[slice(None)] * axis, : y.shape[axis] // 2 + 1] if onesided else y
+    return xp.astype(xp.stack([xp.real(y), xp.imag(y)], axis=-1), x.dtype)
+
+
+@operator("DFT", since=20)
+def dft(x: Array, length: Array | None = None, axis: Any = None, *, inverse: int = 0, onesided: int = 0) -> Array:
+    return _transform(
+        x, None if length is None else number(length), -2 if axis is None else number(axis), inverse, onesided
+    )
+
+
+@operator("DFT", since=17)
+def dft_along_attribute(
+    x: Array, length: Array | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> Array:
+    return dft(x, length, axis, inverse=inverse, onesided=onesided)
+
+
+@operator("STFT")
+def stft(
+    x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int = 1
+) -> Array:
+    x = x[..., None] if x.ndim == 2 else x
+    size = number(length) if length is not None else x.shape[1] if window is None else len(window)
+    frames = xp.take(x, np.arange(0, x.shape[1] - size + 1, number(step))[:, None] + np.arange(size), axis=1)
+    return _transform(frames if window is None else frames * window[:, None], None, 2, 0, onesided)
+
+
+@operator("MelWeightMatrix")
+def mel_weights(
+    bands: Array, length: Array, rate: Array, lowest: Array, highest: Array, *, output_datatype: int = 1
+) -> Array:
+    """Triangles whose corners are evenly spaced in pitch, and then moved down to whole bins."""
+    count, size = number(bands), number(length)
+    pitches = np.linspace(np.log1p(number(lowest) / 700), np.log1p(number(highest) / 700), count + 2, endpoint=False)
+    corners = (size + 1) * 700 * np.expm1(pitches) // number(rate)
+    left, peak, right, bins = corners[:-2], corners[1:-1], corners[2:], np.arange(size // 2 + 1)[:, None]
+    slopes = np.where(
+        bins < peak, (bins - left) / np.maximum(peak - left, 1), (right - bins) / np.maximum(right - peak, 1)
+    )
+    return xp.astype(as_array(np.where(bins == peak, 1, np.maximum(slopes, 0))), dtype_of(output_datatype))
