@@ -1,8 +1,129 @@
-"""Reduced precision."""
+"""Reduced precision: products run in halves, and other nodes follow them where that cannot overflow.
 
-from rabbet.graph import Graph
+A tensor that a product reads is narrowed. Any other node runs in halves only if all that it reads is narrow already,
+its constants fit, and its result is about as large as its operands. So masks, exponentials and sums stay in float32.
+"""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from rabbet.graph import DType, Graph, Kind, Node, Value, dtypes, origin
+from rabbet.graph import primitives as p
 from rabbet.lowering.options import Options
+
+_HALVES = {"float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
+
+_FACTORS = {"conv": 2, "matmul": 2, "attention": 3}
+"""The products, with how many of their operands are multiplied. Attention's mask is not."""
+
+# Softmax and layer norm compute in float32 whatever they read.
+_TAME = frozenset(
+    {
+        "abs", "add", "erf", "gelu", "layer_norm", "maximum", "minimum", "negative", "prelu", "relu", "relu6",
+        "sigmoid", "silu", "softmax", "subtract", "tanh", "where",
+    }
+)  # fmt: skip
+
+_MOST_PEAKS = 4096
+_peaks: dict[str, float] = {}
 
 
 def apply_precision(graph: Graph, options: Options) -> Graph:
-    return graph
+    """The graph with its float32 work done in `options.precision`. Its inputs and outputs keep their types."""
+    if options.precision not in _HALVES:
+        return graph
+    return _Narrowing(graph, _HALVES[options.precision], frozenset(options.float32_layers)).result()
+
+
+def _is_tame(node: Node) -> bool:
+    if node.op.name == "multiply":
+        return node.inputs[0] is not node.inputs[1]
+    if node.op.name == "divide":
+        return node.inputs[1].is_constant
+    if node.op in (p.reduce, p.window_reduce):
+        return node.attrs["reducer"] in ("max", "min")
+    return node.op.kind is Kind.INDEX or node.op.name in _TAME
+
+
+def _peak(constant: Value) -> float:
+    """The greatest finite magnitude. It is remembered, since a folded weight is computed anew each time it is read."""
+    if (peak := _peaks.get(constant.key)) is None:
+        data = constant.data
+        if not np.isfinite(peak := max(data.max(initial=0), -data.min(initial=0))):
+            peak = np.abs(data[np.isfinite(data)]).max(initial=0)
+        if len(_peaks) >= _MOST_PEAKS:
+            _peaks.clear()
+        _peaks[constant.key] = peak
+    return float(peak)
+
+
+class _Narrowing:
+    """Each old value has a new one in its own type, or in halves, or both."""
+
+    def __init__(self, graph: Graph, half: DType, pinned: frozenset[str]) -> None:
+        self._graph, self._half, self._pinned = graph, half, pinned
+        self._wide: dict[Value, Value] = {x: x for x in graph.inputs}
+        self._narrow: dict[Value, Value] = {}
+        self._factors = set[Value]()
+        for node in reversed(graph.nodes):
+            if self._is_product(node):
+                self._factors.update(node.inputs[: _FACTORS[node.op.name]])
+            elif node.op in (p.reshape, p.transpose) and node.output in self._factors:
+                self._factors.update(node.inputs)
+
+    def result(self) -> Graph:
+        for node in self._graph.nodes:
+            with origin(node.layers):
+                self._convert(node)
+        outputs = []
+        for x in self._graph.outputs:
+            with origin(x.node.layers if x.node else ()):
+                outputs.append(self._widened(x))
+        return Graph(self._graph.inputs, tuple(outputs))
+
+    def _convert(self, node: Node) -> None:
+        floats = [x for x in node.inputs if x.dtype == dtypes.float32]
+        if self._is_product(node):
+            narrowed = {*node.inputs[: _FACTORS[node.op.name]], *(x for x in floats if x in self._narrow)}
+        else:
+            narrowed = set(floats) if self._follows(node, floats) else set()
+        outputs = node.rebuild([self._narrowed(x) if x in narrowed else self._widened(x) for x in node.inputs])
+        for old, new in zip(node.outputs, outputs, strict=True):
+            (self._wide if new.dtype == old.dtype else self._narrow)[old] = new
+            new.name = new.name or old.name
+
+    def _is_product(self, node: Node) -> bool:
+        factors = node.inputs[: _FACTORS.get(node.op.name, 0)]
+        return bool(factors) and factors[0].dtype == dtypes.float32 and self._allows(node, factors)
+
+    def _follows(self, node: Node, floats: Sequence[Value]) -> bool:
+        varying = [x for x in floats if not x.is_constant]
+        ready = bool(varying) and all(x in self._narrow or x in self._factors for x in varying)
+        return ready and _is_tame(node) and self._allows(node, floats)
+
+    def _allows(self, node: Node, operands: Sequence[Value]) -> bool:
+        pinned = any(layer.name in self._pinned for layer in node.layers)
+        return not pinned and all(self._fits(x, node) for x in operands if x.is_constant)
+
+    def _fits(self, constant: Value, reader: Node) -> bool:
+        """A bias may underflow, but not a factor or an epsilon."""
+        limits, peak = ml_dtypes.finfo(self._half), _peak(constant)
+        negligible = not peak or (reader.op.name == "add" and constant.size > 1)
+        return peak <= float(limits.max) and (negligible or peak >= float(limits.smallest_normal))
+
+    def _narrowed(self, value: Value) -> Value:
+        if value.is_constant:
+            return p.cast(value, dtype=self._half)
+        if value not in self._narrow:
+            self._narrow[value] = p.cast(self._wide[value], dtype=self._half)
+        return self._narrow[value]
+
+    def _widened(self, value: Value) -> Value:
+        if value.is_constant:
+            return value
+        if value not in self._wide:
+            self._wide[value] = p.cast(self._narrow[value], dtype=value.dtype)
+            self._wide[value].name = value.name
+        return self._wide[value]

@@ -95,7 +95,7 @@ def launcher(
     *,
     early: bool,
 ) -> Callable[[], None]:
-    """A launch of a kernel whose parameters are pointers and integers. It may start `early`, while the last one ends."""
+    """A launch of a kernel whose parameters are pointers and integers. An `early` one may overlap the one before."""
     config = _LaunchConfig((*grid, 1, 1)[:3], (*block, 1, 1)[:3], shared_bytes, stream, _START_EARLY, early)
     # On a little-endian machine a narrower parameter is the start of its 64-bit slot.
     slots = (ctypes.c_int64 * len(arguments))(*arguments)

@@ -1,0 +1,191 @@
+"""The primitives as CuPy's array functions, for what no library call covers. They allocate, so are not recorded."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rabbet.backends.base import Weight
+from rabbet.graph import DType, Graph, Node, Shape, dtypes
+from rabbet.graph.primitives.movement import Padding, slices
+from rabbet.graph.primitives.products import taps, window_positions
+from rabbet.graph.primitives.reductions import UFUNCS, Reducer, identity
+from rabbet.lowering.backend import Handle, Returns
+
+
+def _pad(cp: Any, x: Handle, fill: Any, *, padding: Padding) -> Handle:
+    result = cp.empty([n + low + high for n, (low, high) in zip(x.shape, padding, strict=True)], x.dtype)
+    result[...] = fill
+    result[tuple(slice(low, low + n) for n, (low, _) in zip(x.shape, padding, strict=True))] = x
+    return result
+
+
+def _cast(cp: Any, x: Handle, *, dtype: DType) -> Handle:
+    if x.dtype.kind == "f" and dtypes.is_integer(dtype):
+        low, high = map(dtype.type, dtypes.extremes(dtype))
+        above, below = x >= float(high), x <= float(low)
+        return cp.where(above, high, cp.where(below, low, cp.where(above | below | cp.isnan(x), 0, x).astype(dtype)))
+    return x != 0 if dtype == dtypes.bool_ else x.astype(dtype)
+
+
+def _pow(cp: Any, x: Handle, y: Handle) -> Handle:
+    if not dtypes.is_integer(x.dtype):
+        return cp.power(x, y)
+    # CuPy goes through floats, which drops the low bits.
+    result, exponent = cp.ones_like(x), cp.where(y < 0, y & 1, y)
+    base = x
+    for bit in range(int(exponent.max()).bit_length()):
+        result, base = cp.where((exponent >> bit) & 1, result * base, result), base * base
+    return cp.where((y < 0) & (cp.abs(x) != 1), 0, result)
+
+
+def _shift(name: str) -> Callable[..., Handle]:
+    def shift(cp: Any, x: Handle, y: Handle) -> Handle:
+        bits = 8 * x.itemsize
+        emptied = (x >> (bits - 1)) >> 1 if name == "right_shift" else cp.zeros_like(x)
+        return cp.where((y < 0) | (y >= bits), emptied, getattr(cp, name)(x, y))
+
+    return shift
+
+
+def _divide(name: str) -> Callable[..., Handle]:
+    def divide(cp: Any, x: Handle, y: Handle) -> Handle:
+        return cp.where(y == 0, 0, getattr(cp, name)(x, y))
+
+    return divide
+
+
+def _conv(cp: Any, x: Handle, w: Handle, *, strides: Shape, padding: Padding, dilation: Shape, groups: int) -> Handle:
+    *window, inputs, outputs = w.shape
+    positions = window_positions(x.shape[1:-1], tuple(window), strides, padding, dilation)
+    x = _pad(cp, x, 0, padding=((0, 0), *padding, (0, 0)))
+    total = cp.zeros((len(x), *positions, outputs), x.dtype)
+    for tap, visited in taps(tuple(window), strides, dilation, positions):
+        if inputs == 1 and outputs == groups:
+            total += x[:, *visited] * w[tap][0]
+        else:
+            pixels, filters = x[:, *visited].reshape(-1, groups, inputs), w[tap].reshape(inputs, groups, -1)
+            total += (pixels.swapaxes(0, 1) @ filters.swapaxes(0, 1)).swapaxes(0, 1).reshape(total.shape)
+    return total
+
+
+def _window_reduce(
+    cp: Any, x: Handle, *, reducer: Reducer, window: Shape, strides: Shape, padding: Padding, dilation: Shape
+) -> Handle:
+    positions, nothing = window_positions(x.shape, window, strides, padding, dilation), identity(reducer, x.dtype)
+    x, total = _pad(cp, x, x.dtype.type(nothing), padding=padding), cp.full(positions, nothing, x.dtype)
+    for _, visited in taps(window, strides, dilation, positions):
+        getattr(cp, UFUNCS[reducer].__name__)(total, x[visited], out=total)
+    return total
+
+
+def _reduce(cp: Any, x: Handle, *, reducer: Reducer, axes: Shape) -> Handle:
+    result = getattr(cp, reducer)(x, axes, keepdims=True)
+    if x.dtype.kind == "f" and reducer in ("max", "min"):
+        return cp.where(cp.isnan(x).any(axes, keepdims=True), cp.nan, result)
+    return result
+
+
+def _arg_reduce(cp: Any, x: Handle, *, reducer: Reducer, axis: int) -> Handle:
+    found = (x == _reduce(cp, x, reducer=reducer, axes=(axis,))) | (x != x)
+    return cp.where(found, _iota(cp, shape=x.shape, axis=axis, dtype=dtypes.int64), x.shape[axis]).min(
+        axis, keepdims=True
+    )
+
+
+def _cumulative(cp: Any, x: Handle, *, reducer: Reducer, axis: int) -> Handle:
+    """Each pass doubles how many elements every result covers."""
+    x = cp.moveaxis(x, axis, 0).copy()
+    for bit in range((len(x) - 1).bit_length()):
+        x[1 << bit :] = getattr(cp, UFUNCS[reducer].__name__)(x[: -(1 << bit)], x[1 << bit :])
+    return cp.moveaxis(x, 0, axis)
+
+
+def _sort(cp: Any, x: Handle, *, axis: int) -> tuple[Handle, Handle]:
+    order = cp.argsort(x, axis)
+    return cp.take_along_axis(x, order, axis), order
+
+
+def _iota(cp: Any, *, shape: Shape, axis: int, dtype: DType) -> Handle:
+    return cp.broadcast_to(cp.arange(shape[axis]).reshape(-1, *(1,) * (len(shape) - axis - 1)), shape).astype(dtype)
+
+
+def _erf(cp: Any, x: Handle) -> Handle:
+    from cupyx.scipy.special import erf
+
+    return erf(x)
+
+
+def _named(name: str) -> Callable[..., Handle]:
+    return lambda cp, *operands: getattr(cp, name)(*operands)
+
+
+_SAME_NAME = """abs negative real imag conj ceil floor trunc sqrt exp expm1 log log1p log2 log10 sin cos tan sinh cosh
+    tanh add subtract multiply divide maximum minimum hypot copysign logaddexp bitwise_and bitwise_or
+    bitwise_xor equal not_equal less less_equal isnan isinf signbit where matmul"""
+_ARCS = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: _named(name) for name in _SAME_NAME.split()},
+    **{f"a{name}": _named(f"arc{name}") for name in _ARCS},
+    **{f"bitwise_{name}": _shift(name) for name in ("left_shift", "right_shift")},
+    **{name: _divide(name) for name in ("floor_divide", "remainder", "fmod")},
+    "sign": lambda cp, x: cp.where(x != x, x, cp.sign(x)),
+    "round": _named("rint"),
+    "bitwise_invert": _named("invert"),
+    "erf": _erf,
+    "pow": _pow,
+    "cast": _cast,
+    "bitcast": lambda cp, x, dtype: cp.ascontiguousarray(x).view(dtype).reshape(x.shape),
+    "reshape": lambda cp, x, shape: x.reshape(shape),
+    "transpose": lambda cp, x, axes: x.transpose(axes),
+    "broadcast": lambda cp, x, shape: cp.broadcast_to(x, shape),
+    "slice": lambda cp, x, starts, steps, shape: x[slices(starts, steps, shape)],
+    "pad": _pad,
+    "concat": lambda cp, *parts, axis: cp.concatenate(parts, axis),
+    "iota": _iota,
+    "gather": lambda cp, x, *indices, axis: x[*(slice(None),) * axis, *indices],
+    "conv": _conv,
+    "window_reduce": _window_reduce,
+    "reduce": _reduce,
+    "arg_reduce": _arg_reduce,
+    "cumulative": _cumulative,
+    "sort": _sort,
+    "fft": lambda cp, x, axis, inverse: (cp.fft.ifft if inverse else cp.fft.fft)(x, axis=axis),
+}
+_KEEP_HALVES = ("bitcast", "reshape", "transpose", "broadcast", "slice", "pad", "concat", "gather")
+
+
+def refusal(node: Node) -> str | None:
+    name, values = node.op.name, (*node.inputs, *node.outputs)
+    if name not in FUNCTIONS:
+        return f"it has no {name}"
+    if storage := [x.dtype for x in values if dtypes.category(x.dtype) is dtypes.Category.STORAGE]:
+        return f"CuPy has no {storage[0].name}"
+    if not all(x.size for x in values):
+        return "an operand is empty"
+    if name in ("floor_divide", "remainder", "fmod") and dtypes.is_float(node.output.dtype):
+        return f"CuPy's {name} of floats is not NumPy's"
+    return None
+
+
+@dataclass(frozen=True)
+class Interpreter(Returns):
+    """Runs a graph of primitives, whose last inputs are weights."""
+
+    graph: Graph
+    weights: Sequence[Weight]
+
+    def __call__(self, inputs: Sequence[Handle], stream: Any) -> list[Handle]:
+        import cupy
+
+        def run(node: Node, operands: list[Handle]) -> list[Handle]:
+            if node.op.name not in _KEEP_HALVES:
+                operands = [x.astype(dtypes.accumulator(x.dtype), copy=False) for x in operands]
+            results = FUNCTIONS[node.op.name](cupy, *operands, **node.attrs)
+            results = results if isinstance(results, tuple) else (results,)
+            return [x.astype(value.dtype, copy=False) for x, value in zip(results, node.outputs, strict=True)]
+
+        operands = [*inputs, *(weight.handle for weight in self.weights)]
+        borrowed = {x.data.mem for x in operands}
+        results = self.graph.interpret(operands, run)
+        return [x if x.flags.c_contiguous and x.data.mem not in borrowed else x.copy() for x in results]

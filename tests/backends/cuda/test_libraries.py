@@ -1,0 +1,121 @@
+"""Every way that `cupy` has to compute a layer, against `reference`."""
+
+import numpy as np
+import pytest
+
+import rabbet as rb
+from rabbet import nn, xp
+from rabbet.backends.cupy import Cupy
+from rabbet.backends.cupy.recipes import Planner
+from tests.support import random, relative_error
+
+pytestmark = pytest.mark.gpu
+
+TOLERANCES = {"float32": 1e-5, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2e-2}
+
+
+def conv(shape, weights, activation=lambda y: y, **options):
+    w = random(*weights) / np.float32(np.prod(weights[:-1]) ** 0.5)
+    return lambda x: activation(nn.conv(x, w, random(weights[-1]), **options)), [shape]
+
+
+def linear(shape, columns, activation=lambda y: y):
+    w = random(shape[-1], columns) / np.float32(shape[-1] ** 0.5)
+    return lambda x: activation(nn.linear(x, w, random(columns))), [shape]
+
+
+def packed_attention(x, mask):
+    q, k, v = (xp.reshape(x @ (random(64, 64, seed=seed) / 8), (2, 37, 2, 32)) for seed in range(3))
+    return nn.attention(q, k, v, xp.where(mask > -1, 0, xp.asarray(np.finfo(np.float32).min)))
+
+
+CASES = {
+    "3x3": conv((2, 14, 14, 32), (3, 3, 32, 64), nn.relu, padding=1),
+    "1x1 relu6": conv((2, 14, 14, 24), (1, 1, 24, 48), lambda y: nn.relu6(4 * y)),
+    "1x1 strided": conv((2, 14, 14, 32), (1, 1, 32, 64), stride=2),
+    "uneven padding": conv((1, 10, 10, 16), (3, 3, 16, 16), nn.silu, stride=2, padding="same"),
+    "dilated": conv((1, 17, 15, 16), (3, 3, 16, 16), nn.sigmoid, dilation=2),
+    "clipped": conv((1, 9, 9, 16), (3, 3, 16, 16), lambda y: xp.clip(y, -0.5, 1.0)),
+    "odd channels": conv((1, 9, 9, 13), (3, 3, 13, 21), nn.relu),
+    "grouped": conv((2, 9, 9, 32), (3, 3, 8, 32), nn.relu, groups=4, padding=1),
+    "depthwise": conv((2, 9, 9, 32), (3, 3, 1, 32), nn.relu6, groups=32, padding=1),
+    "stem": conv((2, 3, 33, 32), (7, 7, 3, 32), nn.relu, stride=2, padding=3, channels_first=True),
+    "grey stem": conv((1, 12, 12, 1), (5, 5, 1, 8), nn.relu, padding=2),
+    "patches": conv((2, 32, 32, 3), (16, 16, 3, 48), stride=16),
+    "1d": conv((2, 50, 16), (5, 16, 32), nn.gelu, padding=2),
+    "3d": conv((1, 5, 6, 7, 8), (3, 3, 3, 8, 16), nn.relu, padding=1),
+    "residual": (
+        lambda x: nn.relu(nn.conv2d(x, random(3, 3, 16, 16) / 12, random(16), padding=1) + x),
+        [(2, 8, 8, 16)],
+    ),
+    "linear gelu": linear((2, 37, 64), 128, nn.gelu),
+    "linear odd": linear((1, 33), 7, nn.relu),
+    "linear residual": (lambda x: x + nn.linear(x, random(32, 32) / 6, random(32)), [(2, 5, 32)]),
+    "batched": (lambda x, y: nn.relu(x @ y), [(2, 3, 17, 16), (2, 3, 16, 9)]),
+    "stretched batches": (lambda x, y: x @ y, [(2, 1, 8, 16), (1, 3, 16, 8)]),
+    "one left matrix": (lambda x, y: x @ y, [(1, 8, 16), (3, 16, 8)]),
+    "attention": (lambda q, k, v: nn.attention(q, k, v), [(2, 19, 4, 64), (2, 70, 4, 64), (2, 70, 4, 64)]),
+    "one query": (lambda q, k, v: nn.attention(q, k, v), [(2, 1, 4, 64), (2, 70, 2, 64), (2, 70, 2, 64)]),
+    "causal": (lambda q, k, v: nn.attention(q, k, v, causal=True), [(1, 40, 4, 32), (1, 40, 2, 32), (1, 40, 2, 32)]),
+    "masked": (packed_attention, [(2, 37, 64), (2, 1, 1, 37)]),
+}
+
+
+def both(function, inputs, precision):
+    network = rb.trace(function)
+    model = rb.compile(network, backends=["cupy"], precision=precision)
+    return model, model(*inputs), rb.compile(network, backends=["reference"])(*inputs)
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("case", CASES)
+def test_layers_run_in_the_libraries(case, precision):
+    function, shapes = CASES[case]
+    inputs = {
+        name: random(*shape, seed=seed) for seed, (name, shape) in enumerate(zip(names(function), shapes, strict=True))
+    }
+    model, got, want = both(function, inputs.values(), precision)
+    assert relative_error(got, want) < TOLERANCES[precision]
+    kernels = [kernel["name"] for kernel in model.explain(inputs).to_dict()["kernels"]]
+    assert not [name for name in kernels if "CuPy" in name and name.startswith(("conv", "matmul", "attention"))]
+
+
+def names(function):
+    return [spec.name for spec in rb.trace(function).inputs]
+
+
+@pytest.mark.parametrize("case", ["3x3", "1x1 relu6", "stem", "masked"])
+def test_everything_runs_without_cudnn(case, monkeypatch, tmp_path):
+    monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Cupy, "planner", Planner("float16", capability=80, cudnn=False))
+    function, shapes = CASES[case]
+    _, got, want = both(function, [random(*shape) for shape in shapes], "float16")
+    assert relative_error(got, want) < TOLERANCES["float16"]
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("activation", [nn.relu, nn.relu6])
+@pytest.mark.parametrize("window", [1, 3])
+def test_fused_activations_pass_nan_on(window, activation, precision):
+    function, (shape,) = conv((2, 14, 14, 64), (window, window, 64, 64), activation)
+    x = random(*shape)
+    x[1, 5, 5, 3] = np.nan
+    _, got, want = both(function, [x], precision)
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+
+
+@pytest.mark.parametrize("window", [None, 1, 3])
+def test_float32_is_not_rounded_to_tf32(window):
+    identity = np.eye(128, dtype=np.float32)
+    weights = identity if window is None else np.pad(identity[None, None], [(window // 2,) * 2] * 2 + [(0, 0)] * 2)
+    x = np.full((1, 16, 8, 128), 1024.5, np.float32)
+    _, got, _ = both(lambda x: nn.conv2d(x, weights, padding="same") if window else x @ weights, [x], "float32")
+    np.testing.assert_array_equal(got, x)
+
+
+@pytest.mark.parametrize("hidden", [np.finfo(np.float32).min, -np.inf])
+def test_a_query_that_sees_no_key(hidden):
+    mask = np.where(np.tri(16, k=-1, dtype=bool), np.float32(0), np.float32(hidden))
+    x = random(1, 16, 2, 32)
+    _, got, want = both(lambda x, mask: nn.attention(x, x, x, mask, nan_to_zero=True), [x, mask], "float16")
+    assert relative_error(got, want) < TOLERANCES["float16"]

@@ -1,0 +1,143 @@
+"""What `cupy` gives to which library call. None of this needs a GPU."""
+
+import numpy as np
+import pytest
+
+from rabbet import nn, xp
+from rabbet.backends.base import Resources
+from rabbet.backends.cupy import Cupy, matching
+from rabbet.backends.cupy.calls import RELU, Activation, Fusion, Gemm, Loop
+from rabbet.backends.cupy.recipes import Planner
+from rabbet.backends.cupy.shaping import Convolution
+from rabbet.graph import Graph
+from rabbet.graph import primitives as p
+from rabbet.lowering.backend import Fit
+from rabbet.lowering.groups import form_groups, subgraph
+from rabbet.lowering.options import Options
+from tests.support import random
+from tests.support.rewriting import graph_of
+
+
+def half(*shape):
+    return random(*shape, dtype="float16")
+
+
+def backend(precision="float32", cudnn=True):
+    cupy = Cupy(Resources(Options(precision), cache=None))
+    cupy.planner = Planner(precision, capability=90, cudnn=cudnn)
+    return cupy
+
+
+def recipes(function, *inputs, **options):
+    """Those of a function that is one unit."""
+    graph = graph_of(function, *inputs)
+    (unit,) = matching.split(graph)
+    return list(backend(**options).planner.recipes(unit, subgraph([*unit.prologue, *unit.group], graph)))
+
+
+def calls(recipe):
+    return [call for call, _ in recipe.steps]
+
+
+def claim(function, *inputs, **options):
+    (group,) = form_groups(graph_of(function, *inputs))
+    return backend(**options).claim(group)
+
+
+def test_a_residual_block_is_one_cudnn_call_with_the_residual_before_the_bias():
+    best, *_ = recipes(lambda x: nn.relu(nn.conv2d(x, half(3, 3, 8, 8), half(8), padding=1) + x), half(1, 6, 6, 8))
+    (fusion,) = calls(best)
+    assert [step.name for step in fusion.operations] == ["conv", "add", "add", "clip"]
+    assert [step.inputs[1].shape for step in fusion.operations[1:3]] == [(1, 8, 6, 6), (1, 8, 1, 1)]
+
+
+def test_an_epilogue_is_claimed_as_far_as_the_libraries_know_it():
+    answer = claim(lambda x: xp.sin(nn.relu(nn.linear(x, half(8, 8), half(8)))), half(4, 8))
+    assert (answer.fit, answer.nodes) == (Fit.WELL, 3)
+
+
+def test_bounds_become_one_clip():
+    graph = graph_of(lambda x: xp.minimum(xp.maximum(x @ half(8, 8), -1), 2), half(4, 8))
+    assert matching.Product.of(graph.nodes).activation == Activation("clip", -1, 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "cudnn", "fit"),
+    [
+        (lambda x: nn.conv2d(x, half(3, 3, 8, 8)), True, Fit.WELL),
+        (lambda x: nn.conv2d(x, half(3, 3, 4, 8), groups=2), True, Fit.WELL),
+        (lambda x: nn.conv2d(x, half(3, 3, 1, 8), groups=8), True, Fit.CAN),
+        (lambda x: nn.conv2d(x, half(3, 3, 8, 8)), False, Fit.CAN),
+        (lambda x: nn.conv2d(x, half(1, 1, 8, 8)), False, Fit.WELL),
+        (xp.exp, True, Fit.CAN),
+    ],
+    ids=["dense", "grouped", "depthwise", "dense without cuDNN", "pointwise without cuDNN", "elementwise"],
+)
+def test_claims(function, cudnn, fit):
+    assert claim(function, half(1, 6, 6, 8), cudnn=cudnn).fit is fit
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32"])
+def test_tensor_cores_see_float32_only_when_asked(precision):
+    found = recipes(lambda x: nn.conv2d(x, random(1, 1, 8, 8)), random(1, 6, 6, 8), precision=precision)
+    library = [call for recipe in found for call in calls(recipe)]
+    assert {type(call) for call in library} == {Gemm, Fusion}
+    assert {call.tf32 if isinstance(call, Gemm) else call.tensor_cores for call in library} == {precision == "tf32"}
+
+
+def test_gelu_is_approximated_only_when_halves_were_asked_for():
+    def activations(precision):
+        found = recipes(lambda x: nn.gelu(x @ half(8, 8)), half(4, 8), precision=precision)
+        return {call.activation for recipe in found for call in calls(recipe) if isinstance(call, Gemm)}
+
+    assert Activation("gelu_tanh") in activations("float16")
+    assert activations("float32") == {None}
+
+
+def test_a_stem_casts_transposes_and_pads_its_image_in_one_loop():
+    def stem(image):
+        pixels = xp.permute_dims(xp.astype(image, xp.float16), (0, 2, 3, 1))
+        return nn.relu(nn.conv2d(pixels, half(7, 7, 3, 8), half(8), stride=2, padding=3))
+
+    loop, fusion = calls(recipes(stem, random(1, 3, 32, 32))[0])
+    assert isinstance(loop, Loop)
+    assert fusion.operations[0].inputs[0].shape[1] % 8 == 0
+    assert fusion.operations[-1].detail == RELU
+
+
+def test_patches_are_a_matmul():
+    best, *_ = recipes(lambda x: nn.conv2d(x, half(4, 4, 3, 8), stride=4), half(1, 8, 8, 3))
+    assert [type(call) for call in calls(best)] == [Loop, Gemm]
+
+
+@pytest.mark.parametrize(
+    ("size", "window", "stride", "padding"),
+    [((16, 16), 7, 2, 3), ((15, 12), 3, 2, "same"), ((11, 14), 4, 4, 0), ((9, 9), 2, (3, 1), 1), ((8, 8), 1, 2, 0)],
+)
+def test_folding_strides_into_channels_changes_no_result(size, window, stride, padding):
+    x = random(2, *size, 3)
+    graph = graph_of(lambda x: nn.conv2d(x, random(window, window, 3, 4), stride=stride, padding=padding), x)
+    conv = Convolution.of(graph.nodes[0]).folded(8)
+    folded = Graph(graph.inputs, (p.conv(conv.x, conv.w, groups=1, **vars(conv.window)),))
+    assert conv.window.strides == (1, 1)
+    assert conv.x.shape[-1] % 8 == 0
+    np.testing.assert_allclose(folded.interpret([x])[0], graph.interpret([x])[0], atol=1e-4)
+
+
+def test_attention_reads_one_product_in_place():
+    def attend(qkv):
+        return nn.attention(*(xp.reshape(qkv[..., start : start + 32], (2, 5, 2, 16)) for start in (0, 32, 64)))
+
+    (recipe,) = recipes(attend, half(2, 5, 96))
+    (fusion,) = calls(recipe)
+    q, k, v, _ = (x for x in fusion.tensors if x.operand is not None)
+    assert [x.offset for x in (q, k, v)] == [0, 32, 64]
+    assert q.strides == (480, 16, 96, 1)
+
+
+def test_attention_copies_slices_that_are_not_aligned():
+    def attend(qkv):
+        return nn.attention(*(qkv[..., start : start + 16] for start in (0, 17, 40)))
+
+    (recipe,) = recipes(attend, half(2, 5, 2, 56))
+    assert [type(call) for call in calls(recipe)] == [Loop, Fusion]

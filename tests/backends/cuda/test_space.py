@@ -1,0 +1,119 @@
+"""Device arrays, streams and memory, as a user meets them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import rabbet as rb
+from rabbet import nn
+from tests.support import random, relative_error
+
+pytestmark = pytest.mark.gpu
+
+W = random(64, 64) / 8
+
+
+def expected(x):
+    return np.maximum(x @ W, 0)
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def model():
+    with rb.compile(rb.trace(lambda x: nn.relu(x @ W)), backends=["cupy"]) as model:
+        yield model
+
+
+def keep_busy(cupy):
+    """Queue about 20 ms of work on the current stream."""
+    source = 'extern "C" __global__ void spin() { for (long long t = clock64(); clock64() - t < 40000000;); }'
+    cupy.RawKernel(source, "spin")((1,), (1,), ())
+
+
+def test_device_inputs_give_device_outputs_that_later_calls_leave_alone(cupy, model):
+    inputs = [random(8, 64, seed=seed) for seed in range(4)]
+    outputs = [model(cupy.asarray(x)) for x in inputs]
+    for x, y in zip(inputs, outputs, strict=True):
+        assert isinstance(y, cupy.ndarray)
+        assert relative_error(y.get(), expected(x)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x.T, lambda x: x[::-1], lambda x: x[::2], lambda x: x.ravel()[1:513].reshape(8, 64)],
+    ids=["transposed", "reversed", "stepped", "misaligned"],
+)
+def test_any_view_gives_its_logical_values_and_cannot_be_imported(cupy, model, view):
+    x = random(64, 64)
+    assert relative_error(model(view(cupy.asarray(x))).get(), expected(view(x))) < 1e-5
+    with pytest.raises(rb.MemoryImportError):
+        model.run({"x": view(cupy.asarray(x))}, memory="import")
+
+
+def test_a_run_takes_its_place_on_the_callers_stream(cupy, model):
+    x = random(8, 64)
+    source, late = cupy.asarray(x), cupy.zeros_like(cupy.asarray(x))
+    model(late)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        keep_busy(cupy)
+        late[...] = source
+        copied = model(late).copy()
+        assert cupy.cuda.get_current_stream() is stream
+        assert relative_error(copied.get(), expected(x)) < 1e-5
+
+
+def test_a_run_takes_its_place_on_pytorchs_stream(model):
+    torch = pytest.importorskip("torch")
+    x = random(8, 64)
+    source, late = torch.tensor(x, device="cuda"), torch.zeros(8, 64, device="cuda")
+    model(late)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(40_000_000)
+        late.copy_(source)
+        assert relative_error(torch.from_dlpack(model(late)).cpu().numpy(), expected(x)) < 1e-5
+
+
+def test_buffers_may_change_from_call_to_call(cupy, model):
+    pairs = [(cupy.empty((8, 64), "float32"), cupy.empty((8, 64), "float32")) for _ in range(3)]
+    for seed, (x, y) in enumerate(pairs * 3):
+        x.set(random(8, 64, seed=seed))
+        model.run({"x": x}, out={model.outputs[0].name: y}, memory="import")
+        assert relative_error(y.get(), expected(x.get())) < 1e-5
+
+
+def test_bfloat16_crosses_both_ways():
+    x = random(8, 64, dtype=ml_dtypes.bfloat16)
+    got = rb.compile(rb.trace(lambda x: x @ W.astype(x.dtype)), backends=["cupy"])(x)
+    assert got.dtype == x.dtype
+    assert relative_error(got, x.astype(np.float32) @ W) < 1e-2
+
+
+def test_contexts_run_side_by_side(model):
+    def worst_error(seed):
+        x = random(8, 64, seed=seed)
+        with model.context() as context:
+            return max(relative_error(context(x), expected(x)) for _ in range(50))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert max(pool.map(worst_error, range(8))) < 1e-5
+
+
+def test_out_of_memory_is_an_error_after_which_the_model_still_runs():
+    model = rb.compile(rb.trace(lambda x: x @ x.T @ x), backends=["cupy"], optimize=False)
+    with pytest.raises(rb.Error, match="out of memory"):
+        model(random(1 << 20, 4))
+    x = random(8, 4)
+    assert relative_error(model(x), x @ x.T @ x) < 1e-5
+
+
+def test_a_device_that_is_not_there_is_named():
+    with pytest.raises(rb.BackendUnavailableError, match="no CUDA device 99"):
+        rb.compile(rb.trace(lambda x: x), backends=["cupy"], device=99)
