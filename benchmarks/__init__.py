@@ -1,0 +1,1 @@
+"""Benchmarks of rabbet against other engines. Run each with `python -m benchmarks.NAME`."""

@@ -1,0 +1,122 @@
+"""Time rabbet on the CPU against ONNX Runtime, OpenVINO and LiteRT."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean
+from tempfile import TemporaryDirectory
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks import engines, harness, models
+from benchmarks.harness import Result
+
+_OURS = {"on": "rabbet", "off": "rabbet, unfused"}
+_PACKAGES = ["rabbet", "apache-tvm", "jax", "onnxruntime", "openvino", "ai-edge-litert"]
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    threads: int
+    results: dict[str, Result]
+    ratios: dict[str, float]
+    """Each engine's time over the fastest peer's."""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.cpu", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("models", nargs="*", default=list(models.SETS), help="models, or sets of them")
+    add("--threads", type=int, nargs="+", default=[1, 2], help="each engine gets this many threads and CPUs")
+    add("--backends", nargs="+", default=["tvm-cpu", "xla", "reference"], help="rabbet's backends")
+    add("--fusion", nargs="+", choices=_OURS, default=["on"], help="give both to see what fusion buys")
+    add("--tuned", action="store_true", help="use your cache, with its tuning records, instead of an empty one")
+    add("--rounds", type=int, default=10, help="turns for each engine")
+    add("--seconds", type=float, default=0.2, help="the length of a turn")
+    add("--published", type=Path, default=models.PUBLISHED, help="the folder of the small published models")
+    add("--json", type=Path, help="a file to write every measurement to")
+    return parser
+
+
+def _measure(name: str, options: argparse.Namespace) -> Iterator[Row]:
+    model = models.load(name, options.published)
+    right = harness.outputs_of(engines.judge(model))
+    for threads in options.threads:
+        with TemporaryDirectory() as empty:
+            caches = {fusion: None if options.tuned else f"{empty}/{fusion}" for fusion in options.fusion}
+            ours = {
+                _OURS[fusion]: engines.rabbet(model, threads, options.backends, fusion == "on", cache)
+                for fusion, cache in caches.items()
+            }
+            peers = engines.peers(model, threads)
+            results = harness.compare(
+                ours | peers,
+                lambda engine, outputs: model.check(outputs, right) if engine in _OURS.values() else None,
+                rounds=options.rounds,
+                seconds=options.seconds,
+                cores=threads,
+            )
+        fastest = min(results[peer].median for peer in peers)
+        yield Row(name, threads, results, {engine: result.median / fastest for engine, result in results.items()})
+
+
+def _table(rows: Sequence[Row]) -> Table:
+    table = Table("model", "threads", "engine", box=box.SIMPLE_HEAD)
+    for heading in ("median ms", "spread", "ratio", "compile s", "peak MB", "kernels"):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        for engine, result in row.results.items():
+            kernels = ", ".join(f"{count} {name}" for name, count in result.details.get("kernels", {}).items())
+            times = f"{result.median * 1e3:.3f}", f"{result.spread:.0%}", f"{row.ratios[engine]:.2f}"
+            costs = f"{result.compile_time:.2f}", f"{result.peak_bytes / 1e6:.0f}"
+            table.add_row(row.model, str(row.threads), engine, *times, *costs, kernels)
+        table.add_section()
+    return table
+
+
+def _summaries(rows: Sequence[Row]) -> Iterator[dict[str, object]]:
+    """The geometric mean and the worst of our ratios, for each set and number of threads."""
+    groups: dict[tuple[str, int, str], list[float]] = {}
+    for row in rows:
+        group = next((name for name, members in models.SETS.items() if row.model in members), "other")
+        for engine in filter(row.ratios.__contains__, _OURS.values()):
+            groups.setdefault((group, row.threads, engine), []).append(row.ratios[engine])
+    for (group, threads, engine), ratios in groups.items():
+        figures = {"models": len(ratios), "geometric_mean": geometric_mean(ratios), "worst": max(ratios)}
+        yield {"set": group, "threads": threads, "engine": engine, **figures}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if not 0 < min(options.threads) <= max(options.threads) <= (cpus := len(os.sched_getaffinity(0))):
+        parser.error(f"--threads must lie between 1 and the {cpus} CPUs that this process may use")
+    console, rows, failures = Console(width=130, markup=False, highlight=False), [], {}
+    for name in dict.fromkeys(name for chosen in options.models for name in models.SETS.get(chosen, [chosen])):
+        print(f"{name} ...", file=sys.stderr, flush=True)
+        try:
+            rows += _measure(name, options)
+        except Exception as error:  # One model's failure is reported at the end, and does not cost the others' results.
+            failures[name] = f"{type(error).__name__}: {error}"
+    console.print(_table(rows))
+    line = "{set}, {threads} threads, {engine}: geometric mean {geometric_mean:.2f} of {models}, worst {worst:.2f}"
+    for summary in (summaries := list(_summaries(rows))):
+        console.print(line.format(**summary))
+    for name, problem in failures.items():
+        console.print(f"{name} FAILED: {problem}")
+    if options.json:
+        settings = {"backends": options.backends, "tuned": options.tuned}
+        harness.save(options.json, rows, _PACKAGES, **settings, summaries=summaries, failures=failures)
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,94 @@
+"""rabbet and its peers on the CPU, each called as its users call it, with outputs that are the caller's to keep."""
+
+import sys
+from collections import Counter
+from functools import partial
+from typing import Any
+
+from benchmarks.harness import Engine, Ready
+from benchmarks.models import Model
+
+# OpenVINO reports its use over the network if it finds this package.
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
+_STACKS = {"tvm-cpu": "tvm", "xla": "jax"}
+
+
+def _rabbet(model: Model, threads: int, **options: Any) -> Ready:
+    import rabbet as rb
+
+    compiled = rb.compile(rb.load(model.path), threads=threads, **options)
+    inputs = {spec.name: x for spec, x in zip(compiled.inputs, model.inputs, strict=True)}
+
+    def details() -> dict[str, Any]:
+        return {"kernels": dict(Counter(kernel["backend"] for kernel in compiled.explain(inputs).to_dict()["kernels"]))}
+
+    return Ready(partial(compiled.run, inputs), lambda outputs: list(outputs.values()), details)
+
+
+def rabbet(model: Model, threads: int, backends: list[str], fusion: bool, cache: str | None) -> Engine:
+    """With `cache`, that folder is used instead of the user's own."""
+    environment = {"PJRT_NPROC": str(threads), **({"RABBET_CACHE_DIR": cache} if cache else {})}
+    imports = ["rabbet", model.path.suffix[1:], *(_STACKS[name] for name in backends if name in _STACKS)]
+    return Engine(partial(_rabbet, model, threads, backends=backends, fusion=fusion), imports, environment)
+
+
+def _onnxruntime(model: Model, threads: int) -> Ready:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(model.path, options, providers=["CPUExecutionProvider"])
+    inputs = {spec.name: x for spec, x in zip(session.get_inputs(), model.inputs, strict=True)}
+    return Ready(partial(session.run, None, inputs))
+
+
+def _openvino(model: Model, threads: int) -> Ready:
+    import openvino
+
+    core = openvino.Core()
+    network = core.read_model(model.path)
+    network.reshape({position: list(x.shape) for position, x in enumerate(model.inputs)})
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",  # It would choose bfloat16 where the processor has it.
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,  # It would leave one of two sibling CPUs idle.
+    }
+    request = core.compile_model(network, "CPU", settings).create_infer_request()
+    return Ready(partial(request.infer, list(model.inputs), share_inputs=True), lambda outputs: outputs.to_tuple())
+
+
+def _litert(model: Model, threads: int, kernels: str = "AUTO") -> Ready:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    interpreter = Interpreter(
+        str(model.path), num_threads=threads, experimental_op_resolver_type=OpResolverType[kernels]
+    )
+    interpreter.allocate_tensors()
+    inputs = [(spec["index"], x) for spec, x in zip(interpreter.get_input_details(), model.inputs, strict=True)]
+    outputs = [spec["index"] for spec in interpreter.get_output_details()]
+
+    def run() -> list[Any]:
+        for index, x in inputs:
+            interpreter.set_tensor(index, x)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in outputs]
+
+    return Ready(run)
+
+
+def peers(model: Model, threads: int) -> dict[str, Engine]:
+    if model.path.suffix == ".tflite":
+        return {"LiteRT": Engine(partial(_litert, model, threads), ["ai_edge_litert.interpreter"])}
+    return {
+        "ONNX Runtime": Engine(partial(_onnxruntime, model, threads), ["onnxruntime"]),
+        "OpenVINO": Engine(partial(_openvino, model, threads), ["openvino"]),
+    }
+
+
+def judge(model: Model) -> Engine:
+    """Whose outputs count as right. LiteRT's fast integer kernels round otherwise than its reference ones."""
+    is_tflite = model.path.suffix == ".tflite"
+    return Engine(partial(_litert, model, 1, "BUILTIN_REF") if is_tflite else partial(_onnxruntime, model, 1))
