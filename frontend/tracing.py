@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.captured import CapturedWeights
 from rabbet.frontend.network import Built, Network
 from rabbet.graph import InputError, ModelError, Spec, TensorType, dtypes, require
 
@@ -32,7 +33,7 @@ class Traced(Network):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         update_wrapper(self, function, updated=())
-        self._function, self._recipe = function, self._run
+        self._function, self._recipe, self._weights = function, self._run, CapturedWeights()
         self.inputs = tuple(
             Spec(name)
             for name, parameter in inspect.signature(function).parameters.items()
@@ -63,6 +64,8 @@ class Traced(Network):
         outputs: dict[str, Array] = {}
         structure = _name_results(self._function(*bound.args, **bound.kwargs), None, outputs)
         require(outputs, "the traced function returns no array")
+        values = self._weights.substitute([x.value for x in outputs.values()])
+        outputs = dict(zip(outputs, map(Array, values), strict=True))
         return Built(outputs, structure=None if isinstance(structure, str) else structure)
 
     def _bind(self, inputs: Mapping[str, Any]) -> inspect.BoundArguments:

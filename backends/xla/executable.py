@@ -49,7 +49,7 @@ class Executable(Returns):
         return self._text
 
     def __call__(self, inputs: Sequence[NDArray], stream: Any) -> list[NDArray]:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.transfer_guard_host_to_device("allow"):
             results = self._compiled(*map(_carried, inputs), *self._resident)
         # The call is asynchronous and reads the inputs in place, so it must end before the caller has them back.
         return [_handed_over(x.block_until_ready(), type) for x, type in zip(results, self._outputs, strict=True)]

@@ -49,11 +49,10 @@ def astype(x: ArrayLike, dtype: DType | str, /, *, copy: bool = True, device: st
 
 
 def can_cast(from_: DType | Array, to: DType, /) -> bool:
-    """Whether the standard's promotion rules lead from one dtype to the other."""
+    """Whether promotion leads from one dtype to the other."""
     source, target = _dtype_of(from_), as_dtype(to)
-    families = (Category.INTEGER, Category.INEXACT)
-    related = any(dtypes.category(source) in family and dtypes.category(target) in family for family in families)
-    return source == target or (related and promote(source, target) == target)
+    promotes = Category.STORAGE not in (dtypes.category(source), dtypes.category(target))
+    return source == target or (promotes and promote(source, target) == target)
 
 
 def finfo(type: DType | Array, /) -> FloatInfo:
