@@ -140,6 +140,7 @@ class CudaSpace(Space):
 
     name = "cuda"
     alignment = 256
+    records = True
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -166,6 +167,10 @@ class CudaSpace(Space):
 
     def view(self, handle: Handle, offset: int, type: TensorType) -> Handle:
         return cupy.ndarray(type.shape, type.dtype, handle.data + offset)
+
+    def unowned(self, handle: Handle) -> Handle:
+        memory = cupy.cuda.UnownedMemory(handle.data.ptr, handle.nbytes, None, self.number)
+        return cupy.ndarray(handle.shape, handle.dtype, cupy.cuda.MemoryPointer(memory, 0), handle.strides)
 
     def store(self, data: NDArray) -> Handle:
         handle, data = self.empty(TensorType(data.shape, data.dtype)), np.ascontiguousarray(data)

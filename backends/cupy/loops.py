@@ -1,6 +1,6 @@
 """Kernels for the work around a library call: laying out its operands, and the epilogue that it cannot fuse.
 
-Each output element is one C expression, in float. A thread computes 16 bytes of them, which the compiler vectorises.
+Each output element is one C expression, in float. A thread computes up to 16 bytes of them, and stores them at once.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,9 +17,11 @@ Index = Sequence[str]
 
 BLOCK = 256
 
+_LANE = "(start + lane)"
 _TYPES = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}
 _PRELUDE = """#include <cuda_fp16.h>
 #include <cuda_bf16.h>
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Run { T lanes[N]; };
 __device__ float maximum(float x, float y) { return x > y || x != x ? x : y; }
 __device__ float minimum(float x, float y) { return x < y || x != x ? x : y; }
 __device__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
@@ -81,51 +83,68 @@ def supports(node: Node) -> bool:
     return known and all(x.dtype.name in _TYPES and x.size for x in (*node.inputs, *node.outputs))
 
 
-def generate(graph: Graph) -> tuple[Loop, list[Value]]:
-    """The kernel for a short graph with one output, and its operands."""
-    (result,) = graph.outputs
-    operands: dict[Value, str] = {}
+class _Writer:
+    """Writes the expression of one lane of a thread."""
 
-    def element(value: Value, index: Index) -> str:
+    def __init__(self, graph: Graph) -> None:
+        (self.result,) = graph.outputs
+        self.shape = self.result.shape or (1,)
+        self.lanes = gcd(self.shape[-1], ALIGNMENT // self.result.dtype.itemsize)
+        self.operands: dict[Value, str] = {}
+        self.runs: dict[str, str] = {}
+        """The names of the loads that serve all the lanes at once."""
+        self._stored = graph.inputs
+
+    def run_type(self, value: Value) -> str:
+        return f"Run<{_TYPES[value.dtype.name]}, {self.lanes}>"
+
+    def element(self, value: Value, index: Index) -> str:
         index = [i if n > 1 else "0" for i, n in zip(index, value.shape, strict=True)]
-        if value.is_constant and value.size == 1:
-            return f"__uint_as_float({value.data.astype(np.float32).view(np.uint32).item():#x})"
-        if value.is_constant or value in graph.inputs:
-            return f"float({operands.setdefault(value, f'x{len(operands)}')}[{_flat(index, value.shape)}])"
+        if value.is_constant or value in self._stored:
+            return self._load(value, index)
         node = value.node
         assert node is not None
         if node.op.name in _SOURCES:
-            return element(node.inputs[0], _SOURCES[node.op.name](node, index))
+            return self.element(node.inputs[0], _SOURCES[node.op.name](node, index))
         if node.op.name == "pad":
             (x, fill), padding = node.inputs, node.attrs["padding"]
             inner = [f"({i} - {low})" for i, (low, _) in zip(index, padding, strict=True)]
             tests = [f"0 <= {i} && {i} < {n}" for i, n, pair in zip(inner, x.shape, padding, strict=True) if any(pair)]
-            return f"({' && '.join(tests) or 1} ? {element(x, inner)} : {element(fill, ())})"
+            return f"({' && '.join(tests) or 1} ? {self.element(x, inner)} : {self.element(fill, ())})"
         formula = "gelu_tanh({})" if node.attrs.get("approximate") else _FORMULAS[node.op.name]
-        return formula.format(*(element(x, index) for x in node.inputs), type=_TYPES[value.dtype.name])
+        return formula.format(*(self.element(x, index) for x in node.inputs), type=_TYPES[value.dtype.name])
 
-    *outer, last = result.shape or (1,)
-    lanes = gcd(last, ALIGNMENT // result.dtype.itemsize)
-    *rows, run = _unflat("thread", (*outer, last // lanes))
-    expression = element(result, [f"i{axis}" for axis in range(result.ndim)])
-    operands[result] = "result"
+    def _load(self, value: Value, index: Index) -> str:
+        if value.is_constant and value.size == 1:
+            return f"__uint_as_float({value.data.astype(np.float32).view(np.uint32).item():#x})"
+        name = self.operands.setdefault(value, f"x{len(self.operands)}")
+        if not index or index[-1] != _LANE:
+            return f"float({name}[{_flat(index, value.shape)}])"
+        load = f"*(const {self.run_type(value)} *)({name} + {_flat([*index[:-1], 'start'], value.shape)})"
+        return f"float({self.runs.setdefault(load, f'run{len(self.runs)}')}.lanes[lane])"
+
+
+def generate(graph: Graph) -> tuple[Loop, list[Value]]:
+    """The kernel for a short graph with one output, and the tensors that it reads."""
+    writer = _Writer(graph)
+    result, lanes, (*outer, last) = writer.result, writer.lanes, writer.shape
+    *rows, column = _unflat("thread", (*outer, last // lanes))
+    expression = writer.element(result, [*(f"i{axis}" for axis in range(len(rows))), _LANE][: result.ndim])
     integer = "int" if max(x.size for x in graph.operands) < 2**30 else "long long"
-    pointers = {name: f"{'' if x is result else 'const '}{_TYPES[x.dtype.name]} *" for x, name in operands.items()}
-    parameters = ", ".join(f"{type}{name}" for name, type in pointers.items())
+    parameters = [f"const {_TYPES[x.dtype.name]} *{name}" for x, name in writer.operands.items()]
+    parameters.append(f"{writer.run_type(result)} *result")
     lines = [
-        f'extern "C" __global__ void __launch_bounds__({BLOCK}) loop({parameters}) {{{AWAIT_INPUTS}',
-        *(f"  {name} = ({type})__builtin_assume_aligned({name}, {ALIGNMENT});" for name, type in pointers.items()),
+        f'extern "C" __global__ void __launch_bounds__({BLOCK}) loop({", ".join(parameters)}) {{{AWAIT_INPUTS}',
         f"  const {integer} thread = ({integer})blockIdx.x * {BLOCK} + threadIdx.x;",
         "  __builtin_assume(thread >= 0);",
         f"  if (thread >= {result.size // lanes}) return;",
         *(f"  const {integer} i{axis} = {i};" for axis, i in enumerate(rows)),
-        f"  struct alignas({lanes * result.dtype.itemsize}) Run {{ {_TYPES[result.dtype.name]} lanes[{lanes}]; }} run;",
+        f"  const {integer} start = {column} * {lanes};",
+        *(f"  const auto {name} = {load};" for load, name in writer.runs.items()),
+        f"  {writer.run_type(result)} run;",
         "#pragma unroll",
-        f"  for (int lane = 0; lane < {lanes}; ++lane) {{",
-        f"    const {integer} i{len(rows)} = {run} * {lanes} + lane;",
-        f"    run.lanes[lane] = {expression};",
-        "  }",
-        "  ((Run *)result)[thread] = run;",
+        f"  for (int lane = 0; lane < {lanes}; ++lane) run.lanes[lane] = {expression};",
+        "  result[thread] = run;",
         "}",
     ]
-    return Loop(_PRELUDE + "\n".join(lines), result.size // lanes), list(operands)
+    return Loop(_PRELUDE + "\n".join(lines), result.size // lanes), list(writer.operands)

@@ -36,7 +36,7 @@ class _Steps:
 
     def compute(self, value: Value, into: Value) -> None:
         loop, operands = loops.generate(Graph(tuple(self.stored), (value,)))
-        self.add(loop, operands[:-1], into)
+        self.add(loop, operands, into)
 
 
 @dataclass(frozen=True)
