@@ -12,7 +12,9 @@ from rabbet.lowering.rewrites import (
     movement,
     normalization,
     reshapes,
+    slices,
     tables,
+    windows,
 )
 from rabbet.lowering.rewrites.driver import Log, Phase, Rule, Step, run
 
@@ -26,10 +28,10 @@ _SIMPLIFY = [Phase(*_TIDY)]
 _OPTIMIZE = [
     Phase(*_TIDY),
     # Layers are recognised as they were exported, and again once transposes no longer cut through them.
-    Phase(*_TIDY, *_RECOGNIZE),
+    Phase(*_TIDY, *_RECOGNIZE, windows.space_to_batch_as_dilation),
     Phase(*_TIDY, *reshapes.RULES, sweeps=[layout.choose_layouts]),
     Phase(*_TIDY, *_RECOGNIZE, *_QUANTIZED),
-    Phase(*_TIDY, *reshapes.RULES, *epilogues.RULES, *folding.RULES, *tables.RULES),
+    Phase(*_TIDY, *reshapes.RULES, *epilogues.RULES, *folding.RULES, *windows.RULES, *tables.RULES, *slices.RULES),
     Phase(*_TIDY, folding.merge_sibling_matmuls),
 ]
 

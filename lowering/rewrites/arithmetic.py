@@ -13,7 +13,7 @@ from rabbet.graph.dtypes import Category
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import known, scalar, stretched_to, unstretched
+from rabbet.lowering.rewrites.matching import either_order, known, scalar, stretched_to, unstretched
 
 
 @rule(Kind.ELEMENTWISE)
@@ -46,6 +46,14 @@ def drop_decided_where(node: Node, editor: Editor) -> Value | None:
     if (data := known(condition)) is None or data.any() != data.all():
         return None
     return stretched_to(x if data.all() else y, node.output.shape)
+
+
+@rule(e.bitwise_and)
+def drop_true_operand(node: Node, editor: Editor) -> Value | None:
+    for x, other in either_order(node) if node.output.dtype == dtypes.bool_ else ():
+        if (data := known(other)) is not None and data.all():
+            return stretched_to(x, node.output.shape)
+    return None
 
 
 @rule(p.cast, p.bitcast)
@@ -101,6 +109,7 @@ RULES = (
     drop_broadcasts,
     drop_neutral_operand,
     drop_decided_where,
+    drop_true_operand,
     drop_idle_cast,
     skip_widening_cast,
     drop_idle_reduce,

@@ -10,13 +10,13 @@ from rabbet.lowering.rewrites.matching import reshaped
 from rabbet.lowering.rewrites.movement import moves_nothing
 from rabbet.lowering.rewrites.reshapes import blocks, inverse
 
-_LONGEST_EPILOGUE = 24
+LONGEST_EPILOGUE = 24
 """How far back an anchor is looked for, which keeps the time linear."""
 
 
 def _follows_anchor(value: Value, editor: Editor) -> bool:
     frontier = [value]
-    for _, value in zip(range(_LONGEST_EPILOGUE), frontier, strict=False):
+    for _, value in zip(range(LONGEST_EPILOGUE), frontier, strict=False):
         if (node := value.node) is None or value.is_constant or not editor.is_private(value):
             continue
         if node.op.kind is Kind.ANCHOR:
@@ -70,4 +70,21 @@ def _is_direct(value: Value) -> bool:
     return value.node is not None and value.node.op.kind is not Kind.INDEX
 
 
-RULES = (hoist_into_epilogue,)
+@rule(p.reshape)
+def cancel_reshapes_around(node: Node, editor: Editor) -> Value | None:
+    """An elementwise node whose result is reshaped back to the shape that its operands came in."""
+    (y,), shape = node.inputs, node.output.shape
+    if y.node is None or y.node.op.kind is not Kind.ELEMENTWISE or len(y.node.outputs) > 1 or not editor.is_private(y):
+        return None
+    operands = []
+    for x in y.node.inputs:
+        if x.is_constant and x.size == 1:
+            operands.append(reshaped(x, (1,) * len(shape)))
+        elif (reshape := x.made_by(p.reshape)) and x.size == y.size and reshape.inputs[0].shape == shape:
+            operands.append(reshape.inputs[0])
+        else:
+            return None
+    return y.node.rebuild(operands)[0]
+
+
+RULES = (hoist_into_epilogue, cancel_reshapes_around)

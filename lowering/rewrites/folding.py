@@ -1,4 +1,4 @@
-"""Rules that move work into a convolution's or a matrix product's weights and attributes."""
+"""Rules that move work into a convolution's or a matrix product's weights."""
 
 from math import prod
 
@@ -7,11 +7,10 @@ import numpy as np
 from rabbet.graph import Kind, Node, Value, constant, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise as e
-from rabbet.graph.primitives.movement import Padding, replaced
-from rabbet.graph.primitives.reductions import identity
+from rabbet.graph.primitives.movement import replaced
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import either_order, is_finite, reshaped, scalar, stretched_to
+from rabbet.lowering.rewrites.matching import either_order, is_finite, reshaped, stretched_to
 
 
 def _is_per_channel(value: Value) -> bool:
@@ -65,38 +64,6 @@ def fold_shift_into_bias(node: Node, editor: Editor) -> Value | None:
         return e.add(product.output, e.negative(shift)) if node.op is e.subtract else None
     # Adding a large number and taking it away again is a way to round, which merging the two would undo.
     return None if bias.size == shift.size == 1 else e.add(product.output, node.op(bias, shift))
-
-
-def _widened(padding: Padding, more: Padding) -> Padding:
-    return tuple((low + before, high + after) for (low, high), (before, after) in zip(padding, more, strict=True))
-
-
-@rule(p.conv, "integer_conv")
-def fold_pad_into_conv(node: Node, editor: Editor) -> Value | None:
-    if (pad := node.inputs[0].made_by(p.pad)) is None:
-        return None
-    (x, fill), (batch, *spatial, channels) = pad.inputs, pad.attrs["padding"]
-    zero = 0 if node.op is p.conv else scalar(node.inputs[2])
-    if zero is None or scalar(fill) != zero or any((*batch, *channels)):
-        return None
-    return node.op(x, *node.inputs[1:], **{**node.attrs, "padding": _widened(node.attrs["padding"], tuple(spatial))})
-
-
-@rule(p.window_reduce)
-def fold_pad_into_pool(node: Node, editor: Editor) -> Value | None:
-    """A pool's own padding takes no part in its result, so a pad folds only if its fill makes no difference."""
-    if (pad := node.inputs[0].made_by(p.pad)) is None:
-        return None
-    (x, fill), reducer = pad.inputs, node.attrs["reducer"]
-    padding = _widened(node.attrs["padding"], pad.attrs["padding"])
-    axes = zip(padding, node.attrs["window"], node.attrs["dilation"], strict=True)
-    always_sees_x = all(max(pair) < size and gap == 1 for pair, size, gap in axes)
-    after_relu = x.node is not None and x.node.op.name in ("relu", "relu6")
-    if scalar(fill) == identity(reducer, x.dtype) or (
-        reducer == "max" and scalar(fill) == 0 and after_relu and always_sees_x
-    ):
-        return node.op(x, **{**node.attrs, "padding": padding})
-    return None
 
 
 @rule(p.matmul)
@@ -153,7 +120,5 @@ def merge_sibling_matmuls(node: Node, editor: Editor) -> dict[Value, Value] | No
 RULES = (
     fold_scale_into_weights,
     fold_shift_into_bias,
-    fold_pad_into_conv,
-    fold_pad_into_pool,
     fold_transpose_into_weights,
 )

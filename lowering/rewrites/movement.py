@@ -1,6 +1,7 @@
 """Rules that shorten chains of nodes that only move elements."""
 
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 
@@ -85,16 +86,18 @@ def drop_empty_scatter(node: Node, editor: Editor) -> Value | None:
 
 @rule(p.gather)
 def gather_as_slice(node: Node, editor: Editor) -> Value | None:
-    """Constant indices that are evenly spaced, and in range."""
-    x, index, *others = node.inputs
-    if others or (data := known(index)) is None:
+    """Constant indices that are in range, and select elements that lie evenly spaced."""
+    (x, *indices), axis = node.inputs, node.attrs["axis"]
+    positions = np.zeros((), np.int64)
+    for index, extent in zip(indices, x.shape[axis:], strict=False):
+        if (data := known(index)) is None or data.min() < -extent or data.max() >= extent:
+            return None
+        positions = positions * extent + data % extent
+    gaps = np.diff(positions.ravel())
+    if not (step := int(gaps[0]) if gaps.size else 1) or (gaps != step).any():
         return None
-    axis = node.attrs["axis"]
-    positions = np.where(data < 0, data + x.shape[axis], data).ravel()
-    step = int(positions[1] - positions[0]) if positions.size > 1 else 1
-    if not step or positions.min() < 0 or positions.max() >= x.shape[axis] or (np.diff(positions) != step).any():
-        return None
-    starts, steps = replaced((0,) * x.ndim, axis, int(positions[0])), replaced((1,) * x.ndim, axis, step)
+    x = reshaped(x, (*x.shape[:axis], prod(x.shape[axis:][: len(indices)]), *x.shape[axis + len(indices) :]))
+    starts, steps = replaced((0,) * x.ndim, axis, int(positions.flat[0])), replaced((1,) * x.ndim, axis, step)
     part = p.slice(x, starts=starts, steps=steps, shape=replaced(x.shape, axis, positions.size))
     return reshaped(part, node.output.shape)
 

@@ -129,3 +129,52 @@ def test_other_positions_are_not_one_hot():
 @pytest.mark.parametrize(("rows", "shift"), [(200, random(5)), (4, random(6, 5))], ids=["large table", "by position"])
 def test_work_that_stays_out_of_a_table(rows, shift):
     assert rewritten(lambda codes: xp.asarray(random(rows, 5))[codes % 4] + shift, CODES).ops[-1] == "add"
+
+
+def test_space_to_batch_around_a_convolution_is_a_dilation():
+    def function(x):
+        y = nn.relu(conv(nn.space_to_batch(x, (2, 3), [(2, 3), (3, 3)])))
+        return nn.batch_to_space(y, (2, 3), [(0, 1), (0, 0)])
+
+    result = rewritten(function, IMAGE)
+    assert result.ops == ["conv", "add", "relu"]
+    assert result.node("conv").attrs["dilation"] == (2, 3)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nn.batch_to_space(conv(nn.space_to_batch(x, (2, 3)), padding=1), (3, 2)),
+        lambda x: nn.batch_to_space(conv(nn.space_to_batch(x, (2, 3)), stride=2), (2, 3)),
+        lambda x: nn.batch_to_space(conv(nn.space_to_batch(x, (2, 3))) + random(2, 1), (2, 3)),
+    ],
+    ids=["other blocks", "a stride", "a shift by position"],
+)
+def test_what_is_not_a_dilation(function):
+    assert rewritten(function, random(1, 12, 12, 4)).node("conv").attrs["dilation"] == (1, 1)
+
+
+@pytest.mark.parametrize(("crop", "folds"), [(np.s_[:, 1:, :-1], True), (np.s_[:, 2:], False), (np.s_[1:], False)])
+def test_a_crop_folds_into_a_convolution_as_far_as_its_padding_goes(crop, folds):
+    assert ("slice" not in rewritten(lambda x: nn.relu(conv(x, padding=1))[crop], IMAGE).ops) == folds
+
+
+def encoder(x):
+    q, k, v = (xp.reshape(linear(x, seed), (2, 8, 4, 8)) for seed in range(3))
+    x = nn.layer_norm(x + xp.reshape(nn.attention(q, k, v, random(8, 8)), x.shape))
+    return x + nn.gelu(linear(x, 4))
+
+
+def test_only_the_token_that_is_read_is_computed():
+    result = rewritten(lambda x: encoder(x)[:, 0], random(2, 8, 32))
+    assert result.node("attention").output.shape == (2, 1, 4, 8)
+    assert result.node("gelu").output.shape == (2, 1, 32)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: encoder(x)[:, 1:], lambda x: encoder(x)[..., :4], lambda x: ((y := encoder(x))[:, 0], y)],
+    ids=["most rows", "columns", "another reader"],
+)
+def test_slices_that_stay_last(function):
+    assert "slice_before_computing" not in rewritten(function, random(2, 8, 32)).rules

@@ -103,3 +103,8 @@ def test_elementwise_nodes_join_the_product_before_a_reshape_or_a_transpose():
 )
 def test_elementwise_nodes_stay_after_a_reshape(function):
     assert "hoist_into_epilogue" not in rewritten(function, random(5, 4)).rules
+
+
+@pytest.mark.parametrize(("shift", "left"), [(1, ["add"]), (random(2), ["reshape", "add", "reshape"])])
+def test_reshapes_around_an_elementwise_node_cancel(shift, left):
+    assert rewritten(lambda x: xp.reshape(xp.reshape(x, (10, 2)) + shift, x.shape), random(5, 4)).ops == left

@@ -1,0 +1,75 @@
+"""Computing only the rows that are used, such as the one token that a transformer's classifier reads."""
+
+from collections.abc import Callable, Mapping
+from math import prod
+
+from rabbet.graph import Kind, Node, Value
+from rabbet.graph import primitives as p
+from rabbet.lowering.rewrites.driver import rule
+from rabbet.lowering.rewrites.editor import Editor
+from rabbet.lowering.rewrites.reshapes import blocks
+
+Cuts = Mapping[int, range]
+"""The indices that are kept, along each axis that loses some."""
+
+_WORTH_IT = 4
+"""A slice may come between an anchor and its epilogue, so it must save most of the work."""
+
+
+def _cut(value: Value, cuts: Cuts) -> Value:
+    """A value sliced along those of the axes that it does not stretch along."""
+    kept = [cuts[axis] if axis in cuts and n > 1 else range(n) for axis, n in enumerate(value.shape)]
+    starts, steps = tuple(x.start for x in kept), tuple(x.step for x in kept)
+    return p.slice(value, starts=starts, steps=steps, shape=tuple(map(len, kept)))
+
+
+def _by_element(node: Node, cuts: Cuts) -> Value | None:
+    return node.rebuild([_cut(x, cuts) for x in node.inputs])[0]
+
+
+def _matmul(node: Node, cuts: Cuts) -> Value | None:
+    x, weights = node.inputs
+    return node.rebuild([_cut(x, cuts), weights])[0] if prod(weights.shape[:-2]) == 1 else None
+
+
+def _attention(node: Node, cuts: Cuts) -> Value | None:
+    query, key, value, *bias = node.inputs
+    if cuts.keys() != {1}:
+        return None
+    return node.rebuild([_cut(query, cuts), key, value, *(_cut(x, {2: cuts[1]}) for x in bias)])[0]
+
+
+def _reshape(node: Node, cuts: Cuts) -> Value | None:
+    (x,), shape = node.inputs, node.output.shape
+    sources = {
+        new[0]: old[0] for old, new in blocks(x.shape, shape) if len(old) == 1 and x.shape[old[0]] == shape[new[0]]
+    }
+    if not cuts.keys() <= sources.keys():
+        return None
+    part = _cut(x, {sources[axis]: kept for axis, kept in cuts.items()})
+    return node.rebuild([part], shape=tuple(len(cuts.get(axis, range(n))) for axis, n in enumerate(shape)))[0]
+
+
+# How a node is computed for only some rows. The last axis is never cut.
+_PART_OF: dict[str | Kind, Callable[[Node, Cuts], Value | None]] = {
+    Kind.ELEMENTWISE: _by_element,
+    "layer_norm": _by_element,
+    "matmul": _matmul,
+    "attention": _attention,
+    "reshape": _reshape,
+}
+
+
+@rule(p.slice)
+def slice_before_computing(node: Node, editor: Editor) -> Value | None:
+    (x,) = node.inputs
+    if x.node is None or len(x.node.outputs) > 1 or not editor.is_private(x) or node.output.size * _WORTH_IT > x.size:
+        return None
+    axes = zip(node.attrs["starts"], node.attrs["steps"], node.output.shape, strict=True)
+    kept = [range(start, start + step * n, step) for start, step, n in axes]
+    cuts = {axis: indices for axis, indices in enumerate(kept) if indices != range(x.shape[axis])}
+    part_of = _PART_OF.get(x.node.op.name) or _PART_OF.get(x.node.op.kind)
+    return part_of(x.node, cuts) if part_of and x.ndim - 1 not in cuts else None
+
+
+RULES = (slice_before_computing,)
