@@ -1,0 +1,82 @@
+"""Finding OpenCL devices, and choosing one."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from rabbet.graph import BackendUnavailableError
+
+
+@dataclass(frozen=True)
+class Device:
+    address: str
+    """The numbers of its platform and of the device there, as "0:1"."""
+    name: str
+    identity: str
+    """All that changes what its compiler makes."""
+    is_cpu: bool
+    shares_host: bool
+    """Whether its kernels can work in the host's memory."""
+    rounds_division: bool
+    """Whether it can round float32 quotients and square roots correctly."""
+    extensions: frozenset[str]
+    units: int
+    threads: int
+    local_bytes: int
+    parameter_bytes: int
+    native: Any
+    """pyopencl's device."""
+
+
+@cache
+def devices() -> tuple[Device, ...]:
+    import pyopencl as cl
+
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return ()
+    return tuple(
+        _describe(f"{number}:{position}", device)
+        for number, platform in enumerate(platforms)
+        for position, device in enumerate(platform.get_devices())
+        if device.available and device.compiler_available and device.endian_little
+    )
+
+
+def _describe(address: str, device: Any) -> Device:
+    import pyopencl as cl
+
+    return Device(
+        address,
+        name=device.name.strip(),
+        identity=f"{device.name}, {device.platform.version}, driver {device.driver_version}",
+        is_cpu=bool(device.type & cl.device_type.CPU),
+        shares_host=bool(device.host_unified_memory),
+        rounds_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        extensions=frozenset(device.extensions.split()),
+        units=device.max_compute_units,
+        threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        local_bytes=device.local_mem_size,
+        parameter_bytes=device.max_parameter_size,
+        native=device,
+    )
+
+
+def problem() -> str | None:
+    """What keeps OpenCL from being used on this machine."""
+    if find_spec("pyopencl") is None:
+        return "pyopencl is missing: pip install 'rabbet[opencl]'"
+    return None if devices() else "no OpenCL device was found: install the GPU's OpenCL driver"
+
+
+def find(choice: int | str | None) -> Device:
+    """The device at "platform:device". For a platform alone, or None, the first that is no CPU, or else the first."""
+    if (reason := problem()) is not None:
+        raise BackendUnavailableError(reason)
+    matches = [x for x in devices() if choice is None or str(choice) in (x.address, x.address.partition(":")[0])]
+    if not matches:
+        known = ", ".join(f"{device.address!r} ({device.name})" for device in devices())
+        raise BackendUnavailableError(f"there is no OpenCL device {choice!r}; this machine has {known}")
+    return min(matches, key=lambda device: device.is_cpu)

@@ -1,0 +1,174 @@
+"""An OpenCL device's memory, whose handles are pyopencl arrays, and command queues on it."""
+
+import time
+from collections.abc import Callable
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from rabbet.backends.opencl import devices
+from rabbet.backends.space import Space, Stream
+from rabbet.graph import Error, NDArray, TensorType, dtypes
+from rabbet.lowering.backend import Handle
+
+_EXHAUSTED = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.INVALID_BUFFER_SIZE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+)
+# Buffers have no addresses. Their identities, spread this far apart, stand in.
+_ADDRESS_BITS = 48
+
+
+class OpenClStream(Stream):
+    """An in-order queue of its own."""
+
+    def __init__(self, space: "OpenClSpace") -> None:
+        self.space = space
+        self.queue = cl.CommandQueue(space.context)
+
+    def __exit__(self, kind: object = None, error: object = None, *traceback: object) -> None:
+        if isinstance(error, cl.Error):
+            raise self.space.failure(error) from error
+
+    def upload(self, target: Handle, source: NDArray) -> None:
+        if not target.flags.c_contiguous:
+            span, elements = self._span(target)
+            elements[...] = source
+            cl.enqueue_copy(self.queue, target.base_data, span, dst_offset=_bounds(target)[0])
+        elif target.size:
+            data = _bytes_of(np.ascontiguousarray(source, target.dtype))
+            cl.enqueue_copy(self.queue, target.base_data, data, dst_offset=target.offset)
+
+    def download(self, target: NDArray, source: Handle) -> None:
+        if not (source.flags.c_contiguous and target.flags.c_contiguous and target.dtype == source.dtype):
+            target[...] = self._span(source)[1]
+        elif source.size:
+            cl.enqueue_copy(self.queue, _bytes_of(target), source.base_data, src_offset=source.offset)
+
+    def _span(self, handle: Handle) -> tuple[NDArray, NDArray]:
+        """A host copy of all the bytes from an array's lowest to its highest, and the array's elements within it."""
+        start, end = _bounds(handle)
+        span = np.empty(end - start, np.uint8)
+        cl.enqueue_copy(self.queue, span, handle.base_data, src_offset=start)
+        return span, np.ndarray(handle.shape, handle.dtype, span, handle.offset - start, handle.strides)
+
+    def copy(self, target: Handle, source: Handle) -> None:
+        if not (target.flags.c_contiguous and source.flags.c_contiguous):
+            self.upload(target, self._span(source)[1])
+        elif source.size:
+            offsets = {"src_offset": source.offset, "dst_offset": target.offset}
+            cl.enqueue_copy(self.queue, target.base_data, source.base_data, byte_count=source.nbytes, **offsets)
+
+    def borrow(self, array: NDArray) -> Handle:
+        access = cl.mem_flags.READ_WRITE if array.flags.writeable else cl.mem_flags.READ_ONLY
+        buffer = cl.Buffer(self.space.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=_bytes_of(array))
+        return self.space.handle(buffer, 0, TensorType(array.shape, array.dtype))
+
+    def settle(self, handle: Handle) -> None:
+        # Only mapping a buffer promises that the host's memory holds what kernels wrote.
+        mapped, _ = cl.enqueue_map_buffer(self.queue, handle.base_data, cl.map_flags.READ, 0, handle.nbytes, np.uint8)
+        mapped.base.release(self.queue).wait()
+
+    def follow_caller(self) -> None:
+        self.space.queue.finish()
+
+    def synchronize(self) -> None:
+        self.queue.finish()
+
+    def time(self, launch: Callable[[], object]) -> float:
+        self.queue.finish()
+        start = time.perf_counter()
+        launch()
+        self.queue.finish()
+        return time.perf_counter() - start
+
+
+class OpenClSpace(Space):
+    """All models on a device share one context. The arrays that they give the caller come with `queue`."""
+
+    name = "opencl"
+    alignment = 128
+
+    def __init__(self, device: devices.Device) -> None:
+        self.device, self.shares_host = device, device.shares_host
+        self.context = cl.Context([device.native])
+        self.queue = cl.CommandQueue(self.context)
+
+    def failure(self, error: Any) -> Error:
+        if error.code not in _EXHAUSTED:
+            return Error(f"OpenCL failed on {self.device.name}: {error}")
+        return Error(
+            f"{self.device.name} is out of memory ({error}). "
+            "Close models or contexts that are not in use, or use a smaller batch."
+        )
+
+    def handle(self, buffer: Any, offset: int, type: TensorType) -> Handle:
+        return Array(self.queue, type.shape, type.dtype, data=buffer, offset=offset)
+
+    def _buffer(self, nbytes: int, data: NDArray | None = None) -> Any:
+        flags = cl.mem_flags.READ_WRITE | (0 if data is None else cl.mem_flags.COPY_HOST_PTR)
+        try:
+            return cl.Buffer(self.context, flags, max(nbytes, 1), data)
+        except cl.Error as error:
+            raise self.failure(error) from None
+
+    def allocate(self, nbytes: int) -> Handle:
+        return self.empty(TensorType((nbytes,), dtypes.uint8))
+
+    def empty(self, type: TensorType) -> Handle:
+        return self.handle(self._buffer(type.nbytes), 0, type)
+
+    def view(self, handle: Handle, offset: int, type: TensorType) -> Handle:
+        return self.handle(handle.base_data, handle.offset + offset, type)
+
+    def store(self, data: NDArray) -> Handle:
+        buffer = self._buffer(data.nbytes, _bytes_of(np.ascontiguousarray(data)) if data.size else None)
+        return self.handle(buffer, 0, TensorType(data.shape, data.dtype))
+
+    def adopt(self, array: Any) -> Handle | None:
+        if not isinstance(array, Array) or array.context != self.context:
+            return None
+        if array.base_data is not None and not isinstance(array.base_data, cl.MemoryObjectHolder):
+            raise TypeError("it is in shared virtual memory, and not in a buffer")
+        array.finish()
+        return array
+
+    def obstacle(self, array: Handle, alignment: int, *, writable: bool) -> str | None:
+        if not array.flags.c_contiguous:
+            return "it is not dense and row-major"
+        alignment = max(alignment, array.dtype.itemsize)
+        return f"it is not aligned to {alignment} bytes" if array.offset % alignment else None
+
+    def address(self, handle: Handle) -> int:
+        return int((handle.base_data.int_ptr << _ADDRESS_BITS) + handle.offset) if handle.size else 0
+
+    def stream(self) -> OpenClStream:
+        return OpenClStream(self)
+
+
+def _bytes_of(dense: NDArray) -> NDArray:
+    return dense.reshape(-1).view(np.uint8)
+
+
+def _bounds(handle: Handle) -> tuple[int, int]:
+    """Where in its buffer an array's bytes start and end."""
+    reaches = [(extent - 1) * stride for extent, stride in zip(handle.shape, handle.strides, strict=True)]
+    low, high = sum(min(x, 0) for x in reaches), sum(max(x, 0) for x in reaches)
+    return handle.offset + low, handle.offset + high + handle.dtype.itemsize
+
+
+_spaces: dict[str, OpenClSpace] = {}
+_lock = Lock()
+
+
+def opencl_space(device: int | str | None = None) -> OpenClSpace:
+    """The one space of the device at "platform:device", or of the default device."""
+    found = devices.find(device)
+    with _lock:
+        if found.address not in _spaces:
+            _spaces[found.address] = OpenClSpace(found)
+        return _spaces[found.address]

@@ -1,0 +1,1 @@
+"""The GPU schedules, and the two backends that share them: `tvm-cuda` and `tvm-opencl`."""

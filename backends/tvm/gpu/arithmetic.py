@@ -1,0 +1,39 @@
+"""The elementwise primitives in CUDA C++ and OpenCL C."""
+
+from collections.abc import Callable
+
+from rabbet.backends.tvm.arithmetic import Arithmetic, stored_as
+from rabbet.backends.tvm.expr import Expr, bits, call
+from rabbet.graph import DType, dtypes
+
+
+def stored_bits(dtype: DType) -> str:
+    """The type of the buffer that holds a tensor. float16 is kept as its bits, so that it needs no header."""
+    return "uint16" if dtype == dtypes.float16 else stored_as(dtype)
+
+
+class GpuArithmetic(Arithmetic):
+    def library(self, name: str, *operands: Expr) -> Expr:
+        return call(name, operands[0].dtype, *operands)
+
+    def wrapping(self, combine: Callable[[Expr, Expr], Expr], x: Expr, y: Expr) -> Expr:
+        # Signed overflow is undefined in C, and so is that of narrow unsigned types, which are promoted to int.
+        unsigned = f"uint{max(bits(x.dtype), 32)}"
+        return self.let(combine(x.astype(unsigned), y.astype(unsigned)).astype(x.dtype))
+
+    def rounded_product(self, x: Expr, y: Expr) -> Expr:
+        # Contraction is turned off for the whole source.
+        return x * y
+
+    def multiply_add(self, x: Expr, y: Expr, total: Expr) -> Expr:
+        """One step of a sum of products."""
+        return self.library("fma", x, y, total) if x.is_float else self.add(self.multiply(x, y), total)
+
+    def loaded(self, x: Expr, dtype: DType) -> Expr:
+        return self.let(call("from_half", "float32", x)) if dtype == dtypes.float16 else super().loaded(x, dtype)
+
+    def storable(self, x: Expr, dtype: DType) -> Expr:
+        return call(f"half_from_{x.dtype}", "uint16", x) if dtype == dtypes.float16 else super().storable(x, dtype)
+
+    def bitcast(self, x: Expr, source: DType, target: DType) -> Expr:
+        return self.loaded(self.let(self.storable(x, source)).view(stored_bits(target)), target)

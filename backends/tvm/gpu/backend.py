@@ -1,0 +1,170 @@
+"""What `tvm-cuda` and `tvm-opencl` have in common: the table of schedules, tuning, and building a region's kernels."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
+from math import prod
+from typing import Any, Protocol
+
+from rabbet.backends.base import Weight
+from rabbet.backends.tvm.fusing import FusingBackend, Schedule
+from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
+from rabbet.backends.tvm.gpu.tilings import Product, tilings
+from rabbet.graph import Kind, Node, dtypes, fingerprint
+from rabbet.lowering.backend import Choice, Fills, Handle, Kernel
+from rabbet.lowering.sketches import Reads, Sketch
+
+_MOST_CONCATENATED = 64
+_FUNCTIONS_PER_MODULE = 4
+_VARIANTS = {"quick": 6, "normal": 16}
+_MOST_VARIANTS = 64
+
+
+class Module(Protocol):
+    """Compiled functions. It pickles."""
+
+    def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]: ...
+
+
+@dataclass(frozen=True)
+class GpuCode(Fills):
+    module: Module
+    function: Function
+    weights: tuple[Weight, ...]
+
+    def source(self) -> str:
+        return self.function.text
+
+    def bind(
+        self, inputs: Sequence[Handle], outputs: Sequence[Handle], scratch: Handle, stream: Any
+    ) -> Callable[[], object]:
+        return self.module.launcher(self.function, [*inputs, *(x.handle for x in self.weights), *outputs], stream)
+
+
+def _is_depthwise(node: Node) -> bool:
+    return "groups" in node.attrs and node.inputs[1].shape[-2] == 1
+
+
+def _is_tiled(node: Node | None) -> bool:
+    return node is not None and node.op.name.endswith(("conv", "matmul")) and not _is_depthwise(node)
+
+
+def _views(node: Node, position: int) -> Reads:
+    return Reads.VIEW
+
+
+def _window_reads(node: Node, position: int) -> Reads:
+    return Reads.ANYTHING if prod(node.attrs["window"]) <= 4 * prod(node.attrs["strides"]) else Reads.VIEW
+
+
+def _needs_floats(node: Node) -> str | None:
+    return None if dtypes.is_float(node.inputs[0].dtype) else "it is not of floats"
+
+
+@cache
+def _schedules() -> Mapping[str, Schedule[Any]]:
+    from rabbet.backends.tvm.gpu import products, rows, windows
+
+    def write_conv(writer: Any) -> None:
+        (windows.write_depthwise if _is_depthwise(writer.anchor) else products.write_conv)(writer)
+
+    return {
+        "reduce": Schedule(rows.write_reduce),
+        "arg_reduce": Schedule(rows.write_arg_reduce),
+        "softmax": Schedule(rows.write_softmax, refusal=_needs_floats),
+        "layer_norm": Schedule(rows.write_layer_norm, refusal=_needs_floats),
+        "window_reduce": Schedule(windows.write_window_reduce, _window_reads),
+        **dict.fromkeys(("conv", "integer_conv"), Schedule(write_conv, _views)),
+        **dict.fromkeys(("matmul", "integer_matmul"), Schedule(products.write_matmul, _views)),
+    }
+
+
+def write_function(sketch: Sketch, target: Target, choice: Choice | None = None) -> Function:
+    """A sketch's kernel as source, which takes no device. A product is tiled as `choice` says, or as seems best."""
+    from rabbet.backends.tvm.gpu.maps import write_map
+    from rabbet.backends.tvm.gpu.source import generate
+    from rabbet.backends.tvm.gpu.writer import Writer
+
+    writer = Writer(sketch, target, choice or next(choices(sketch, target), None))
+    (_schedules()[sketch.anchor.op.name].write if sketch.anchor else write_map)(writer)
+    return generate(writer)
+
+
+def choices(sketch: Sketch, target: Target) -> Iterator[Choice]:
+    """The ways to build a sketch's kernel, likeliest first; none if there is only one."""
+    if sketch.anchor is not None and _is_tiled(sketch.anchor):
+        yield from map(asdict, tilings(Product.of(sketch.anchor), target))
+
+
+class GpuBackend(FusingBackend):
+    alignment = WIDEST_ACCESS
+
+    @property
+    @abstractmethod
+    def target(self) -> Target: ...
+
+    @abstractmethod
+    def build(self, functions: Sequence[Function]) -> Module:
+        """Compile some functions together, or find them in the code cache. Several threads call it at once."""
+
+    @property
+    def schedules(self) -> Mapping[str, Schedule[Any]]:
+        return _schedules()
+
+    def refusal(self, node: Node) -> str | None:
+        if len(node.inputs) > _MOST_CONCATENATED:
+            return f"a kernel takes at most {_MOST_CONCATENATED} tensors"
+        if node.op.kind is Kind.ANCHOR and not all(x.size for x in node.inputs):
+            return "an operand is empty"
+        return super().refusal(node)
+
+    def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
+        distinct = {sketch.key: sketch for sketch in sketches if sketch.key not in self._built}
+        functions = [write_function(x, self.target, self._tuned(x)) for x in distinct.values()]
+        self._built.update(zip(distinct, self._compiled(functions), strict=True))
+        return [self._kernel(sketch, *self._built[sketch.key]) for sketch in sketches]
+
+    def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
+        sketch = Sketch.of(kernel.graph)
+        others = list(choices(sketch, self.target))[: _VARIANTS.get(level, _MOST_VARIANTS)]
+        functions = [write_function(sketch, self.target, choice) for choice in others]
+        for choice, built in zip(others, self._compiled(functions), strict=True):
+            yield choice, self._kernel(sketch, *built)
+
+    @cached_property
+    def _built(self) -> dict[str, tuple[Module, Function]]:
+        """By the sketch's key."""
+        return {}
+
+    def _compiled(self, functions: Sequence[Function]) -> list[tuple[Module, Function]]:
+        """A module has a fixed cost, and is compiled by one core, so each gets a few functions."""
+        distinct = list({function.name: function for function in functions}.values())
+        count = min(-(-len(distinct) // _FUNCTIONS_PER_MODULE), os.cpu_count() or 1)
+        batches = [distinct[first::count] for first in range(count)]
+        with ThreadPoolExecutor(max(count, 1)) as pool:
+            built = zip(batches, pool.map(self.build, batches), strict=True)
+            modules = {function.name: module for batch, module in built for function in batch}
+        return [(modules[function.name], function) for function in functions]
+
+    def _tuning_key(self, sketch: Sketch) -> str | None:
+        """The epilogue is left out: it hardly changes which tiling is best."""
+        if sketch.anchor is None or not _is_tiled(sketch.anchor):
+            return None
+        types = [x.type for x in sketch.anchor.inputs]
+        return f"{self.name}:{fingerprint(sketch.anchor.signature, types, self.device_name)}"
+
+    @property
+    @abstractmethod
+    def device_name(self) -> str: ...
+
+    def _tuned(self, sketch: Sketch) -> Choice | None:
+        """The recorded choice, unless it is none that this release would make."""
+        choice = self.resources.tuned.get(self._tuning_key(sketch) or "")
+        return next((x for x in choices(sketch, self.target) if x == choice), None) if choice else None
+
+    def _kernel(self, sketch: Sketch, module: Module, function: Function) -> Kernel:
+        code = GpuCode(module, function, tuple(map(self.plain_weight, sketch.weights)))
+        return Kernel(sketch.name, sketch.graph, code, tuning_key=self._tuning_key(sketch))

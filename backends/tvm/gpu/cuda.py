@@ -1,0 +1,74 @@
+"""The `tvm-cuda` backend: fused sketches as CUDA source, compiled by NVRTC and launched on `cupy`'s stream."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from typing import Any
+
+from rabbet.backends.base import Status
+from rabbet.backends.cuda import CudaStack, modules
+from rabbet.backends.tvm.gpu.backend import GpuBackend
+from rabbet.backends.tvm.gpu.target import Function, Target
+from rabbet.lowering.backend import Handle
+
+# All that generated kernels need. It stands in for TVM's preamble and CUDA's headers, which are slow to compile.
+PRELUDE = f"""\
+#define uint unsigned int
+#define ushort unsigned short
+#define uchar unsigned char
+#define int64_t long long
+#define uint64_t unsigned long long
+#define float32_from_bits(x) __int_as_float(x)
+#define float64_from_bits(x) __longlong_as_double(x)
+#define exchange(x, distance) __shfl_xor_sync(0xffffffffu, x, distance)
+#define HELPER static __device__ __forceinline__
+HELPER float from_half(ushort x) {{ float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }}
+HELPER ushort half_from_float32(float x) {{ ushort y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }}
+HELPER ushort half_from_float64(double x) {{ ushort y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y) : "d"(x)); return y; }}
+HELPER void await_inputs() {{{modules.AWAIT_INPUTS}}}
+"""
+
+# A product is rounded before it is added to, unless the kernel asks for `fma`.
+OPTIONS = ("--fmad=false",)
+
+_STATIC_SHARED_BYTES = 48 * 1024
+
+
+@dataclass(frozen=True)
+class CudaModule:
+    compiled: modules.Module
+
+    def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]:
+        return self.compiled.bind(function.name, (function.blocks,), (function.threads,), handles, stream, early=True)
+
+
+def cuda_target(multiprocessors: int) -> Target:
+    return Target("cuda", multiprocessors, 1024, _STATIC_SHARED_BYTES)
+
+
+def cuda_source(functions: Sequence[Function]) -> str:
+    return "\n".join([PRELUDE, *(function.text for function in functions)])
+
+
+class TvmCuda(GpuBackend, CudaStack):
+    name = "tvm-cuda"
+    overhead = 3e-6
+    throughput = 5e12
+
+    @classmethod
+    def status(cls) -> Status:
+        found = super().status()
+        return Status(True, f"TVM {metadata.version('apache-tvm')}, {found.detail}") if found.usable else found
+
+    @cached_property
+    def target(self) -> Target:
+        return cuda_target(self.device.multiprocessors)
+
+    @property
+    def device_name(self) -> str:
+        return self.device.name
+
+    def build(self, functions: Sequence[Function]) -> CudaModule:
+        source = cuda_source(functions)
+        return CudaModule(modules.compile_module(source, self.device.capability, self.resources.cache, OPTIONS))

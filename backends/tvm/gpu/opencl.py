@@ -1,0 +1,114 @@
+"""The `tvm-opencl` backend: fused sketches as OpenCL source, compiled by the driver and launched by pyopencl."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rabbet.backends.base import Status
+from rabbet.backends.opencl import devices
+from rabbet.backends.tvm.gpu.backend import GpuBackend
+from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
+from rabbet.graph import Node, UnsupportedError, dtypes
+from rabbet.lowering.backend import Handle, Kernel
+from rabbet.lowering.sketches import Sketch
+
+if TYPE_CHECKING:
+    from rabbet.backends.opencl.programs import Program
+    from rabbet.backends.opencl.space import OpenClSpace
+
+# A product is rounded before it is added to, unless the kernel asks for `fma`.
+PRELUDE = """\
+#pragma OPENCL FP_CONTRACT OFF
+#define uint2(x, y) (uint2)(x, y)
+#define uint4(x, y, z, w) (uint4)(x, y, z, w)
+#define pick(condition, x, y) ((condition) ? (x) : (y))
+#define float32_from_bits(x) as_float((int)(x))
+float from_half(ushort x) { return vload_half(0, (half*)&x); }
+ushort half_from_float32(float x) { ushort y; vstore_half_rte(x, 0, (half*)&y); return y; }
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#define float64_from_bits(x) as_double((long)(x))
+ushort half_from_float64(double x) { ushort y; vstore_half_rte(x, 0, (half*)&y); return y; }
+#endif
+"""
+
+_EXTENSIONS = {dtypes.float16: "cl_khr_fp16", dtypes.float64: "cl_khr_fp64"}
+
+# Drivers allow a kernel that needs many registers fewer threads than the device's limit, but hardly fewer than these.
+_MOST_THREADS = 256
+_MOST_SHARED_BYTES = 40 * 1024
+_BYTES_PER_TENSOR = 12
+
+
+@dataclass(frozen=True)
+class OpenClModule:
+    program: "Program"
+
+    def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]:
+        arguments = [*(x.base_data for x in handles), *(np.uint32(x.offset // WIDEST_ACCESS) for x in handles)]
+        return self.program.bind(function.name, function.blocks, function.threads, arguments, stream)
+
+
+class TvmOpenCL(GpuBackend):
+    name = "tvm-opencl"
+    space_name = "opencl"
+    overhead = 2e-5
+
+    @classmethod
+    def status(cls) -> Status:
+        if (problem := devices.problem()) is not None:
+            return Status(False, problem)
+        found = ", ".join(f"{device.name} ({device.address})" for device in devices.devices())
+        return Status(True, f"TVM {metadata.version('apache-tvm')}, {found}", default=not devices.find(None).is_cpu)
+
+    @cached_property
+    def device(self) -> devices.Device:
+        # A number is a CUDA device's.
+        choice = self.resources.options.device
+        return devices.find(choice if isinstance(choice, str) else None)
+
+    @property
+    def space(self) -> "OpenClSpace":
+        from rabbet.backends.opencl.space import opencl_space
+
+        return opencl_space(self.device.address)
+
+    @property
+    def fingerprint(self) -> str:
+        return f"TVM {metadata.version('apache-tvm')}; {self.device.identity}"
+
+    @property
+    def device_name(self) -> str:
+        return self.device.name
+
+    @cached_property
+    def target(self) -> Target:
+        device = self.device
+        threads = min(1 << device.threads.bit_length() - 1, _MOST_THREADS)
+        return Target("opencl", device.units, threads, min(device.local_bytes, _MOST_SHARED_BYTES))
+
+    def refusal(self, node: Node) -> str | None:
+        for value in (*node.inputs, *node.outputs):
+            if (extension := _EXTENSIONS.get(value.dtype)) and extension not in self.device.extensions:
+                return f"{self.device.name} has no {value.dtype.name} ({extension})"
+        return super().refusal(node)
+
+    def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
+        most = self.device.parameter_bytes // _BYTES_PER_TENSOR
+        for sketch in sketches:
+            if (count := len(sketch.graph.inputs) + len(sketch.weights) + 1) > most:
+                raise UnsupportedError(
+                    f"a fused kernel has {count} tensors, and {self.device.name} takes {most}; "
+                    "compile with fusion=False"
+                )
+        return super().kernels(sketches)
+
+    def build(self, functions: Sequence[Function]) -> OpenClModule:
+        from rabbet.backends.opencl.programs import build_program
+
+        source = "\n".join([PRELUDE, *(function.text for function in functions)])
+        return OpenClModule(build_program(source, self.space, self.resources.cache))

@@ -1,0 +1,165 @@
+"""Matrix products, and convolutions as products whose left matrix is gathered from the image as it is read.
+
+A block brings a tile of each operand to shared memory, round by round along the depth, and each thread keeps a small
+tile of sums in registers. Where there are too few results to fill the device, the block's threads also split the depth.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+
+from rabbet.backends.tvm.builder import Cell, both
+from rabbet.backends.tvm.expr import Expr
+from rabbet.backends.tvm.gpu.operands import factor, pixel, zero
+from rabbet.backends.tvm.gpu.tilings import RUN, Product, Tiling
+from rabbet.backends.tvm.gpu.writer import Writer
+from rabbet.backends.tvm.index import Index, Position, unflatten
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """An anchor as a batch of products. Each function takes the number in the batch, a row and a column."""
+
+    left: Callable[[Index, Index, Index], Expr]
+    right: Callable[[Index, Index, Index], Expr]
+    result: Callable[[Index, Index, Index], Position]
+
+
+def write_matmul(writer: Writer) -> None:
+    problem, leading = Product.of(writer.anchor), writer.anchor.output.shape[:-1]
+
+    def place(batch: Index, row: Index, column: Index) -> Position:
+        if problem.batch == 1:
+            return (*unflatten(row, leading), column)
+        return (*unflatten(batch, leading[:-1]), row, column)
+
+    def right(batch: Index, row: Index, column: Index) -> Expr:
+        return factor(writer, 1, (*unflatten(batch, leading[:-1]), row, column))
+
+    _Block(writer, Matrices(lambda *at: factor(writer, 0, place(*at)), right, place)).write()
+
+
+def write_conv(writer: Writer) -> None:
+    """The batch is the groups, a row is a pixel of the result, and the depth is the taps and a group's channels."""
+    pixels, filter_ = writer.anchor.output.shape[:-1], writer.anchor.inputs[1].shape[:-1]
+    filters = Product.of(writer.anchor).columns
+
+    def left(group: Index, row: Index, step: Index) -> Expr:
+        *tap, channel = unflatten(step, filter_)
+        return pixel(writer, unflatten(row, pixels), tap, group * filter_[-1] + channel)
+
+    def right(group: Index, step: Index, column: Index) -> Expr:
+        return factor(writer, 1, (*unflatten(step, filter_), group * filters + column))
+
+    def result(group: Index, row: Index, column: Index) -> Position:
+        return (*unflatten(row, pixels), group * filters + column)
+
+    _Block(writer, Matrices(left, right, result)).write()
+
+
+class _Block:
+    def __init__(self, writer: Writer, matrices: Matrices) -> None:
+        assert writer.choice is not None
+        self.writer, self.builder, self.matrices = writer, writer.builder, matrices
+        self.problem, self.tiling = Product.of(writer.anchor), Tiling(**writer.choice)
+        self.rows, self.columns, self.depth = self.tiling.block
+        self.zero = zero(writer)
+        blocks = self.tiling.blocks(self.problem)
+        block, self.thread = self.builder.launch(prod(blocks), self.tiling.threads)
+        self.batch, down, across = unflatten(block, blocks)
+        self.top, self.side = down * self.rows, across * self.columns
+        self.slice, down, across = unflatten(self.thread, (self.tiling.slices, self.tiling.down, self.tiling.across))
+        # Neighbouring threads take neighbouring rows and runs of columns, which lie in different banks.
+        self.own_rows = [down + row * self.tiling.down for row in range(self.tiling.rows)]
+        self.own_columns = [
+            (across + column // RUN * self.tiling.across) * RUN + column % RUN for column in range(self.tiling.columns)
+        ]
+        self.shared = self.builder.shared(self.zero.dtype, self.tiling.shared_elements)
+
+    def write(self) -> None:
+        builder, rounds = self.builder, -(-self.problem.depth // self.depth)
+        sums = [[builder.cell(self.zero.dtype, 1, self.zero) for _ in self.own_columns] for _ in self.own_rows]
+        staged = [builder.cell(self.zero.dtype, 1, value) for value in self._fetch(Index(0))]
+        with builder.loop(rounds) as round_:
+            self._share(staged)
+            builder.barrier()
+            # The next round's loads are in flight while this one is summed.
+            if rounds > 1:
+                with builder.below(round_, rounds - 1) as before:
+                    for cell, value in zip(staged, self._fetch((before + 1) * self.depth), strict=True):
+                        cell.set(value)
+            self._multiply(sums)
+            builder.barrier()
+        self._finish(sums)
+
+    def _left_at(self, row: Index, step: Index) -> Index:
+        return row * (self.depth + RUN) + step
+
+    def _right_at(self, step: Index, column: Index) -> Index:
+        return step * self.columns + column + self.rows * (self.depth + RUN)
+
+    def _runs(self, height: int, width: int) -> Iterator[tuple[Index, Index]]:
+        """Where this thread's runs start in a tile. If there are more threads than runs, some lie below it."""
+        for first in range(0, height * width // RUN, self.tiling.threads):
+            row, run = divmod(self.thread + first, width // RUN)
+            yield row, run * RUN
+
+    def _fetch(self, start: Index) -> list[Expr]:
+        """This thread's share of the operands' tiles, with zeros beyond the matrices' edges."""
+        problem, less, values = self.problem, self.builder.less, []
+        operands = (
+            (self.matrices.left, (self.rows, self.depth), (self.top, start), (problem.rows, problem.depth)),
+            (self.matrices.right, (self.depth, self.columns), (start, self.side), (problem.depth, problem.columns)),
+        )
+        for read, tile, corner, extents in operands:
+            for down, across in self._runs(*tile):
+                for row, column in ((corner[0] + down, corner[1] + across + step) for step in range(RUN)):
+                    inside = both(less(down, tile[0]), less(row, extents[0]), less(column, extents[1]))
+                    element = partial(read, self.batch, row, column)
+                    values.append(self.builder.choose(inside, element, lambda: self.zero, 1))
+        return values
+
+    def _share(self, staged: list[Cell]) -> None:
+        builder, cells = self.builder, iter(staged)
+        for at, tile in ((self._left_at, (self.rows, self.depth)), (self._right_at, (self.depth, self.columns))):
+            for row, column in self._runs(*tile):
+                with builder.when(builder.less(row, tile[0])), builder.merging():
+                    for step in range(RUN):
+                        builder.store(self.shared, at(row, column + step), next(cells).get())
+
+    def _multiply(self, sums: list[list[Cell]]) -> None:
+        builder, tiling = self.builder, self.tiling
+        with builder.loop(tiling.depth // RUN) as run:
+            steps = [(run * tiling.slices + self.slice) * RUN + step for step in range(RUN)]
+            lefts = [[builder.load(self.shared, self._left_at(row, k)) for k in steps] for row in self.own_rows]
+            rights = [[builder.load(self.shared, self._right_at(k, j)) for k in steps] for j in self.own_columns]
+            for cells, left in zip(sums, lefts, strict=True):
+                for cell, right in zip(cells, rights, strict=True):
+                    total = cell.get()
+                    for x, y in zip(left, right, strict=True):
+                        total = self.writer.math.multiply_add(x, y, total)
+                    cell.set(total)
+
+    def _finish(self, sums: list[list[Cell]]) -> None:
+        """The sums pass through shared memory, where the slices meet, so the epilogue is one short, coalesced loop."""
+        builder, size = self.builder, self.rows * self.columns
+        with builder.merging():
+            for row, cells in zip(self.own_rows, sums, strict=True):
+                for column, cell in zip(self.own_columns, cells, strict=True):
+                    builder.store(self.shared, self.slice * size + row * self.columns + column, cell.get())
+        builder.barrier()
+        run = RUN if self.problem.columns % RUN == 0 and size >= RUN * self.tiling.threads else 1
+        with builder.loop(-(-size // (run * self.tiling.threads))) as turn:
+            first = (turn * self.tiling.threads + self.thread) * run
+            row, column = divmod(first, self.columns)
+            row, column = self.top + row, self.side + column
+            inside = builder.less(first, size), builder.less(row, self.problem.rows)
+            with builder.when(both(*inside, builder.less(column, self.problem.columns))), builder.merging():
+                for step in range(run):
+                    total, *others = (
+                        builder.load(self.shared, first + step + i * size) for i in range(self.tiling.slices)
+                    )
+                    for other in others:
+                        total = builder.let(self.writer.math.add(total, other))
+                    self.writer.write(self.matrices.result(self.batch, row, column + step), total)

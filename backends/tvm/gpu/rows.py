@@ -1,0 +1,207 @@
+"""Reductions, softmax and layer norm: a team of threads shares each row, which is all that gives one result."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import TypeAlias
+
+from rabbet.backends.tvm.expr import Expr, literal, select
+from rabbet.backends.tvm.gpu.writer import Writer, last_long_axis, power_of_two
+from rabbet.backends.tvm.index import Index, Position, unflatten
+
+Totals: TypeAlias = tuple[Expr, ...]
+
+# A thread with no more elements than this keeps them in registers from one pass over its row to the next.
+_MOST_UNROLLED = 32
+_BUSY = 1024
+
+
+class Rows:
+    """Deals the anchor's operand out to threads, which take runs along the axis that is contiguous in memory.
+
+    If that axis is reduced, a team is neighbouring threads, on one row. Otherwise a thread has several neighbouring
+    rows, and the members of its team are far apart, so that loads stay coalesced.
+    """
+
+    def __init__(self, writer: Writer, axes: Sequence[int]) -> None:
+        self.writer, self.builder, self.x = writer, writer.builder, writer.anchor.inputs[0]
+        shape, last = self.x.shape, last_long_axis(self.x.shape)
+        self._kept = [1 if axis in axes else extent for axis, extent in enumerate(shape)]
+        self._reduced = [extent if axis in axes else 1 for axis, extent in enumerate(shape)]
+        self.length, self._along = prod(self._reduced), last in axes
+        run = writer.run(shape[last], self.x.size) if last >= 0 else 1
+        self._run, width = (run, 1) if self._along else (1, run)
+        teams = prod(self._kept) // width
+        self._team = self._team_size(teams, run)
+        self._steps = -(-self.length // (self._run * self._team))
+        together = min(power_of_two(teams), max(writer.target.block // self._team, 1 if self._along else 8))
+        together = min(together, writer.target.threads // self._team)
+        threads = max(together * self._team, writer.target.warp)
+        together = threads // self._team
+        block, self._thread = self.builder.launch(-(-teams // together), threads)
+        if self._along:
+            team, self._member = divmod(self._thread, self._team)
+        else:
+            self._member, team = divmod(self._thread, together)
+        self._stride = 1 if self._along else together
+        # Threads past the last row repeat it, as they must reach the barriers, and store nothing.
+        self._is_real = self.builder.less(team := block * together + team, teams)
+        team = self.builder.clamp(team, 0, teams - 1)
+        self.starts = [unflatten(team * width + row, self._kept) for row in range(width)]
+        """The first position of each of this thread's rows."""
+
+    def _team_size(self, teams: int, run: int) -> int:
+        """Enough to coalesce loads, and then more until the device is busy and a thread's share fits its registers."""
+        runs = self.length // self._run
+        most = min(self.writer.target.threads if self._along else 32, power_of_two(runs), self.writer.target.threads)
+        team = min(most, 8) if self._along else 1
+        while team < most and (
+            not self.writer.fills_device(teams * team, _BUSY)
+            or (self._along and team < 256 and -(-runs // team) * run > _MOST_UNROLLED)
+        ):
+            team *= 2
+        return team
+
+    def _passes(self) -> Iterator[Index]:
+        """The start of each of this thread's runs: one after another, or as the counter of a loop."""
+        if self._is_unrolled:
+            yield from ((self._member + step * self._team) * self._run for step in range(self._steps))
+        else:
+            with self.builder.loop(self._steps) as step:
+                yield (self._member + step * self._team) * self._run
+
+    @property
+    def _is_unrolled(self) -> bool:
+        return self._steps * self._run * len(self.starts) <= _MOST_UNROLLED
+
+    def _elements(self, start: Index) -> Iterator[tuple[int, Index, Position]]:
+        """The row, the place in it, and the position of each element of a run."""
+        for place in (start + step for step in range(self._run)):
+            within = unflatten(place, self._reduced)
+            for row, first in enumerate(self.starts):
+                yield row, place, tuple(i + j for i, j in zip(first, within, strict=True))
+
+    def _read(self, place: Index, position: Position) -> Expr:
+        read = partial(self.writer.read, self.x, position)
+        return self.builder.choose(self.builder.less(place, self.length), read, lambda: self.writer.identity("sum"), 1)
+
+    def fold(
+        self, initial: Totals, term: Callable[[int, Index, Expr], Totals], combine: Callable[[Totals, Totals], Totals]
+    ) -> list[Totals]:
+        """Combine `term(row, place, element)` over each of this thread's rows. The whole team gets the results."""
+        builder = self.builder
+        cells = [[builder.cell(_storable(x).dtype, 1, _storable(x)) for x in initial] for _ in self.starts]
+
+        def totals(row: int) -> Totals:
+            return tuple(cell.get().astype(x.dtype) for cell, x in zip(cells[row], initial, strict=True))
+
+        for start in self._passes():
+            values = [(row, place, self._read(place, position)) for row, place, position in self._elements(start)]
+            with builder.when(builder.less(start, self.length)):
+                for row, place, value in values:
+                    for cell, total in zip(cells[row], combine(totals(row), term(row, place, value)), strict=True):
+                        cell.set(_storable(total))
+        return self._across_team([totals(row) for row in range(len(self.starts))], combine)
+
+    def reduce(self, reducer: str, term: Callable[[int, Expr], Expr] = lambda row, x: x) -> list[Expr]:
+        totals = self.fold(
+            (self.writer.identity(reducer),),
+            lambda row, place, x: (term(row, x),),
+            lambda left, right: (self.writer.math.combine(reducer, left[0], right[0]),),
+        )
+        return [total for (total,) in totals]
+
+    def _across_team(self, rows: list[Totals], combine: Callable[[Totals, Totals], Totals]) -> list[Totals]:
+        """Within a warp, threads exchange registers. Beyond it, up to eight parts at a time meet in shared memory."""
+        builder, distance, end = self.builder, self._stride, self._stride * self._team
+        while distance < min(end, self.writer.target.warp):
+            others = [tuple(builder.exchange(_storable(x), distance).astype(x.dtype) for x in row) for row in rows]
+            rows = [combine(mine, theirs) for mine, theirs in zip(rows, others, strict=True)]
+            distance *= 2
+        if distance == end:
+            return rows
+        tables = [builder.shared(_storable(x).dtype, builder.threads * len(rows)) for x in rows[0]]
+        while distance < end:
+            parts = min(8, end // distance)
+            with builder.merging():
+                for row, totals in enumerate(rows):
+                    for table, total in zip(tables, totals, strict=True):
+                        builder.store(table, self._thread * len(rows) + row, _storable(total))
+            builder.barrier()
+            first = self._thread // (distance * parts) * (distance * parts) + self._thread % distance
+            for row, like in enumerate(rows):
+                for part in range(parts):
+                    at = (first + part * distance) * len(rows) + row
+                    found = tuple(builder.load(t, at).astype(x.dtype) for t, x in zip(tables, like, strict=True))
+                    rows[row] = combine(rows[row], found) if part else found
+            if (distance := distance * parts) < end:
+                builder.barrier()
+        return rows
+
+    def write_totals(self, totals: Sequence[Expr]) -> None:
+        """Store one result for each row."""
+        builder = self.builder
+        with builder.when(self._is_real), builder.when(builder.less(self._member, 1)), builder.merging():
+            for start, total in zip(self.starts, totals, strict=True):
+                self.writer.write(start, total)
+
+    def write_elements(self, result: Callable[[int, Expr], Expr]) -> None:
+        """Store `result(row, element)` for each element."""
+        builder = self.builder
+        for start in self._passes():
+            values = [(row, position, self._read(place, position)) for row, place, position in self._elements(start)]
+            with builder.when(self._is_real), builder.when(builder.less(start, self.length)), builder.merging():
+                for row, position, value in values:
+                    self.writer.write(position, result(row, value))
+
+
+def _storable(x: Expr) -> Expr:
+    return x.astype("uint8") if x.dtype == "bool" else x
+
+
+def write_reduce(writer: Writer) -> None:
+    rows = Rows(writer, writer.anchor.attrs["axes"])
+    rows.write_totals(rows.reduce(writer.anchor.attrs["reducer"]))
+
+
+def write_arg_reduce(writer: Writer) -> None:
+    builder, math, reducer = writer.builder, writer.math, writer.anchor.attrs["reducer"]
+    rows = Rows(writer, [writer.anchor.attrs["axis"]])
+
+    def better(left: Totals, right: Totals) -> Totals:
+        """NaN beats every number, and of two equals the earlier wins."""
+        (x, i), (y, j) = left, right
+        beats, ties = math.less(*((x, y) if reducer == "max" else (y, x))), math.equal(x, y)
+        if x.is_float:
+            beats, ties = beats | (math.isnan(y) & x.equals(x)), ties | (math.isnan(x) & math.isnan(y))
+        wins = builder.let(beats | (ties & (j < i)))
+        return builder.let(select(wins, y, x)), builder.let(select(wins, j, i))
+
+    nothing = writer.identity(reducer), literal(rows.length, builder.index_dtype)
+    found = rows.fold(nothing, lambda row, place, x: (x, builder.let(builder.render(place))), better)
+    rows.write_totals([place.astype("int64") for _, place in found])
+
+
+def write_softmax(writer: Writer) -> None:
+    rows = Rows(writer, [writer.anchor.attrs["axis"]])
+    greatest = rows.reduce("max")
+
+    def power(row: int, x: Expr) -> Expr:
+        return writer.math.library("exp", x - greatest[row])
+
+    sums = rows.reduce("sum", power)
+    rows.write_elements(lambda row, x: power(row, x) / sums[row])
+
+
+def write_layer_norm(writer: Writer) -> None:
+    """Two passes, as the mean square less the squared mean loses all its digits where the mean is large."""
+    let, rows = writer.builder.let, Rows(writer, [writer.anchor.output.ndim - 1])
+    means = [let(total / rows.length) for total in rows.reduce("sum")]
+
+    def square(row: int, x: Expr) -> Expr:
+        centred = let(x - means[row])
+        return centred * centred
+
+    variances = [total / rows.length + writer.anchor.attrs["epsilon"] for total in rows.reduce("sum", square)]
+    factors = [let(1 / writer.math.library("sqrt", variance)) for variance in variances]
+    rows.write_elements(lambda row, x: (x - means[row]) * factors[row])

@@ -1,0 +1,74 @@
+"""From a written kernel to source, through TVM's CUDA and OpenCL generators, with no pass in between."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from rabbet.backends.tvm.expr import bits, call, literal
+from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function
+from rabbet.backends.tvm.gpu.writer import Writer
+from rabbet.backends.tvm.stack import tirx, tvm, tvm_ffi
+from rabbet.graph import fingerprint
+
+_DEVICE_KERNEL = 2
+_NAME = "generated"
+
+
+def generate(writer: Writer) -> Function:
+    """The kernel's source. It is named after its anchor and its own text, and needs its language's prelude."""
+    builder, language = writer.builder, writer.target.language
+    target = tvm.target.Target({"kind": language, **({"arch": "sm_75"} if language == "cuda" else {})})
+    body = tvm_ffi.structural_map(builder.body(), _CORRECTIONS[language])
+    attributes = {"global_symbol": _NAME, "calling_conv": _DEVICE_KERNEL, "target": target}
+    module = tvm.IRModule({_NAME: tirx.PrimFunc(writer.parameters, body).with_attr(attributes)})
+    text = str(tvm.get_global_func(f"target.build.{language}")(module, target).inspect_source(_FORMATS[language]))
+    # TVM's own preamble includes headers that take the compiler longer than the kernels do.
+    parameters, statements = text[text.rindex(f"{_NAME}(") + len(_NAME) + 1 :].rstrip().split(") {\n", 1)
+    name = f"{writer.sketch.name.partition('+')[0]}_{fingerprint(parameters, statements, builder.threads)[:12]}"
+    text = _HEADS[language](name, parameters, builder.threads) + _aligned(statements) + "\n"
+    return Function(name, text, builder.blocks, builder.threads)
+
+
+def _cuda_head(name: str, parameters: str, threads: int) -> str:
+    # No pointer is `restrict`, which would let loads move above the wait for the kernel before.
+    return f'extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters}) {{\n  await_inputs();\n'
+
+
+def _opencl_head(name: str, parameters: str, threads: int) -> str:
+    """A tensor comes as a buffer and an offset, as OpenCL's sub-buffers cannot start at every multiple of 16 bytes."""
+    tensors = [parameter.rsplit(" ", 1) for parameter in parameters.split(", ")]
+    buffers = ", ".join(f"__global uint4* restrict {x}_buffer" for _, x in tensors)
+    offsets = ", ".join(f"uint {x}_offset" for _, x in tensors)
+    pointers = "".join(f"  {type} {x} = ({type})({x}_buffer + {x}_offset);\n" for type, x in tensors)
+    size = f"__attribute__((reqd_work_group_size({threads}, 1, 1)))"
+    return f"__kernel {size} void {name}({buffers}, {offsets}) {{\n{pointers}"
+
+
+def _aligned(statements: str) -> str:
+    """TVM leaves the alignment out of OpenCL's local arrays."""
+    return re.sub(r"(__local \w+ \w+\[\d+\]);", rf"\1 __attribute__((aligned({WIDEST_ACCESS})));", statements)
+
+
+def _exact_number(number: Any) -> Any:
+    """TVM prints too few digits of some floats, so they are given by their bits."""
+    dtype = str(number.ty.dtype)
+    if float(number.value).is_integer() and abs(number.value) < 1e6 and number.value:
+        return number
+    raw = f"int{bits(dtype)}"
+    with np.errstate(over="ignore"):
+        pattern = int(np.array(number.value, dtype).view(raw))
+    return call(f"{dtype}_from_bits", dtype, literal(pattern, raw)).tir
+
+
+def _conditional(choice: Any) -> Any:
+    """OpenCL's `select`, which TVM prints, is ambiguous for operands that C has promoted."""
+    return tirx.call_pure_extern(str(choice.ty.dtype), "pick", choice.condition, choice.true_value, choice.false_value)
+
+
+_FORMATS = {"cuda": "cuda", "opencl": ""}
+_HEADS = {"cuda": _cuda_head, "opencl": _opencl_head}
+_CORRECTIONS = {
+    "cuda": [(tirx.FloatImm, _exact_number)],
+    "opencl": [(tirx.FloatImm, _exact_number), (tirx.Select, _conditional)],
+}

@@ -1,0 +1,38 @@
+"""What a schedule has to know about a GPU, and what it hands back. Nothing here needs TVM."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+WIDEST_ACCESS = 16
+"""The most bytes that a thread loads or stores at once. Every tensor is aligned to it."""
+
+
+@dataclass(frozen=True)
+class Target:
+    language: Literal["cuda", "opencl"]
+    units: int
+    """Multiprocessors, or compute units."""
+    threads: int
+    """The most threads in a block: a power of two."""
+    shared_bytes: int
+    """The most memory that the threads of a block share."""
+
+    @property
+    def warp(self) -> int:
+        """How many neighbouring threads can read each other's registers."""
+        return 32 if self.language == "cuda" else 1
+
+    @property
+    def block(self) -> int:
+        """The threads in a block, for kernels that have no reason to want another number."""
+        return min(self.threads, 128)
+
+
+@dataclass(frozen=True)
+class Function:
+    """One kernel as source. Its parameters are a sketch's inputs, then its weights, then its output."""
+
+    name: str
+    text: str
+    blocks: int
+    threads: int

@@ -1,0 +1,211 @@
+"""Writing the code of one GPU thread.
+
+Schedules and `Elements` deal in single elements. This builder merges the accesses to neighbouring ones into loads and
+stores of up to 16 bytes, wherever the index algebra proves them aligned.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from math import gcd
+from typing import Any
+
+from rabbet.backends.tvm.builder import Buffer, Builder, both
+from rabbet.backends.tvm.expr import Expr, bits, literal, select, shuffle, vector_type
+from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS
+from rabbet.backends.tvm.index import Index, IndexLike, Variable
+from rabbet.backends.tvm.stack import ir, tirx, tvm_ffi
+
+_WORD = "uint32"
+
+
+@dataclass(frozen=True)
+class Memory(Buffer):
+    """A buffer in global or shared memory, which also can be seen as vectors of 32-bit words."""
+
+    size: int
+    words: dict[int, Any]
+    """By the number of words in a vector."""
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def widths(self, index: Index) -> list[int]:
+        """The numbers of elements, greatest first, in the aligned vectors that can hold the one at an index."""
+        itemsize, step = bits(self.dtype) // 8, gcd(self.size, *index.terms.values())
+        widths = [4 * count // itemsize for count in self.words] if itemsize <= 4 else []
+        return [width for width in widths if width > 1 and step % width == 0]
+
+
+class ThreadBuilder(Builder):
+    def __init__(self, index_dtype: str) -> None:
+        super().__init__(index_dtype)
+        self.blocks = self.threads = 1
+        self._axes: list[tuple[Any, int]] = []
+        self._guard: Expr | bool = True
+        self._barriers = 0
+        self._held: dict[tuple[Memory, Index], Expr] | None = None
+        self._watched: list[tuple[Memory, Index]] | None = None
+
+    # Threads
+
+    def launch(self, blocks: int, threads: int) -> tuple[Index, Index]:
+        """Set the size of the grid. Gives the number of the block, and that of the thread within it."""
+        self.blocks, self.threads = blocks, threads
+        return self._axis("blockIdx.x", blocks), self._axis("threadIdx.x", threads)
+
+    def _axis(self, tag: str, extent: int) -> Index:
+        number = tirx.Var(tag, "int32")
+        self._axes.append((tirx.IterVar(ir.Range(0, extent), number, tirx.IterVar.ThreadIndex, tag), extent))
+        return self.variable(Expr(number, "int32"), 0, extent - 1)
+
+    def body(self) -> Any:
+        body = super().body()
+        for axis, extent in self._axes:
+            body = tirx.AttrStmt(axis, "thread_extent", extent, body)
+        return body
+
+    @contextmanager
+    def below(self, index: Index, extent: int) -> Iterator[Index]:
+        """Run statements only where `index < extent`, and give the index with that bound."""
+        with self.when(self.less(index, extent)):
+            yield index if index.high < extent else self.variable(self.render(index), index.low, extent - 1)
+
+    def barrier(self) -> None:
+        """Wait for the block's other threads, and see what they stored to shared memory."""
+        self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
+        self._barriers += 1
+
+    def exchange(self, value: Expr, distance: int) -> Expr:
+        """The value in the thread of the same warp whose number differs by the bit `distance`."""
+        wide = value if bits(value.dtype) >= 32 else value.astype("int32")
+        return self.let(Expr(tirx.call_extern(wide.dtype, "exchange", wide.tir, distance), wide.dtype))
+
+    # Conditions
+
+    def less(self, left: IndexLike, right: IndexLike) -> Expr | bool:
+        """Neighbouring elements mostly get the very same condition, which lets them share the loads that it guards."""
+        gap = Index.of(left) - right
+        if gap.high < 0 or gap.low >= 0:
+            return gap.high < 0
+        step = gcd(*gap.terms.values())
+        gap = Index(gap.offset // step, {atom: k // step for atom, k in gap.terms.items()})
+        if ("negative", gap) not in self.known:
+            self.known["negative", gap] = self.let(self.render(gap - gap.offset) < -gap.offset)
+        return self.known["negative", gap]
+
+    def choose(
+        self, condition: Expr | bool, then: Callable[[], Expr], otherwise: Callable[[], Expr], lanes: int
+    ) -> Expr:
+        """Without a branch, so that many loads can be in flight: both are computed, but only one touches memory."""
+        if isinstance(condition, bool):
+            return then() if condition else otherwise()
+        with self._guarded(condition):
+            first = then()
+        with self._guarded(condition.negated()):
+            second = otherwise()
+        return self.let(select(condition, first, second))
+
+    @contextmanager
+    def _guarded(self, condition: Expr) -> Iterator[None]:
+        # What is computed under a guard is right only there, and is kept for the next use of the same guard.
+        scope: dict[Hashable, Any] = self.known.maps[0]  # type: ignore[assignment]
+        outer = self._guard, self.known
+        self._guard = both(self._guard, condition)
+        self.known = self.known.new_child(scope.setdefault(tvm_ffi.StructuralKey(condition.tir), {}))
+        yield
+        self._guard, self.known = outer
+
+    # Memory
+
+    def tensor(self, pointer: Any, dtype: str, size: int) -> Memory:
+        """The global memory at a kernel's parameter."""
+        return self._memory(self.declare(pointer, dtype, WIDEST_ACCESS), pointer, size, "global")
+
+    def shared(self, dtype: str, size: int) -> Memory:
+        with self.at_head():
+            buffer = self.allocate(dtype, size, "shared")
+            return self._memory(buffer, buffer.tir.data, size, "shared")
+
+    def _memory(self, buffer: Buffer, data: Any, size: int, scope: str) -> Memory:
+        words = {}
+        for count in (4, 2, 1):
+            dtype, extent = vector_type(_WORD, count), self._int(2**31 - 1)
+            words[count] = tirx.decl_buffer([extent], dtype, "words", scope=scope, layout=None)
+            self.emit(tirx.DeclBuffer(words[count], data=data))
+        return Memory(buffer.tir, buffer.dtype, size, words)
+
+    def load(self, buffer: Buffer, index: IndexLike) -> Expr:
+        if not isinstance(buffer, Memory):
+            return super().load(buffer, index)
+        index = Index.of(index)
+        if self._watched is not None:
+            self._watched.append((buffer, index))
+        if not (widths := buffer.widths(index)):
+            return self._load_guarded(buffer.tir, index, buffer.dtype, 1)
+        size = bits(buffer.dtype)
+        count = widths[0] * size // 32
+        vector, within = _split(index, widths[0])
+        if (key := (buffer, vector, count, self._barriers)) not in self.known:
+            self.known[key] = self._load_guarded(buffer.words[count], vector, _WORD, count)
+        word, shift = divmod(within * size, 32)
+        element = self.known[key].pick([word])
+        return self.let((element >> shift if shift else element).astype(f"uint{size}").view(buffer.dtype))
+
+    def _load_guarded(self, buffer: Any, index: Index, dtype: str, lanes: int) -> Expr:
+        value = tirx.BufferLoad(buffer, [self.render(index).tir])
+        if isinstance(self._guard, Expr):
+            value = tirx.if_then_else(self._guard.tir, value, literal(0, dtype).spread(lanes).tir)
+        return self.let(Expr(value, dtype, lanes))
+
+    def store(self, buffer: Buffer, index: IndexLike, value: Expr) -> None:
+        if isinstance(buffer, Memory) and self._held is not None:
+            self._held[buffer, Index.of(index)] = self.let(value)
+        else:
+            super().store(buffer, index, value)
+
+    @contextmanager
+    def merging(self) -> Iterator[None]:
+        """Hold back the stores of some straight-line code until its end, and then make them as wide as they can be."""
+        held = self._held = {}
+        yield
+        self._held = None
+        while held:
+            buffer, index = next(iter(held))
+            for width in buffer.widths(index):
+                vector, within = _split(index, width)
+                run = [(buffer, index - within + step) for step in range(width)]
+                if all(element in held for element in run):
+                    self._store_words(buffer, vector, [held.pop(element) for element in run])
+                    break
+            else:
+                self.store(buffer, index, held.pop((buffer, index)))
+
+    def _store_words(self, buffer: Memory, vector: Index, values: list[Expr]) -> None:
+        size = bits(buffer.dtype)
+        raw = [x.view(f"uint{size}").astype(_WORD) for x in values]
+        words = [
+            self.let(reduce(lambda high, low: (high << size) | low, reversed(raw[first : first + 32 // size])))
+            for first in range(0, len(raw), 32 // size)
+        ]
+        value = shuffle(words, range(len(words)))
+        self.emit(tirx.BufferStore(buffer.words[len(words)], value.tir, [self.render(vector).tir]))
+
+    def loads_of(self, read: Callable[[], object]) -> list[tuple[Memory, Index]]:
+        """The elements that some code would load. The code is not kept."""
+        loads = self._watched = []
+        with self.when(False):
+            read()
+        self._watched = None
+        return loads
+
+    def anywhere(self, extent: int) -> Index:
+        """An index of which only the range is known, for `loads_of`."""
+        return Index.of(Variable(Expr(tirx.Var("any", self.index_dtype), self.index_dtype), 0, extent - 1))
+
+
+def _split(index: Index, width: int) -> tuple[Index, int]:
+    """Which vector holds an element, and where in it. The width divides every term of the index."""
+    vector, within = divmod(index.offset, width)
+    return Index(vector, {atom: k // width for atom, k in index.terms.items()}), within

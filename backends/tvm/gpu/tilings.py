@@ -1,0 +1,100 @@
+"""The ways to cut a matrix product into blocks and threads, and an estimate of which is the fastest."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from math import prod
+
+from rabbet.backends.tvm.gpu.target import Target
+from rabbet.graph import Node, dtypes
+
+RUN = 4
+"""How many elements of 4 bytes a thread moves at once."""
+
+_THREAD_TILES = ((1, 4), (2, 4), (4, 4), (8, 4), (8, 8))
+
+
+@dataclass(frozen=True)
+class Product:
+    """A convolution or a matmul, as `batch` products of `[rows, depth]` and `[depth, columns]`."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    itemsize: int
+    """Of the sums."""
+
+    @staticmethod
+    def of(node: Node) -> "Product":
+        output, right = node.output, node.inputs[1]
+        itemsize = dtypes.accumulator(output.dtype).itemsize
+        if (groups := node.attrs.get("groups")) is not None:
+            return Product(
+                groups, prod(output.shape[:-1]), output.shape[-1] // groups, prod(right.shape[:-1]), itemsize
+            )
+        # Where all the matrices on the left meet the same one on the right, they are one tall matrix.
+        batch = 1 if prod(right.shape[:-2]) == 1 else prod(output.shape[:-2])
+        return Product(batch, prod(output.shape[:-1]) // batch, output.shape[-1], right.shape[-2], itemsize)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block has `down * across * slices` threads. Each sums `rows * columns` results over its slice of the depth."""
+
+    rows: int
+    columns: int
+    down: int
+    across: int
+    slices: int
+    depth: int
+    """The steps that a thread takes between two barriers."""
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across * self.slices
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        """The rows, the columns and the depth of the tiles that a block holds in shared memory."""
+        return self.rows * self.down, self.columns * self.across, self.depth * self.slices
+
+    @property
+    def shared_elements(self) -> int:
+        """The two operands' tiles, whose place the slices' sums take at the end."""
+        rows, columns, depth = self.block
+        return max(rows * (depth + RUN) + depth * columns, self.slices * rows * columns)
+
+    def blocks(self, product: Product) -> tuple[int, int, int]:
+        rows, columns, _ = self.block
+        return product.batch, -(-product.rows // rows), -(-product.columns // columns)
+
+    @property
+    def fetches(self) -> int:
+        """How many runs a thread brings to shared memory in a round."""
+        rows, columns, depth = self.block
+        return sum(-(-extent * depth // (RUN * self.threads)) for extent in (rows, columns))
+
+    def cycles(self, product: Product, target: Target) -> float:
+        """A model of the time: a round waits for its loads, or for the unit to issue all its blocks' instructions."""
+        rounds = -(-product.depth // self.block[2])
+        blocks = -(-prod(self.blocks(product)) // target.units)
+        sums = self.rows * self.columns
+        instructions = self.depth * (sums + 2 * (self.rows + self.columns)) + 40 * self.fetches + 20
+        issue = max(self.threads * blocks / 128, 1.5)
+        return rounds * (300 + issue * instructions) + issue * sums * (4 + 12 / self.slices)
+
+
+@lru_cache(maxsize=1024)
+def tilings(problem: Product, target: Target) -> list[Tiling]:
+    """Those that fit the device, likeliest first."""
+    sizes = sorted({min(threads, target.threads) for threads in (64, 128, 256)})
+    found = [
+        Tiling(rows, columns, down, across, threads // (down * across), depth)
+        for (rows, columns), down, across, threads, depth in product(
+            _THREAD_TILES, (1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16, 32), sizes, (4, 8, 16)
+        )
+        if down * across <= threads <= down * across * 64
+    ]
+    fitting = [x for x in found if x.shared_elements * problem.itemsize <= target.shared_bytes and x.fetches <= 8]
+    return sorted(fitting, key=lambda tiling: tiling.cycles(problem, target))

@@ -1,0 +1,95 @@
+"""The state of a kernel that is being written, and the ways to deal its elements out to threads."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from math import gcd, prod
+
+from rabbet.backends.tvm.arithmetic import held_as
+from rabbet.backends.tvm.builder import pointer
+from rabbet.backends.tvm.elements import Elements
+from rabbet.backends.tvm.expr import Expr, literal
+from rabbet.backends.tvm.gpu.arithmetic import GpuArithmetic, stored_bits
+from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Target
+from rabbet.backends.tvm.gpu.threads import ThreadBuilder
+from rabbet.backends.tvm.index import Index, Position, unflatten
+from rabbet.graph import Node, Shape
+from rabbet.graph.primitives.reductions import identity
+from rabbet.lowering.backend import Choice
+from rabbet.lowering.sketches import Sketch
+
+# Indices run past a tensor's end, by padding and by whole tiles, before they are found to be outside it.
+_MOST_FOR_INT32 = 2**30
+
+
+class Writer:
+    def __init__(self, sketch: Sketch, target: Target, choice: Choice | None) -> None:
+        self.sketch, self.target, self.choice = sketch, target, choice
+        values = [*sketch.graph.operands, *(node.output for node in sketch.graph.nodes)]
+        self.builder = ThreadBuilder("int32" if max(x.size for x in values) < _MOST_FOR_INT32 else "int64")
+        self.math = GpuArithmetic(self.builder)
+        self.operands = [*sketch.graph.inputs, *sketch.weights, sketch.output]
+        self.parameters = [pointer(f"tensor{i}", stored_bits(x.dtype)) for i, x in enumerate(self.operands)]
+        buffers = {
+            x: self.builder.tensor(parameter, stored_bits(x.dtype), x.size)
+            for x, parameter in zip(self.operands, self.parameters, strict=True)
+        }
+        self.elements = Elements(sketch, self.builder, self.math, buffers.__getitem__)
+        self.read, self.write = self.elements.read, self.elements.write
+
+    @property
+    def anchor(self) -> Node:
+        assert self.sketch.anchor is not None
+        return self.sketch.anchor
+
+    def identity(self, reducer: str) -> Expr:
+        """What the anchor gives for no elements."""
+        dtype = self.anchor.inputs[0].dtype
+        return literal(identity(reducer, dtype), held_as(dtype))  # type: ignore[arg-type]
+
+    def run(self, extent: int, work: int) -> int:
+        """How many neighbours along an axis a thread should take, in a kernel that has `work` elements to deal out.
+
+        That is one wide access to the large tensors, but less where it would leave most of the device idle.
+        """
+        largest = max(x.size for x in self.operands)
+        run = WIDEST_ACCESS // max(2, min(x.dtype.itemsize for x in self.operands if x.size * 16 >= largest))
+        while run > 2 and not self.fills_device(work // run):
+            run //= 2
+        return gcd(extent, run)
+
+    def fills_device(self, threads: int, per_unit: int = 128) -> bool:
+        return threads >= self.target.units * per_unit
+
+    @contextmanager
+    def each_thread(self, count: int) -> Iterator[Index]:
+        """Run straight-line code in `count` threads that do not cooperate."""
+        size = min(self.target.block, count)
+        block, thread = self.builder.launch(-(-count // size), size)
+        number = self.builder.variable(self.builder.render(block * size + thread), 0, self.builder.blocks * size - 1)
+        with self.builder.below(number, count) as number, self.builder.merging():
+            yield number
+
+    @contextmanager
+    def each_tile(self, shape: Shape, tile: Shape) -> Iterator[list[Position]]:
+        """Give each thread the positions of one tile. Its extents divide the shape's."""
+        counts = [extent // size for extent, size in zip(shape, tile, strict=True)]
+        with self.each_thread(prod(counts)) as number:
+            yield positions_in(unflatten(number, counts), tile)
+
+
+def positions_in(which: Sequence[Index], tile: Shape) -> list[Position]:
+    """The elements of a tile, given its place among the tiles."""
+    return list(
+        product(*([index * size + step for step in range(size)] for index, size in zip(which, tile, strict=True)))
+    )
+
+
+def last_long_axis(shape: Shape) -> int:
+    """The axis along which elements are neighbours in memory; -1 if there is only one element."""
+    return max((axis for axis, extent in enumerate(shape) if extent > 1), default=-1)
+
+
+def power_of_two(least: int) -> int:
+    """The first power of two from `least` on."""
+    return 1 << max(least - 1, 0).bit_length()
