@@ -20,6 +20,8 @@ from rabbet.graph import (
 from rabbet.runtime.arrays import empty
 from rabbet.runtime.context import Context
 from rabbet.runtime.model import Model, compile
+from rabbet.runtime.tuning.records import export_records, import_records
+from rabbet.runtime.tuning.run import tune
 
 # The namespaces live in the frontend. This lets `import rabbet.xp` and `from rabbet.nn import relu` find them.
 sys.modules.update({module.__name__.replace(".frontend", ""): module for module in (nn, xp, xp.fft, xp.linalg)})
@@ -39,8 +41,11 @@ __all__ = [
     "compile",
     "custom_operator",
     "empty",
+    "export_records",
+    "import_records",
     "load",
     "nn",
     "trace",
+    "tune",
     "xp",
 ]

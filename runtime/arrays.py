@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from rabbet.backends.host import HOST
 from rabbet.backends.space import Space
-from rabbet.graph import BackendUnavailableError, DType, Error, InputError, TensorType, dtypes
+from rabbet.graph import BackendUnavailableError, DType, Error, InputError, NDArray, TensorType, dtypes
 from rabbet.lowering.backend import Handle
 
 _DEVICE_SPACES = {
@@ -50,6 +50,14 @@ def checked_type(shape: int | Sequence[int], dtype: npt.DTypeLike) -> TensorType
     if not dtypes.is_supported(type.dtype):
         raise InputError(f"tensors cannot hold {type.dtype}")
     return type
+
+
+def seeded(type: TensorType) -> NDArray:
+    """Arbitrary elements. Integers of more than a byte are often indices, so those are 0."""
+    generator = np.random.default_rng(0)
+    if not dtypes.is_integer(type.dtype):
+        return np.asarray(generator.standard_normal(type.shape)).astype(type.dtype)
+    return np.asarray(generator.integers(0, 256 if type.dtype.itemsize == 1 else 1, type.shape)).astype(type.dtype)
 
 
 def type_of(handle: Handle) -> TensorType:

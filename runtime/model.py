@@ -16,7 +16,7 @@ from rabbet.graph import Error, InputError, NDArray, Shape, Spec, TensorType
 from rabbet.lowering.memory import Arena
 from rabbet.lowering.options import Precision
 from rabbet.lowering.plan import Plan
-from rabbet.runtime.arrays import checked_type, type_of
+from rabbet.runtime.arrays import checked_type, seeded, type_of
 from rabbet.runtime.buffers import adopt_buffers
 from rabbet.runtime.compiler import Compiler
 from rabbet.runtime.context import Arrays, Context, arrange
@@ -52,7 +52,7 @@ def compile(
         device: A CUDA device's number, or "platform:device" for OpenCL. By default, the first.
         float32_layers: Layers that stay in float32 under a reduced precision.
         fusion: False gives each node a kernel of its own.
-        keep: Inner tensors to return after the outputs.
+        keep: Inner tensors, by their own names or their layers', to return after the outputs.
         allocators: For a memory space, a function of a size and an alignment that gives its working memory.
         optimize: False leaves out the rewrites that only make a network faster.
     """
@@ -200,13 +200,19 @@ class Model:
     def explain(self, inputs: Arrays | None = None, *, out: Arrays | None = None, memory: str = "auto") -> Report:
         """What a call would do, and why. A model of fixed shapes needs no inputs."""
         context, mode = self._default, Mode.named(memory)
-        arrays = context.adopt(self._example_inputs() if inputs is None else inputs)
+        arrays = context.adopt(self.example_inputs() if inputs is None else inputs)
         plan, operands, outputs, _ = context.resolve(arrays, adopt_buffers(context.workspace.spaces, out or {}, memory))
         ports = crossings(plan, context.workspace.spaces, operands, outputs, mode)
         callers = [x for x in ports if x.position < len(plan.input_names if x.is_input else plan.output_names)]
         entering = [x.edge(operands, outputs) for x in callers if x.is_input]
         leaving = [x.edge(operands, outputs) for x in callers if not x.is_input]
         return Report(plan, (*entering, *plan.edges, *leaving))
+
+    def example_inputs(self) -> dict[str, NDArray]:
+        """Seeded inputs, for a model whose plan is the same for all."""
+        if (types := self._declared_types()) is None or self._plan_for_types(types) is None:
+            raise InputError("this model's plan depends on its inputs; pass some, as in model.explain(inputs)")
+        return {name: HOST.store(self.network.defaults.get(name, seeded(type))) for name, type in types.items()}
 
     def forget_plans(self) -> None:
         """Drop the plans that are in memory. Calls make them again, from the cache where they can."""
@@ -275,11 +281,6 @@ class Model:
             return self.plans.find(types, refuse)[0]
         except _NeedsValues:
             return None
-
-    def _example_inputs(self) -> Arrays:
-        if (types := self._declared_types()) is None or self._plan_for_types(types) is None:
-            raise InputError("this model's plan depends on its inputs; pass some, as in model.explain(inputs)")
-        return {name: HOST.empty(type) for name, type in types.items()}
 
 
 def _restore(description: bytes, state: Arrays) -> Model:

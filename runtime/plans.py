@@ -155,13 +155,14 @@ def _plan_of(found: Plan | Stage) -> Plan | None:
 
 
 def _keeping(program: Program, names: tuple[str, ...]) -> Program:
-    """The program with some inner tensors as further outputs."""
+    """The program with some inner tensors, or the results of some layers, as further outputs."""
     if not (extra := [name for name in names if name not in program.output_names]):
         return program
-    if unknown := [name for name in extra if name not in program.tensors]:
-        raise InputError(f"keep names {unknown[0]!r}, and the network has no such tensor")
     graph, count = program.graph, len(program.output_names)
-    outputs = (*graph.outputs[:count], *(program.tensors[name] for name in extra), *graph.outputs[count:])
+    tensors = {layer.name: node.outputs[0] for node in graph.nodes for layer in node.layers} | dict(program.tensors)
+    if unknown := [name for name in extra if name not in tensors]:
+        raise InputError(f"keep names {unknown[0]!r}, and the network has no such tensor or layer")
+    outputs = (*graph.outputs[:count], *(tensors[name] for name in extra), *graph.outputs[count:])
     return replace(
         program, graph=Graph(graph.inputs, outputs), output_names=(*program.output_names, *extra), structure=None
     )

@@ -26,6 +26,8 @@ class Stop:
     launch: Launcher
     """Runs the step again, to the same effect."""
     stream: Stream
+    seconds: float
+    """What it took just now, in its turn."""
 
 
 class Walk:
@@ -53,12 +55,11 @@ class Walk:
                 stack.callback(call.release)
                 call.feed(self.operands)
                 for step in plan.steps:
-                    launch = binding.bind(step)
-                    launch()
+                    stream = context.workspace.stream(context.workspace.spaces[step.space])
+                    seconds = stream.time(launch := binding.bind(step))
                     inputs, outputs = ([binding.handle(x) for x in side] for side in (step.inputs, step.outputs))
                     kernel = self.compiled.kernels[step] if isinstance(step, Launch) else None
-                    stream = context.workspace.stream(context.workspace.spaces[step.space])
-                    yield Stop(step, kernel, inputs, outputs, launch, stream)
+                    yield Stop(step, kernel, inputs, outputs, launch, stream, seconds)
                     for buffer in binding.dying[step]:
                         del binding.live[buffer]
                 for problem, port in zip(reversed(plan.checks), reversed(plan.exits), strict=False):

@@ -7,8 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from rabbet.graph import Error, InputError, fingerprint
 from rabbet.lowering.backend import Choice
 from rabbet.runtime.cache import cache_root, write_atomically
@@ -96,6 +94,8 @@ def stored_records() -> Records:
 
 def store(found: Records, *, measured_here: bool = True) -> None:
     """Add to this machine's records. What was just measured replaces the old; of others, the faster is kept."""
+    from filelock import FileLock  # It is slow to import, and most processes never tune.
+
     path = records_path()
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+from rabbet.lowering.memory import Block, pack, validate
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_live_blocks_never_share_a_byte(seed):
+    rng = np.random.default_rng(seed)
+    blocks = [Block(int(rng.integers(0, 500)), first, first + int(rng.integers(0, 6))) for first in range(40)]
+    arena, offsets = pack(blocks, 64)
+    uses = np.zeros((50, arena.size), int)
+    for block, offset in zip(blocks, offsets, strict=True):
+        assert offset % 64 == 0 and offset + block.size <= arena.size
+        uses[block.first : block.last + 1, offset : offset + block.size] += 1
+    assert uses.max() == 1
+    assert arena.peak <= arena.size <= 1.25 * arena.peak
+
+
+def test_the_validator_finds_an_overlap():
+    validate([Block(8, 0, 1), Block(8, 2, 3)], [0, 4])
+    with pytest.raises(AssertionError, match="overlaps"):
+        validate([Block(8, 0, 2), Block(8, 2, 3)], [0, 4])
