@@ -107,7 +107,11 @@ def _softmax(x: Array, *, axis: int) -> Array:
 
 
 def log_softmax(x: Any, axis: int = -1) -> Array:
-    """The logarithm of `softmax`, accurate where that underflows."""
+    """The logarithm of `softmax`, accurate for probabilities near 0 and near 1."""
     x = as_array(x)
-    shifted = widen(x) - xp.max(widen(x), axis=axis, keepdims=True)
-    return xp.astype(shifted - xp.log(xp.sum(xp.exp(shifted), axis=axis, keepdims=True)), x.dtype)
+    wide = widen(x)
+    shifted = wide - xp.max(wide, axis=axis, keepdims=True)
+    # One greatest element adds exactly 1 to the sum. It is kept out, or it would round the others away.
+    peaks = xp.sum(xp.astype(shifted == 0, wide.dtype), axis=axis, keepdims=True)
+    others = xp.sum(xp.where(shifted == 0, 0, xp.exp(shifted)), axis=axis, keepdims=True)
+    return xp.astype(shifted - xp.log1p(others + (peaks - 1)), x.dtype)

@@ -20,11 +20,13 @@ def pad(x: Any, amounts: Amounts, mode: PadMode = "constant", value: Any = 0) ->
     x, pairs = as_array(x), [per_axis(pair, 2, "padding") for pair in amounts]
     require(mode in get_args(PadMode), f"unknown padding mode {mode!r}: use one of {get_args(PadMode)}")
     require(len(pairs) == x.ndim, f"the padding {pairs} does not fit the shape {x.shape}")
+    fill = xp.reshape(xp.asarray(value, dtype=x.dtype), ())
     kept = [slice(max(-low, 0), n - max(-high, 0)) for n, (low, high) in zip(x.shape, pairs, strict=True)]
-    require(all(part.start <= part.stop for part in kept), f"the padding {pairs} crops more than the shape {x.shape}")
+    if any(part.start > part.stop for part in kept):
+        require(mode == "constant", f"the padding {pairs} leaves nothing of the shape {x.shape}")
+        return xp.full([n + sum(pair) for n, pair in zip(x.shape, pairs, strict=True)], fill)
     x, padding = x[*kept], tuple((max(low, 0), max(high, 0)) for low, high in pairs)
     if mode == "constant" and any(map(any, padding)):
-        fill = xp.reshape(xp.asarray(value, dtype=x.dtype), ())
         return Array(primitives.pad(x.value, fill.value, padding=padding))
     for axis, pair in enumerate(padding):
         if any(pair):

@@ -63,7 +63,8 @@ def resize(
         positions = _positions(coordinates, extent, count, scale, ends) if count else np.zeros(0)
         if mode == "nearest":
             # Scales are stored as float32, so a position is only that accurate: 3 / 0.6 is meant to be 5.
-            y = _pick(y, axis, ROUNDINGS[rounding](positions.astype(np.float32)))
+            halves, slack = np.round(2 * positions) / 2, 0 if scales is None else extent * 2.0**-24
+            y = _pick(y, axis, ROUNDINGS[rounding](np.where(abs(positions - halves) <= slack, halves, positions)))
         else:
             stretch = float(1 / scale) if antialias and 0 < scale < 1 else 1.0
             y = _blend(y, axis, *_taps(positions, extent, mode, stretch, cubic_coefficient, exclude_outside))
@@ -104,7 +105,7 @@ def _inexact(x: Array) -> Array:
 
 def _positions(coordinates: str, extent: int, count: int, scale: Fraction, ends: tuple[float, float]) -> NDArray:
     """Where in the input each output lies."""
-    index, length = np.arange(count, dtype=np.float64), float(scale * extent)
+    index = np.arange(count, dtype=np.float64)
 
     def scaled(index: NDArray) -> NDArray:
         return index * float(scale.denominator) / float(scale.numerator)
@@ -119,12 +120,12 @@ def _positions(coordinates: str, extent: int, count: int, scale: Fraction, ends:
         case "half_pixel" | "pytorch_half_pixel":
             return scaled(index + 0.5) - 0.5
         case "half_pixel_symmetric":
-            return scaled(index + 0.5) - 0.5 + extent / 2 * (1 - count / length)
+            return scaled(index + 0.5) - 0.5 + extent / 2 * float(1 - count / (scale * extent))
         case "align_corners":
-            return index * (extent - 1) / (length - 1) if count > 1 else index
+            return index * (extent - 1) / (count - 1) if count > 1 else index
         case "tf_crop_and_resize":
             start, end = map(float, ends)
-            shares = index * (end - start) / (length - 1) if count > 1 else index + (end - start) / 2
+            shares = index * (end - start) / (count - 1) if count > 1 else index + (end - start) / 2
             return (start + shares) * (extent - 1)
     raise ModelError(f"unknown coordinates {coordinates!r}")
 

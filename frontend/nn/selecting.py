@@ -10,7 +10,7 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import normalize_axis
 from rabbet.graph import dtypes, primitives, require
 
-Combine: TypeAlias = Literal["update", "add", "subtract", "multiply", "max", "min"]
+Combine: TypeAlias = Literal["update", "add", "subtract", "multiply", "max", "min", "mean"]
 
 
 def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Array:
@@ -36,6 +36,11 @@ def scatter(x: Array, indices: Sequence[Any], updates: Any, mode: Combine) -> Ar
     """A copy of `x` in which `x[*indices]` is combined with `updates`. The indices have equal ranks."""
     require(mode in get_args(Combine), f"unknown mode {mode!r}: use one of {get_args(Combine)}")
     updates = xp.asarray(updates, dtype=x.dtype)
+    if mode == "mean":
+        wide = dtypes.accumulator(x.dtype) if dtypes.is_float(x.dtype) else xp.sum(x).dtype
+        totals = scatter(xp.astype(x, wide), indices, updates, "add")
+        counts = scatter(xp.ones_like(totals), indices, xp.ones_like(updates), "add")
+        return xp.astype(totals / counts if dtypes.is_float(x.dtype) else totals // counts, x.dtype)
     if mode == "subtract":
         updates, mode = -updates, "add"
     if x.dtype == dtypes.bool_ and mode in ("add", "multiply"):

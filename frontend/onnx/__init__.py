@@ -17,7 +17,6 @@ from rabbet.frontend.onnx import operators as operators
 from rabbet.frontend.onnx.bodies import Body, Scope
 from rabbet.frontend.onnx.functions import local_functions
 from rabbet.frontend.onnx.noise import Noise
-from rabbet.frontend.onnx.ordering import stored_names
 from rabbet.frontend.onnx.parsing import Findings, Names, Parser, fed_inputs, opsets_of
 from rabbet.frontend.onnx.registry import NEWEST_OPSET
 from rabbet.frontend.onnx.tensors import spec_of

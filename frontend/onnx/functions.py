@@ -103,4 +103,6 @@ class StandardFunction:
         if not text:
             raise UnsupportedError("ONNX defines no function for these inputs and attributes")
         defaults = {name: x.default_value for name, x in schema.attributes.items() if x.default_value.type}
-        return self.parse(onnx.FunctionProto.FromString(text), defaults | {x.name: x for x in node.attribute})
+        function = onnx.FunctionProto.FromString(text)
+        del function.output[len(node.output) :]
+        return self.parse(function, defaults | {x.name: x for x in node.attribute})

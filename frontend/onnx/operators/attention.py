@@ -55,7 +55,7 @@ def attend(
     softcap: float = 0.0,
     stage: int | None = None,
 ) -> tuple[Array, ...]:
-    """The result, and the scores at a `stage`: scaled, capped, biased or normalised. A query that sees no key gives 0."""
+    """The result, 0 where a query sees no key; and the scores at a `stage`: scaled, capped, biased or normalised."""
     blind = None if bias is None else xp.max(bias, axis=-1, keepdims=True) == -xp.inf
     if blind is not None and blind.value.is_constant and not xp.any(blind):
         blind = None

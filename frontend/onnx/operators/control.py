@@ -1,14 +1,14 @@
 """Branches and loops. They stay branches and loops in the graph, unless shapes depend on which way they go."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.network import _reveal
+from rabbet.frontend.network import without_stages
 from rabbet.frontend.onnx.bodies import Subgraph
 from rabbet.frontend.onnx.registry import number, numbers, operator
 from rabbet.graph import Error, Spec, UnsupportedError, dtypes, require
@@ -25,15 +25,6 @@ class Iteration(NamedTuple):
 
 
 Advance: TypeAlias = Callable[[Array, Sequence[Any]], Iteration]
-
-
-@contextmanager
-def without_stages() -> Iterator[None]:
-    token = _reveal.set(None)
-    try:
-        yield
-    finally:
-        _reveal.reset(token)
 
 
 def _tensors(results: Sequence[Any]) -> tuple[Array, ...]:

@@ -13,7 +13,7 @@ from rabbet.frontend.nn.pooling import Pooling
 from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import choose, numbers, operator
-from rabbet.graph import NDArray, Shape, dtypes, require
+from rabbet.graph import NDArray, Shape, UnsupportedError, dtypes, require
 from rabbet.graph.primitives.products import window_positions
 
 Ints: TypeAlias = Sequence[int] | None
@@ -148,7 +148,15 @@ def average_pool(
     strides: Ints = None,
 ) -> Array:
     options = _pooling(x, kernel_shape, ceil_mode, auto_pad, pads, strides, dilations)
-    return to_channels_first(nn.avg_pool(to_channels_last(x), count_padding=bool(count_include_pad), **options))
+    pixels = to_channels_last(x)
+    if count_include_pad and ceil_mode and max(options["dilation"]) > 1:
+        pooling = Pooling.of(pixels, **options)
+        if pooling.reach != pooling.padding:
+            raise UnsupportedError(
+                "ONNX and its runtimes disagree on the mean of a dilated window that overhangs the padding; "
+                "clear count_include_pad or ceil_mode"
+            )
+    return to_channels_first(nn.avg_pool(pixels, count_padding=bool(count_include_pad), **options))
 
 
 @operator("LpPool")

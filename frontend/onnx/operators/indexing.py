@@ -12,7 +12,14 @@ from rabbet.frontend.nn.selecting import Combine, scatter
 from rabbet.frontend.onnx.registry import choose, number, operator
 from rabbet.graph import dtypes, require
 
-_REDUCTIONS: dict[str, Combine] = {"none": "update", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
+_REDUCTIONS: dict[str, Combine] = {
+    "none": "update",
+    "add": "add",
+    "mul": "multiply",
+    "max": "max",
+    "min": "min",
+    "mean": "mean",
+}
 
 operator("GatherND")(nn.gather_nd)
 
