@@ -1,9 +1,12 @@
 """Networks: recipes that give a graph for each set of input shapes."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -57,6 +60,16 @@ def concrete(x: Array) -> NDArray:
             "a shape here depends on the values of the network's inputs; write the network as a function for rb.trace"
         )
     return reveal(x.value)
+
+
+@contextmanager
+def without_stages() -> Iterator[None]:
+    """Inside, `concrete` refuses what depends on the inputs: code that may never be reached must not be run."""
+    token = _reveal.set(None)
+    try:
+        yield
+    finally:
+        _reveal.reset(token)
 
 
 class Network:
@@ -134,6 +147,12 @@ class Network:
         values = _values(self.build(inputs, {}).outputs).values()
         outputs = tuple(as_array(x.data) if x.is_weight else Array(x) for x in values)
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def save(self, path: str | PathLike[str], shapes: Mapping[str, Any] | None = None) -> None:
+        """Write a `.rabbet` file. `shapes` gives a shape, or an example array, for each input that is not fixed."""
+        from rabbet.frontend import archive
+
+        archive.save(self, Path(path), {} if shapes is None else shapes)
 
     def build(self, inputs: Mapping[str, Array], state: Mapping[str, Array]) -> Built:
         """Apply the network to arrays."""

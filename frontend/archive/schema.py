@@ -1,0 +1,95 @@
+"""What a file may hold. This is a promise to users, while the operators of `rabbet.graph` are free to change.
+
+A layer that is not listed is saved as its expansion, so adding one to rabbet needs no change here. Any change to the
+table raises `VERSION`. Where an operator or an attribute is renamed, removed or given another meaning, `MIGRATIONS`
+gets a function that brings a manifest of the version before up to date.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from rabbet.frontend.archive.fields import (
+    Field,
+    dtype,
+    flag,
+    graph,
+    integer,
+    integers,
+    one_of,
+    pairs,
+    real,
+    shape,
+)
+
+Json: TypeAlias = dict[str, Any]
+
+FORMAT = "rabbet"
+VERSION = 1
+MANIFEST = "network.json"
+TENSORS = "tensors.bin"
+
+MIGRATIONS: dict[int, Callable[[Json], Json]] = {}
+"""By the version that each starts from. A version that only adds operators needs none."""
+
+
+class Signature(NamedTuple):
+    operands: range
+    attributes: Mapping[str, Field[Any]]
+
+
+def _takes(operands: int | range, /, **attributes: Field[Any]) -> Signature:
+    return Signature(operands if isinstance(operands, range) else range(operands, operands + 1), attributes)
+
+
+def _at_least(count: int) -> range:
+    return range(count, 2**31)
+
+
+_UNARY = """
+    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh erf exp expm1 floor imag isinf isnan log log10
+    log1p log2 negative real round sign signbit sin sinh sqrt tan tanh trunc
+    cholesky eig eigh slogdet
+    relu relu6 sigmoid silu
+"""
+_BINARY = """
+    add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign divide equal floor_divide
+    fmod hypot less less_equal logaddexp maximum minimum multiply nextafter not_equal pow remainder subtract
+    matmul solve
+    prelu
+"""
+_REDUCER = one_of("sum", "prod", "max", "min")
+_WINDOW: dict[str, Field[Any]] = {"strides": integers, "padding": pairs, "dilation": integers}
+
+OPERATORS = {
+    **dict.fromkeys(_UNARY.split(), _takes(1)),
+    **dict.fromkeys(_BINARY.split(), _takes(2)),
+    "where": _takes(3),
+    "cast": _takes(1, dtype=dtype),
+    "bitcast": _takes(1, dtype=dtype),
+    "reshape": _takes(1, shape=shape),
+    "transpose": _takes(1, axes=integers),
+    "broadcast": _takes(1, shape=shape),
+    "slice": _takes(1, starts=integers, steps=integers, shape=shape),
+    "pad": _takes(2, padding=pairs),
+    "concat": _takes(_at_least(1), axis=integer),
+    "gather": _takes(_at_least(2), axis=integer),
+    "scatter": _takes(_at_least(3), axis=integer, mode=one_of("update", "add", "multiply", "max", "min")),
+    "reduce": _takes(1, reducer=_REDUCER, axes=integers),
+    "arg_reduce": _takes(1, reducer=one_of("max", "min"), axis=integer),
+    "cumulative": _takes(1, reducer=_REDUCER, axis=integer),
+    "sort": _takes(1, axis=integer),
+    "fft": _takes(1, axis=integer, inverse=flag),
+    "conv": _takes(2, **_WINDOW, groups=integer),
+    "window_reduce": _takes(1, reducer=_REDUCER, window=integers, **_WINDOW),
+    "qr": _takes(1, full=flag),
+    "svd": _takes(1, full=flag),
+    "cond": _takes(_at_least(1), then=graph, otherwise=graph),
+    "loop": _takes(_at_least(1), body=graph),
+    "gelu": _takes(1, approximate=flag),
+    "softmax": _takes(1, axis=integer),
+    "layer_norm": _takes(1, epsilon=real),
+    "attention": _takes(range(3, 5), scale=real, nan_to_zero=flag),
+    "integer_conv": _takes(4, **_WINDOW, groups=integer),
+    "integer_matmul": _takes(4),
+    "fixed_point_multiply": _takes(3, roundings=one_of(1, 2)),
+}

@@ -1,0 +1,211 @@
+"""Writing a `.rabbet` file."""
+
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+from zipfile import ZipFile, ZipInfo
+
+import numpy as np
+
+from rabbet.frontend.archive.fields import DTYPES
+from rabbet.frontend.archive.schema import FORMAT, MANIFEST, OPERATORS, TENSORS, VERSION, Json
+from rabbet.frontend.network import Network
+from rabbet.graph import (
+    Composite,
+    Graph,
+    InputError,
+    Layer,
+    NDArray,
+    Node,
+    Program,
+    Spec,
+    TensorType,
+    UnsupportedError,
+    Value,
+    constant,
+    dtypes,
+)
+
+_ALIGNMENT = 64
+
+
+def save(network: Network, path: Path, shapes: Mapping[str, Any]) -> None:
+    program = network.specialize(_input_types(network, shapes), _refuse_stage)
+    writer = _Writer()
+    manifest = json.dumps(writer.manifest(network, program), allow_nan=False, separators=(",", ":"))
+    target = path.resolve()
+    if target.exists() and not target.is_file():
+        raise InputError(f"cannot write {path}: it is not a file")
+    # The old file stays whole until the new one is.
+    partial = target.with_name(f".{uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            # Bare `ZipInfo`s carry no date, so equal networks give equal files.
+            with ZipFile(file, "w") as archive:
+                archive.writestr(ZipInfo(MANIFEST), manifest)
+                with archive.open(ZipInfo(TENSORS), "w", force_zip64=True) as member:
+                    for chunk in writer.chunks:
+                        member.write(chunk)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _input_types(network: Network, shapes: Mapping[str, Any]) -> dict[str, TensorType]:
+    if not isinstance(shapes, Mapping):
+        raise InputError(f"shapes takes a dict of shapes or arrays by input name, not {type(shapes).__name__}")
+    specs = {spec.name: spec for spec in network.inputs}
+    specs |= {name: Spec(name) for name in shapes if name not in specs}
+    types = {name: _input_type(spec, shapes.get(name, network.defaults.get(name))) for name, spec in specs.items()}
+    network.check_inputs(types)
+    return types
+
+
+def _input_type(spec: Spec, given: Any) -> TensorType:
+    if hasattr(given, "dtype"):
+        return TensorType(tuple(given.shape), np.dtype(given.dtype))
+    shape = spec.shape if given is None else given
+    if not (isinstance(shape, Sequence) and all(isinstance(n, int | np.integer) and n >= 0 for n in shape)):
+        problem = f"is {spec}" if given is None else f"cannot have the shape {given!r}"
+        raise InputError(
+            f"input {spec.name!r} {problem}, and a file holds fixed shapes; "
+            f"give its sizes or an example array, as in network.save(path, {{{spec.name!r}: (1, 128)}})"
+        )
+    return TensorType(tuple(map(int, shape)), dtypes.float32 if spec.dtype is None else spec.dtype)
+
+
+def _refuse_stage(stage: Program) -> NDArray:
+    size = Graph(stage.graph.inputs, stage.graph.outputs[:1])
+    reads = [repr(x.name) for x in size.inputs if x in size.operands]
+    after = f", in layer {size.layers[-1].name!r}" if size.layers else ""
+    raise UnsupportedError(
+        f"the network cannot be saved: it computes a size from the values of {', '.join(reads)}{after}, "
+        "and a file holds fixed shapes; keep the file or the function that it came from"
+    )
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.chunks: list[Any] = []
+        """The contents of the tensors' file, in order."""
+        self._length = 0
+        self._offsets: dict[str, int] = {}
+        self._layers: dict[Layer, int] = {}
+
+    def manifest(self, network: Network, program: Program) -> Json:
+        inputs, outputs = ({spec.name: spec for spec in specs} for specs in (network.inputs, network.outputs))
+        tensors = {name: x for name, x in program.tensors.items() if not x.is_constant}
+        graph = self._graph(Graph(program.graph.inputs, (*program.graph.outputs, *tensors.values())))
+        defaults = {name: self._array(constant(x)) for name, x in network.defaults.items()}
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "inputs": [_port(inputs.get(x, Spec(x))) | {"default": defaults.get(x)} for x in program.input_names],
+            "state": [{"name": x, "initial": self._array(constant(data))} for x, data in network.initial_state.items()],
+            "outputs": [_port(outputs.get(name, Spec(name))) for name in program.output_names],
+            "structure": _structure(program.structure),
+            "tensors": list(tensors),
+            "layers": list(self._layers),
+            "graph": graph,
+        }
+
+    def _graph(self, graph: Graph) -> Json:
+        """Values are numbered as they appear: the inputs, then the constants, then each node's outputs."""
+        graph = Graph(graph.inputs, tuple(graph.interpret(graph.inputs, _listed, lambda value: value)))
+        nodes = _nodes(graph)
+        operands = (*(x for node in nodes for x in node.inputs), *graph.outputs)
+        constants = list(dict.fromkeys(x for x in operands if x.is_constant and x.node is None))
+        values = (*graph.inputs, *constants, *(x for node in nodes for x in node.outputs))
+        numbers = {value: number for number, value in enumerate(values)}
+        return {
+            "inputs": list(map(_type, graph.inputs)),
+            "constants": [self._array(x) | {"weight": x.is_weight} for x in constants],
+            "nodes": [
+                {
+                    "op": node.op.name,
+                    "inputs": [numbers[x] for x in node.inputs],
+                    "attributes": {name: self._attribute(x) for name, x in node.attrs.items()},
+                    "outputs": [_type(x) | {"name": x.name} for x in node.outputs],
+                    "layers": [self._layers.setdefault(layer, len(self._layers)) for layer in node.layers],
+                }
+                for node in nodes
+            ],
+            "outputs": [numbers[x] for x in graph.outputs],
+        }
+
+    def _attribute(self, x: Any) -> Any:
+        if isinstance(x, Graph):
+            return self._graph(x)
+        return x.name if isinstance(x, np.dtype) else _plain(x)
+
+    def _array(self, value: Value) -> Json:
+        """Equal tensors are stored once, and so is what a broadcast one repeats."""
+        data = value.data
+        stored = constant(data[(*(slice(None) if stride else slice(1) for stride in data.strides), ...)])
+        if stored.key not in self._offsets:
+            gap = -self._length % _ALIGNMENT
+            self.chunks += [bytes(gap), np.ascontiguousarray(stored.data).reshape(-1).view(np.uint8).data]
+            self._offsets[stored.key] = self._length + gap
+            self._length += gap + stored.type.nbytes
+        return _type(value) | {"stored": list(stored.shape), "offset": self._offsets[stored.key]}
+
+
+def _listed(node: Node, inputs: list[Value]) -> Sequence[Value]:
+    """The node's outputs, from operators that the format lists."""
+    if node.op.name in OPERATORS:
+        return node.outputs if tuple(inputs) == node.inputs else node.rebuild(inputs)
+    if not isinstance(node.op, Composite):
+        raise UnsupportedError(f"the network cannot be saved: a file cannot hold the operator {node.op.name}")
+    expansion = Graph(tuple(inputs), tuple(node.op.expand(node, inputs)))
+    return expansion.interpret(inputs, _listed, lambda value: value)
+
+
+def _nodes(graph: Graph) -> list[Node]:
+    """With those behind deferred constants, so that weights are stored as small as they came."""
+    inputs = set(graph.inputs)
+    sources: dict[Node, list[Node]] = {}
+    pending = [x.node for x in graph.outputs if x.node is not None and x not in inputs]
+    for node in pending:
+        if node not in sources:
+            sources[node] = [x.node for x in node.inputs if x.node is not None and x not in inputs]
+            pending += sources[node]
+    return list(TopologicalSorter(sources).static_order())
+
+
+def _type(value: Value) -> Json:
+    if value.dtype.name not in DTYPES or not value.dtype.isnative:
+        raise UnsupportedError(f"the network cannot be saved: a file cannot hold tensors of {value.dtype}")
+    return {"dtype": value.dtype.name, "shape": _plain(value.shape)}
+
+
+def _port(spec: Spec) -> Json:
+    quantization = spec.quantization and {name: _plain(x) for name, x in asdict(spec.quantization).items()}
+    return {"name": spec.name, "quantization": quantization}
+
+
+def _plain(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return list(map(_plain, x))
+    x = x.item() if isinstance(x, np.generic) else x
+    return str(x) if isinstance(x, float) and not math.isfinite(x) else x
+
+
+def _structure(part: Any) -> Any:
+    if isinstance(part, dict):
+        if strangers := [key for key in part if type(key) not in (str, int)]:
+            raise UnsupportedError(f"the network cannot be saved: its results have the key {strangers[0]!r}")
+        return {"dict": [[key, _structure(item)] for key, item in part.items()]}
+    if isinstance(part, tuple | list):
+        return {"tuple" if isinstance(part, tuple) else "list": list(map(_structure, part))}
+    return part
