@@ -22,6 +22,7 @@ from rabbet.runtime.context import Context
 from rabbet.runtime.model import Model, compile
 from rabbet.runtime.tuning.records import export_records, import_records
 from rabbet.runtime.tuning.run import tune
+from rabbet.runtime.verify import verify
 
 # The namespaces live in the frontend. This lets `import rabbet.xp` and `from rabbet.nn import relu` find them.
 sys.modules.update({module.__name__.replace(".frontend", ""): module for module in (nn, xp, xp.fft, xp.linalg)})
@@ -47,5 +48,6 @@ __all__ = [
     "nn",
     "trace",
     "tune",
+    "verify",
     "xp",
 ]

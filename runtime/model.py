@@ -21,9 +21,11 @@ from rabbet.runtime.buffers import adopt_buffers
 from rabbet.runtime.compiler import Compiler
 from rabbet.runtime.context import Arrays, Context, arrange
 from rabbet.runtime.crossings import Mode, crossings
+from rabbet.runtime.debug import Callback, debug
 from rabbet.runtime.pickling import dumps
 from rabbet.runtime.plans import Plans, Stage, Types
 from rabbet.runtime.pool import Pool
+from rabbet.runtime.profile import Profile, profile
 from rabbet.runtime.report import Report
 from rabbet.runtime.settings import Settings, names
 from rabbet.runtime.submitting import hand_over
@@ -207,6 +209,16 @@ class Model:
         entering = [x.edge(operands, outputs) for x in callers if x.is_input]
         leaving = [x.edge(operands, outputs) for x in callers if not x.is_input]
         return Report(plan, (*entering, *plan.edges, *leaving))
+
+    def profile(self, inputs: Arrays | None = None, *, runs: int = 20) -> Profile:
+        """The time of each kernel and transfer, as medians. It runs in a context of its own."""
+        inputs = self.example_inputs() if inputs is None else inputs
+        with self.context() as context:
+            return profile(context, inputs, self.explain(inputs), runs)
+
+    def debug(self, inputs: Arrays, callback: Callback) -> None:
+        """Call `callback(layer, array)` for each layer's output, in running order. The state stays as it is."""
+        debug(self._default, inputs, callback)
 
     def example_inputs(self) -> dict[str, NDArray]:
         """Seeded inputs, for a model whose plan is the same for all."""

@@ -1,0 +1,89 @@
+"""Pictures as inputs: resized, laid out and scaled for the model, with each choice stated."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rabbet.cli.terminal import note, optional
+from rabbet.graph import InputError, NDArray, Spec, dtypes
+
+
+class Scale(NamedTuple):
+    """A pixel from 0 to 255 becomes `(pixel - mean) / deviation`."""
+
+    description: str
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+
+_SCALES = {
+    "unit": Scale("from 0 to 1", (0,), (255,)),
+    "signed": Scale("from -1 to 1", (127.5,), (127.5,)),
+    "byte": Scale("from 0 to 255", (0,), (1,)),
+    "imagenet": Scale("by ImageNet's mean and deviation", (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+}
+_MODES = {1: "L", 3: "RGB"}
+
+
+def add_arguments(add: Callable[..., object]) -> None:
+    add("--layout", type=str.lower, choices=["nhwc", "nchw"], help="of an image input; default: told from its shape")
+    add("--scale", choices=_SCALES, help="of an image's pixels; default: unit, or an 8-bit input's whole range")
+    add("--bgr", action="store_true", help="give an image's channels as blue, green, red")
+
+
+def read(path: Path, spec: Spec, args: Namespace) -> NDArray:
+    layout, extents = _layout(spec, args.layout)
+    pixels = _pixels(path, extents["h"], extents["w"], extents["c"] or 3)
+    height, width, channels = pixels.shape
+    values, scaling = _scaled(pixels, spec, args.scale)
+    order = ("BGR" if args.bgr else "RGB") if channels == 3 else "grey"
+    note(f"input {spec.name!r}: {path.name} at {width}x{height}, {order}, {layout.upper()}, {scaling}")
+    values = values[..., ::-1] if args.bgr else values
+    image = values.transpose(["hwc".index(axis) for axis in layout.removeprefix("n")])
+    return np.stack([image] * (extents["n"] or 1)) if "n" in layout else np.ascontiguousarray(image)
+
+
+def _layout(spec: Spec, chosen: str | None) -> tuple[str, dict[str, int | None]]:
+    """The order of the input's axes, and their extents where those are fixed."""
+    shape = [n if isinstance(n, int) else None for n in spec.shape or [None] * 4]
+    layouts = [x[-len(shape) :] for x in ([chosen] if chosen else ["nhwc", "nchw"]) if len(shape) in (3, 4)]
+    fitting = [x for x in layouts if shape[x.index("c")] in _MODES] or [x for x in layouts if not shape[x.index("c")]]
+    if not fitting:
+        raise InputError(f"input {spec.name!r} is {spec}, which is not an image of 1 or 3 channels; give a .npy file")
+    if len(fitting) > 1:
+        raise InputError(f"input {spec.name!r} is {spec}, so its channels could be first or last; give --layout")
+    return fitting[0], dict(zip(fitting[0], shape, strict=True))
+
+
+def _pixels(path: Path, height: int | None, width: int | None, channels: int) -> NDArray:
+    """The picture as a viewer shows it: upright, and with white behind what is transparent."""
+    pillow, operations = (optional(f"PIL.{name}", f"reading {path} as an image") for name in ("Image", "ImageOps"))
+    try:
+        with pillow.open(path) as file:
+            image: Any = operations.exif_transpose(file)
+    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+        raise InputError(f"{path} is neither a .npy or .npz file nor a readable image: {error}") from None
+    if image.mode.startswith("I"):
+        # Converting 16-bit grey would clip it, not scale it.
+        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    size = width or image.width, height or image.height
+    return np.atleast_3d(image.convert(_MODES[channels]).resize(size, pillow.Resampling.BILINEAR))
+
+
+def _scaled(pixels: NDArray, spec: Spec, name: str | None) -> tuple[NDArray, str]:
+    dtype = dtypes.float32 if spec.dtype is None else spec.dtype
+    if dtypes.is_integer(dtype) and (spec.quantization is None or (name is None and dtype.itemsize == 1)):
+        if name not in (None, "byte"):
+            raise InputError(f"input {spec.name!r} is {dtype} and not quantised, so it cannot take --scale {name}")
+        low = -128 if dtype == dtypes.int8 else 0
+        return (pixels.astype(np.int16) + low).astype(dtype), f"from {low} to {low + 255}"
+    scale = _SCALES[name or "unit"]
+    if len(scale.mean) > pixels.shape[-1]:
+        raise InputError(f"input {spec.name!r} has one channel, and --scale {name} is for three")
+    values = (pixels - np.array(scale.mean)) / scale.deviation
+    hint = "" if name else " (--scale changes that)"
+    return values.astype(dtypes.float32 if spec.quantization else dtype), f"scaled {scale.description}{hint}"

@@ -1,0 +1,106 @@
+"""What the commands that take a model share: their options, and getting from those to a model and its inputs."""
+
+import math
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import rabbet as rb
+from rabbet.cli import inputs
+from rabbet.cli.terminal import optional, working
+from rabbet.graph import NDArray
+from rabbet.lowering.options import Precision
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [INPUT ...] [options]"
+    parser.add_argument("model", metavar="MODEL", help="an ONNX, TFLite or .rabbet file, or hf://OWNER/REPO/FILE")
+    inputs.add_arguments(parser)
+    add = parser.add_argument_group("compiling").add_argument
+    add("-b", "--backends", type=names, metavar="A,B", help="these backends and no others, in order of preference")
+    add("--precision", choices=get_args(Precision), default="float32", help="default: float32")
+    add("--float32-layer", action="append", default=[], metavar="LAYER", help="keep this layer in float32; repeatable")
+    add("--threads", type=count, metavar="N", help="for tvm-cpu; default: one for each CPU")
+    add("--device", type=_device, help="a CUDA device's number, or PLATFORM:DEVICE for OpenCL")
+    add("--no-fusion", action="store_true", help="give each node a kernel of its own")
+    add("--no-optimize", action="store_true", help="leave out the rewrites that only make a model faster")
+    add("--signature", help="which of a TFLite file's signatures to use")
+
+
+@dataclass(frozen=True)
+class Job:
+    args: Namespace
+    network: rb.Network
+    inputs: dict[str, NDArray]
+
+    @classmethod
+    def load(cls, args: Namespace) -> "Job":
+        path = _download(args.model) if args.model.startswith("hf://") else Path(args.model)
+        with working(f"loading {path.name}"):
+            network = rb.load(path, **({"signature": args.signature} if args.signature else {}))
+        return cls(args, network, inputs.gather(network, args))
+
+    @property
+    def title(self) -> str:
+        return Path(self.args.model).name
+
+    def compile(self, backends: Sequence[str] | None = None, keep: Sequence[str] = ()) -> rb.Model:
+        """The model, with its plan for these inputs made."""
+        args = self.args
+        self.network.check_inputs(inputs.types({**self.network.defaults, **self.inputs}))
+        with working(f"compiling {self.title}"):
+            model = rb.compile(
+                self.network,
+                backends or args.backends,
+                precision=args.precision,
+                threads=args.threads,
+                device=args.device,
+                float32_layers=args.float32_layer,
+                fusion=not args.no_fusion,
+                keep=keep,
+                optimize=not args.no_optimize,
+            )
+            model.explain(self.inputs)
+        return model
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def amount(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise ArgumentTypeError(f"{text!r} is not a number from 0 up")
+    return float(text)
+
+
+def destination(text: str) -> Path:
+    """A file to write. A mistake in it is found now, not after a long compile."""
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise ArgumentTypeError(f"{text} is a folder" if path.is_dir() else f"there is no folder {path.parent}")
+    return path
+
+
+def _device(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def _download(address: str) -> Path:
+    if not (parts := re.fullmatch(r"hf://([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", address)):
+        raise rb.ModelError(f"{address} is not of the form hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE")
+    repository, revision, file = parts.groups()
+    hub = optional("huggingface_hub", "an hf:// model")
+    try:
+        return Path(hub.hf_hub_download(repository, file, revision=revision))
+    except Exception as error:
+        raise rb.ModelError(f"cannot download {address}: {str(error).strip().partition(chr(10))[0]}") from error

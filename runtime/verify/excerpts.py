@@ -1,0 +1,32 @@
+"""Parts of a graph, cut out with the data that they read, so that they can be run and saved by themselves."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rabbet.frontend.array import Array
+from rabbet.frontend.network import Network
+from rabbet.graph import Graph, NDArray, Node
+from rabbet.lowering.groups import subgraph
+
+
+class Excerpt(NamedTuple):
+    graph: Graph
+    inputs: Sequence[NDArray]
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(layer.name for layer in self.graph.layers)
+
+    def cut(self, nodes: Sequence[Node]) -> "Excerpt":
+        """Some of the nodes, on what the reference gives them."""
+        part = subgraph(list(nodes), self.graph)
+        return Excerpt(part, Graph(self.graph.inputs, part.inputs).interpret(self.inputs))
+
+    def network(self) -> Network:
+        """A network that needs no inputs, as these are its defaults."""
+        network = Network()
+        network.defaults = {f"input_{position}": x for position, x in enumerate(self.inputs)}
+        reads = [network.input(name, x.shape, x.dtype).value for name, x in network.defaults.items()]
+        for position, value in enumerate(self.graph.inline(reads)):
+            network.output(f"output_{position}", Array(value))
+        return network
