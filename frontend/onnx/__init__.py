@@ -16,8 +16,9 @@ from rabbet.frontend.network import Built, Network
 from rabbet.frontend.onnx import operators as operators
 from rabbet.frontend.onnx.bodies import Body, Scope
 from rabbet.frontend.onnx.functions import local_functions
+from rabbet.frontend.onnx.names import Names, escape_bytes
 from rabbet.frontend.onnx.noise import Noise
-from rabbet.frontend.onnx.parsing import Findings, Names, Parser, fed_inputs, opsets_of
+from rabbet.frontend.onnx.parsing import Findings, Parser, fed_inputs, opsets_of
 from rabbet.frontend.onnx.registry import NEWEST_OPSET
 from rabbet.frontend.onnx.tensors import spec_of
 from rabbet.graph import Error, ModelError, UnsupportedError, Value, fingerprint, require
@@ -35,6 +36,7 @@ def load(path: Path) -> Network:
         raise ModelError(f"{path} is cut short or damaged, or is no ONNX, TFLite or .rabbet file") from None
     digest = hashlib.sha256(contents).hexdigest()
     del contents
+    escape_bytes(model)
     try:
         network, findings = _import(model, path)
     except Error as error:

@@ -55,7 +55,7 @@ def _calls(nodes: Sequence[onnx.NodeProto]) -> Iterator[FunctionName]:
 
 def is_standard(domain: str, name: str, opset: int) -> bool:
     """Whether the standard defines this operator by a function."""
-    if not (0 < opset < 2**31 and isinstance(domain, str) and isinstance(name, str)):
+    if not 0 < opset < 2**31:
         return False
     schema: Any = onnx.defs.has(name, opset, domain) and onnx.defs.get_schema(name, opset, domain)
     return bool(schema and (schema.has_function or schema.has_context_dependent_function))

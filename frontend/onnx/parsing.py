@@ -16,6 +16,7 @@ from rabbet.frontend import custom
 from rabbet.frontend.array import Array
 from rabbet.frontend.onnx import functions, registry
 from rabbet.frontend.onnx.bodies import Body, Call, Declared
+from rabbet.frontend.onnx.names import Names
 from rabbet.frontend.onnx.ordering import schedule, stored_names
 from rabbet.frontend.onnx.registry import Operator
 from rabbet.frontend.onnx.tensors import decode, dtype_of, spec_of
@@ -27,21 +28,6 @@ _CONSTANT_DTYPES = {
     "value_int": np.int64,
     "value_ints": np.int64,
 }
-
-
-class Names:
-    """Hands out names that are all different, and as near as can be to those asked for."""
-
-    def __init__(self) -> None:
-        self._uses: Counter[str] = Counter()
-
-    def unique(self, wanted: str) -> str:
-        name = wanted
-        while self._uses[name]:
-            self._uses[wanted] += 1
-            name = f"{wanted}_{self._uses[wanted]}"
-        self._uses[name] = 1
-        return name
 
 
 @dataclass

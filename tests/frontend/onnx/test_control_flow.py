@@ -22,9 +22,9 @@ def operators(model, **feeds):
 
 
 def branches(then, otherwise):
-    return parse(f"""g (bool flag, float[2, 3] x) => (float[] y) {{
-        y = If (flag) <then_branch = a () => (float[] z) {{ {then} }}, else_branch = b () => (float[] z) {{ {otherwise} }}>
-    }}""".replace("float[] ", ""))  # fmt: skip
+    return parse(f"""g (bool flag, float[2, 3] x) => (y) {{
+        y = If (flag) <then_branch = a () => (z) {{ {then} }}, else_branch = b () => (z) {{ {otherwise} }}>
+    }}""")
 
 
 @ON_EACH

@@ -65,6 +65,13 @@ def test_an_output_may_be_an_input_a_constant_or_listed_twice():
     np.testing.assert_equal(model.run({"x": X}), {"x": X, "w": W, "y": -X, "y_2": -X})
 
 
+def test_names_that_are_not_utf8(tmp_path):
+    contents = parse("g (float[2, 3] xAB) => (yAB) { [nAB] yAB = Neg (xAB) }").SerializeToString()
+    (tmp_path / "model.onnx").write_bytes(contents.replace(b"AB", "图".encode("gbk")[::-1]))
+    model = rb.compile(rb.load(tmp_path / "model.onnx"), backends=["reference"])
+    np.testing.assert_equal(model.run({r"x\xbc\xcd": X}), {r"y\xbc\xcd": -X})
+
+
 def test_sparse_initializers():
     model = parse("g (float[2, 3] x) => (y) { y = Add (x, w) }")
     values, indices = (
@@ -189,7 +196,8 @@ def test_a_damaged_file_gives_one_of_our_errors_or_runs(tmp_path):
         """g (float[1, 1, 4, 4] x) => (y) {
             c = Conv <pads = [1, 1, 1, 1], auto_pad = "NOTSET"> (x, w)  p = MaxPool <kernel_shape = [2, 2]> (c)
             flag = Constant <value = bool {1}> ()
-            r = If (flag) <then_branch = a () => (z) { z = Reshape (p, shape) }, else_branch = b () => (z) { z = Neg (p) }>
+            r = If (flag) <then_branch = a () => (z) { z = Reshape (p, shape) },
+                           else_branch = b () => (z) { z = Neg (p) }>
             y = SwiGLU (r, r)
         }""",
         opset=28, w=random(2, 1, 3, 3), shape=[3, -1],
@@ -206,7 +214,8 @@ def test_a_damaged_file_gives_one_of_our_errors_or_runs(tmp_path):
 def test_one_error_lists_all_that_is_missing(tmp_path):
     model = parse("""g (bool flag, float[2, 3] x) => (y) {
         a = local.Warp (x)  b = local.Warp (a)  c = Relu <leak = 0.5> (b)
-        y = If (flag) <then_branch = t () => (z) { z = StringSplit (c) }, else_branch = e () => (z) { z = local.Warp (c) }>
+        y = If (flag) <then_branch = t () => (z) { z = StringSplit (c) },
+                       else_branch = e () => (z) { z = local.Warp (c) }>
     }""")
     with pytest.raises(rb.UnsupportedError) as error:
         rb.load(saved(model, tmp_path / "model.onnx"))

@@ -1,0 +1,46 @@
+"""Making a file's names usable: all of them text, and those of layers and outputs distinct."""
+
+from collections import Counter
+from functools import cache
+from typing import Any
+
+# What the importer never reads, and what would take longest to look through.
+_UNREAD = {"doc_string", "metadata_props", "training_info", "value_info"}
+
+
+class Names:
+    """Hands out names that are all different, and as near as can be to those asked for."""
+
+    def __init__(self) -> None:
+        self._uses: Counter[str] = Counter()
+
+    def unique(self, wanted: str) -> str:
+        name = wanted
+        while self._uses[name]:
+            self._uses[wanted] += 1
+            name = f"{wanted}_{self._uses[wanted]}"
+        self._uses[name] = 1
+        return name
+
+
+def escape_bytes(message: Any) -> None:
+    """Protobuf hands over a name that is not UTF-8 as bytes. Replace each by text, with those bytes escaped."""
+    for field, is_text, is_repeated in _fields(message.DESCRIPTOR):
+        if is_repeated or message.HasField(field):
+            content = getattr(message, field)
+            for place, item in enumerate(content if is_repeated else [content]):
+                if not is_text:
+                    escape_bytes(item)
+                elif isinstance(item, bytes) and is_repeated:
+                    content[place] = item.decode(errors="backslashreplace")
+                elif isinstance(item, bytes):
+                    setattr(message, field, item.decode(errors="backslashreplace"))
+
+
+@cache
+def _fields(descriptor: Any) -> list[tuple[str, bool, bool]]:
+    return [
+        (field.name, field.type == field.TYPE_STRING, not field.has_presence)
+        for field in descriptor.fields
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in _UNREAD
+    ]
