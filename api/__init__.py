@@ -5,6 +5,7 @@ import sys
 from rabbet.backends.registry import available_backends
 from rabbet.frontend import nn, xp
 from rabbet.frontend.custom import custom_operator
+from rabbet.frontend.array import Array
 from rabbet.frontend.loading import load
 from rabbet.frontend.network import Network
 from rabbet.frontend.tracing import trace
@@ -28,6 +29,7 @@ from rabbet.runtime.verify import verify
 sys.modules.update({module.__name__.replace(".frontend", ""): module for module in (nn, xp, xp.fft, xp.linalg)})
 
 __all__ = [
+    "Array",
     "BackendUnavailableError",
     "Context",
     "Error",
