@@ -12,7 +12,7 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.graph import DType, ModelError, NDArray, Shape, Value, constant, dtypes, require
 
-ArrayLike: TypeAlias = "Array | NDArray | np.generic | complex"
+ArrayLike: TypeAlias = "Array | NDArray | np.generic | complex | list[Any] | tuple[Any, ...]"
 """What a function takes in an array's place. `complex` covers Python's other numbers."""
 
 DEVICE = "cpu"

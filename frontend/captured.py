@@ -1,4 +1,4 @@
-"""Recognising the weights that a traced function closes over, so that they are folded and packed once for all shapes."""
+"""Recognising the weights that a traced function closes over, to fold and pack them once for all shapes."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -33,10 +33,11 @@ class Traced(Network):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         update_wrapper(self, function, updated=())
-        self._function, self._recipe, self._weights = function, self._run, CapturedWeights()
+        self._function, self._signature = function, inspect.signature(function)
+        self._recipe, self._weights = self._run, CapturedWeights()
         self.inputs = tuple(
             Spec(name)
-            for name, parameter in inspect.signature(function).parameters.items()
+            for name, parameter in self._signature.parameters.items()
             if parameter.default is parameter.empty and not _is_variadic(parameter)
         )
 
@@ -45,12 +46,14 @@ class Traced(Network):
         return self._function(*_adopted(args), **_adopted(kwargs))
 
     def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
-        signature = inspect.signature(self._function)
+        signature = self._signature
         try:
             arguments = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise InputError(f"the model takes ({', '.join(signature.parameters)}): {error}") from None
         given = {name: x for name, x in arguments.items() if not (x is None is signature.parameters[name].default)}
+        if all(type(x) is np.ndarray for x in given.values()):
+            return given
         return dict(leaf for name, argument in given.items() for leaf in _leaves(name, argument))
 
     def check_inputs(self, types: Mapping[str, TensorType]) -> None:
@@ -70,7 +73,7 @@ class Traced(Network):
 
     def _bind(self, inputs: Mapping[str, Any]) -> inspect.BoundArguments:
         """The call that these inputs stand for. It follows from their names, by which plans are cached."""
-        signature = inspect.signature(self._function)
+        signature = self._signature
         arguments = _nest([(_path(name), x) for name, x in inputs.items()])
         listing = ", ".join(map(repr, signature.parameters))
         if unknown := [name for name in arguments if name not in signature.parameters]:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 from jax import Array, lax
 
@@ -77,7 +76,8 @@ def cast(x: Array, source: DType, target: DType) -> Array:
     if not is_storage(target):
         return x != 0 if target == dtypes.bool_ else x.astype(target)
     if "int" in target.name:
-        return x.astype(dtypes.uint8) & (2 ** ml_dtypes.iinfo(target).bits - 1)
+        all_bits = int(np.array(-1).astype(target).view(np.uint8))
+        return x.astype(dtypes.uint8) & all_bits
     return lax.bitcast_convert_type(x.astype(dtypes.float32).astype(target), dtypes.uint8)
 
 

@@ -95,13 +95,14 @@ def _settings() -> ExitStack:
 
 
 def _abstract(x: Value) -> Any:
-    return jax.ShapeDtypeStruct(x.shape, carrier(x.dtype), sharding=jax.sharding.SingleDeviceSharding(_device()))
+    on_cpu = jax.sharding.SingleDeviceSharding(_device())
+    return jax.ShapeDtypeStruct(x.shape, carrier(x.dtype), sharding=on_cpu)  # type: ignore[no-untyped-call]
 
 
 def _deserialize(serialized: bytes, text: str) -> Any:
     if "lapack_" in text:
         # JAX loads LAPACK when it first lowers a decomposition. Code that calls it before then crashes the process.
-        jax.jit(jax.numpy.linalg.cholesky).lower(jax.ShapeDtypeStruct((2, 2), np.float32))
+        jax.jit(jax.numpy.linalg.cholesky).lower(np.eye(2))
     payload, inputs, outputs = pickle.loads(serialized)
     return serialize_executable.deserialize_and_load(payload, inputs, outputs, "cpu", [_device()])
 

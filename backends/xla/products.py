@@ -70,7 +70,8 @@ def _visits(x: Array, fill: Any, window: Shape, strides: Shape, padding: Padding
     """For each element of the window, the elements of `x` that it visits."""
     positions = window_positions(x.shape, window, strides, padding, dilation)
     # The barrier keeps XLA from computing `x` afresh for each visit.
-    x = lax.optimization_barrier(lax.pad(x, np.array(fill, x.dtype), [(*pair, 0) for pair in padding]))
+    x = lax.pad(x, np.array(fill, x.dtype), [(low, high, 0) for low, high in padding])
+    x = lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
     for _, visited in taps(window, strides, dilation, positions):
         starts, stops = (
             [part.start for part in visited],

@@ -63,7 +63,7 @@ EMITTERS: dict[str, Emitter] = {
     "transpose": lambda x, axes: lax.transpose(x, axes),
     "broadcast": lambda x, shape: jnp.broadcast_to(x, shape),
     "slice": _slice,
-    "pad": lambda x, fill, padding: lax.pad(x, fill, [(*pair, 0) for pair in padding]),
+    "pad": lambda x, fill, padding: lax.pad(x, fill, [(low, high, 0) for low, high in padding]),
     "concat": lambda *parts, axis: lax.concatenate(parts, axis),
     "iota": lambda shape, axis, dtype: lax.broadcasted_iota(dtype, shape, axis),
     "gather": _gather,

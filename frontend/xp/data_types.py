@@ -58,7 +58,9 @@ def can_cast(from_: DType | Array, to: DType, /) -> bool:
 def finfo(type: DType | Array, /) -> FloatInfo:
     """The limits of a floating dtype, or of each part of a complex one."""
     info = _limits(ml_dtypes.finfo, type, "a floating")
-    return FloatInfo(info.bits, *map(float, (info.eps, info.max, info.min, info.smallest_normal)), info.dtype)
+    return FloatInfo(
+        info.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), info.dtype
+    )
 
 
 def iinfo(type: DType | Array, /) -> IntegerInfo:

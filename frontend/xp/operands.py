@@ -152,7 +152,7 @@ def axes_of(x: Value, axes: Axes, added: int = 0) -> tuple[int, ...]:
 
 def integers(numbers: Any) -> tuple[int, ...]:
     """One integer or several, as a tuple of Python ints."""
-    several = isinstance(numbers, tuple | list | range) or getattr(numbers, "ndim", 0)
+    several = isinstance(numbers, tuple | list | range) or getattr(numbers, "ndim", 0) > 0
     return tuple(map(operator.index, numbers)) if several else (operator.index(numbers),)
 
 
