@@ -31,7 +31,7 @@ def relu(x: Quantized, result: Encoding) -> Array:
 
 def leaky_relu(x: Quantized, slope: float, result: Encoding) -> Array:
     steps = x.steps()
-    leaked = Multiplier.of(x.scale * np.float32(abs(slope)) / result.scale).times(steps)
+    leaked = Multiplier.of(x.scale * abs(slope) / result.scale).times(steps)
     passed = Multiplier.of(x.scale / result.scale).times(steps)
     return result.store(xp.where(steps >= 0, passed, -leaked if slope < 0 else leaked))
 
@@ -63,7 +63,7 @@ def _s_curve_steps(x: Quantized, exact_shifts: tuple[int, ...]) -> tuple[int, in
     octaves = math.log2(x.scale) + 12
     if abs(octaves - round(octaves)) < 1e-3 and round(octaves) in exact_shifts:
         return 3 << round(octaves), 0
-    multiplier, shift = float(x.scale) * 3 * 4096, 0
+    multiplier, shift = x.scale * 3 * 4096, 0
     while multiplier <= 32767 / 2 and shift <= 30:
         multiplier, shift = multiplier * 2, shift + 1
     return int(multiplier), shift
@@ -87,13 +87,13 @@ def exp(x: Quantized, result: Encoding) -> Array:
 
 
 def log(x: Quantized, result: Encoding) -> Array:
-    least = np.float32(result.low - result.zero_point) * result.scale
+    least = np.float32(result.low - result.zero_point) * result.scale32
     return tables.apply(lambda real: np.where(real > 0, _log(real), least), x, result)
 
 
 def sqrt(x: Quantized, result: Encoding) -> Array:
     """The root, rounded down. That of a negative number is 0."""
-    return tables.tabulated(lambda x: result.round(xp.trunc(xp.sqrt(xp.maximum(x.real(), 0)) / result.scale)), x)
+    return tables.tabulated(lambda x: result.round(xp.trunc(xp.sqrt(xp.maximum(x.real(), 0)) / result.scale32)), x)
 
 
 def rsqrt(x: Quantized, result: Encoding) -> Array:
@@ -102,12 +102,12 @@ def rsqrt(x: Quantized, result: Encoding) -> Array:
     def function(x: Quantized) -> Array:
         multiplier, shift = fixed_point.inverse_root(x.steps())
         root = fixed_point_multiply(np.int32(1), multiplier, shift + 20, roundings=2)
-        scaling = Multiplier.of(1 / float(np.sqrt(x.scale) * result.scale))
+        scaling = Multiplier.of(1 / (np.sqrt(x.scale) * result.scale))
         stored = result.store(Multiplier(scaling.mantissa, scaling.shift - 20).times(root))
         return xp.where(x.steps() > 0, stored, result.high)
 
     if x.dtype == dtypes.int16:
-        return tables.apply(lambda real: np.where(real > 0, 1 / np.sqrt(real), result.high * result.scale), x, result)
+        return tables.apply(lambda real: np.where(real > 0, 1 / np.sqrt(real), result.high * result.scale32), x, result)
     return tables.tabulated(function, x)
 
 

@@ -19,7 +19,7 @@ Combine = Callable[[Array, Array], Array]
 def add(x: Quantized, y: Quantized, result: Encoding, combine: Combine = xp.add) -> Array:
     """`x + y`, or `x - y`, on a common scale that has bits to spare."""
     first, second, scale = _on_common_scale(x, y, 20 if x.dtype.itemsize == 1 else 15)
-    return result.rescale(combine(first, second), scale / float(result.scale))
+    return result.rescale(combine(first, second), scale / result.scale)
 
 
 def add_by_shifts(x: Quantized, y: Quantized, result: Encoding, combine: Combine = xp.add) -> Array:
@@ -30,14 +30,14 @@ def add_by_shifts(x: Quantized, y: Quantized, result: Encoding, combine: Combine
 
 def squared_difference(x: Quantized, y: Quantized, result: Encoding) -> Array:
     first, second, scale = _on_common_scale(x, y, 7 if x.dtype.itemsize == 1 else 0)
-    return result.rescale(xp.square(first - second), scale * scale / float(result.scale))
+    return result.rescale(xp.square(first - second), scale * scale / result.scale)
 
 
 def _on_common_scale(x: Quantized, y: Quantized, spare_bits: int) -> tuple[Array, Array, float]:
     twice = 2 * float(max(x.scale, y.scale))
 
     def rescaled(t: Quantized) -> Array:
-        if (factor := float(t.scale) / twice) == 0.5 and spare_bits:
+        if (factor := t.scale / twice) == 0.5 and spare_bits:
             return t.steps() << (spare_bits - 1)
         return Multiplier.of(factor).times(t.steps() << spare_bits)
 
@@ -52,7 +52,7 @@ def divide(x: Quantized, y: Quantized, result: Encoding) -> Array:
     """`x / y`. A divisor of zero counts as one step."""
     numerator = xp.where(y.steps() < 0, -x.steps(), x.steps())
     inverse, inverse_shift = fixed_point.reciprocal(xp.maximum(xp.abs(y.steps()), 1), 31)
-    headroom = fixed_point.leading_zeros(xp.maximum(xp.abs(numerator), 1)) - 1
+    headroom = fixed_point.leading_zeros(2 * xp.maximum(numerator, ~numerator) + 1)
     multiplier = Multiplier.of(x.scale / (y.scale * result.scale))
     quotient = fixed_point.multiply(fixed_point.multiply(numerator << headroom, inverse), multiplier.mantissa)
     return result.store(fixed_point.shift_right(quotient, xp.clip(inverse_shift + headroom - multiplier.shift, 0, 62)))
@@ -67,7 +67,7 @@ def total(x: Quantized, axes: Sequence[int], result: Encoding, *, mean: bool = F
     """The sum or the mean. The reduced axes stay."""
     count = prod(x.shape[axis] for axis in axes)
     steps = xp.sum(xp.astype(x.stored, dtypes.int32), axis=axes, dtype=dtypes.int32, keepdims=True)
-    mantissa, shift = map(int, Multiplier.of(float(x.scale) / float(result.scale)))
+    mantissa, shift = map(int, Multiplier.of(x.scale / result.scale))
     if mean and count:
         extra = min(count.bit_length() - 1, 31 + shift)
         mantissa, shift = (mantissa << extra) // count, shift - extra
@@ -79,7 +79,7 @@ def product(x: Quantized, axes: Sequence[int], result: Encoding) -> Array:
     """The product, with a share of the scaling after each factor so that it stays small. The reduced axes stay."""
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
     factors = xp.reshape(xp.moveaxis(x.steps(), axes, range(len(axes))), (-1, *kept))
-    share = Multiplier.of(float(x.scale) / float(result.scale) ** (1 / len(factors)))
+    share = Multiplier.of(x.scale / result.scale ** (1 / len(factors)))
     running, _ = scan(lambda so_far, factor: (share.times(_wide(so_far) * factor), ()), factors[0], factors[1:])
     return result.store(share.times(_wide(running)))
 

@@ -22,7 +22,8 @@ def round_away(x: Any) -> Array:
 class Encoding:
     """`real = scale * (stored - zero_point)`, with stored values from `low` to `high`.
 
-    The scale is float32 and the zero point int32. Each is a scalar, or broadcasts against the tensor along one axis.
+    The scale is a float32 number that is held in float64, in which multipliers are worked out. The zero point is int32.
+    Each is a scalar, or broadcasts against the tensor along one axis.
     """
 
     dtype: DType
@@ -34,11 +35,16 @@ class Encoding:
     @classmethod
     def of(cls, dtype: Any, scale: Any, zero_point: Any = 0, *, axis: int = 0, rank: int = 1) -> "Encoding":
         """From one scale and zero point, or from one for each index along `axis` of a tensor of this rank."""
-        scale, zero_point = np.asarray(scale, np.float32), np.asarray(zero_point, np.int32)
+        scale, zero_point = np.asarray(scale, np.float32).astype(float), np.asarray(zero_point, np.int32)
         along = (-1,) + (1,) * (rank - 1 - axis % max(rank, 1))
         zero_point = zero_point.reshape(along) if np.ptp(zero_point) else np.asarray(zero_point.flat[0])
         dtype = np.dtype(dtype)
         return cls(dtype, scale.reshape(along if scale.size > 1 else ()), zero_point, *dtypes.extremes(dtype))
+
+    @property
+    def scale32(self) -> NDArray:
+        """The scale, for arithmetic on float32 tensors."""
+        return self.scale.astype(np.float32)
 
     @property
     def quantization(self) -> Quantization:
@@ -82,7 +88,7 @@ class Encoding:
 
     def quantize(self, real: Any) -> Array:
         """The stored form of real numbers."""
-        return self.round(xp.astype(real, dtypes.float32) / self.scale)
+        return self.round(xp.astype(real, dtypes.float32) / self.scale32)
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,7 @@ class Quantized:
 
     def real(self) -> Array:
         """The float32 numbers that the elements stand for."""
-        return xp.astype(self.steps(), dtypes.float32) * self.scale
+        return xp.astype(self.steps(), dtypes.float32) * self.encoding.scale32
 
     def holding(self, stored: Array) -> "Quantized":
         """Other integers, read in the same way."""
@@ -125,5 +131,5 @@ class Quantized:
         """The same numbers in another encoding."""
         if self.encoding.matches(encoding):
             return encoding.clamp(self.stored)
-        factor = self.scale.astype(np.float64) / encoding.scale
+        factor = self.scale / encoding.scale
         return encoding.store(self.steps()) if np.all(factor == 1) else encoding.rescale(self.steps(), factor)

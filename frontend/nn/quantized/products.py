@@ -8,9 +8,9 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.integer import integer_conv, integer_matmul
-from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized, round_away
+from rabbet.frontend.nn.quantized.encoding import Quantized, round_away
 from rabbet.frontend.nn.transposed import conv_transpose
-from rabbet.graph import NDArray, dtypes
+from rabbet.graph import dtypes
 
 Product: TypeAlias = Callable[[Array, Array, Array, Array], Array]
 """The int32 sums of `x - x_zero` and `w - w_zero`, such as `integer_matmul`. The weights' last axis is the result's."""
@@ -51,7 +51,7 @@ def sums(product: Product, x: Quantized, w: Quantized) -> Array:
 
 def _bytes(x: Quantized) -> list[tuple[Array, Array, int]]:
     """Each byte of the elements and of the zero point, lowest first, with its place value."""
-    zero_point = x.zero_point.ravel() if x.zero_point.ndim else x.zero_point
+    zero_point = x.zero_point
     if x.dtype.itemsize == 1:
         return [(x.stored, as_array(zero_point.astype(x.dtype)), 1)]
     high = dtypes.int8 if x.dtype.kind == "i" else dtypes.uint8
@@ -59,12 +59,6 @@ def _bytes(x: Quantized) -> list[tuple[Array, Array, int]]:
         (xp.astype(x.stored & 255, dtypes.uint8), as_array((zero_point & 255).astype(np.uint8)), 1),
         (xp.astype(x.stored >> 8, high), as_array((zero_point >> 8).astype(high)), 256),
     ]
-
-
-def factor(x: Quantized, w: Quantized, result: Encoding, *, narrow: bool = False) -> NDArray:
-    """What scales the sums of each output channel. With `narrow`, the operands' scales are multiplied in float32."""
-    scales = w.scale.ravel() if w.scale.ndim else w.scale
-    return np.asarray((x.scale * scales.astype(np.float32 if narrow else np.float64)) / result.scale.astype(np.float64))
 
 
 def with_bias(total: Array, bias: Array | None) -> Array:
@@ -92,7 +86,7 @@ def hybrid(product: Product, x: Array, w: Quantized, axes: tuple[int, ...], *, a
     else:
         stored, scale = _quantize_magnitude(x, axes)
         total = product(stored, weights, nothing, nothing)
-    return xp.astype(total, dtypes.float32) * (scale * w.scale.ravel())
+    return xp.astype(total, dtypes.float32) * (scale * w.encoding.scale32)
 
 
 def rounded_rows(x: Array, *, asymmetric: bool) -> Array:

@@ -79,7 +79,7 @@ def quantized_lstm(
 
 def _scaled_sums(x: Quantized, w: Quantized, bias: Array | None, scale: float) -> Array:
     sums = products.with_bias(products.sums(products.matmul, x, w), bias)
-    return Multiplier.of(w.scale * x.scale / np.float32(scale)).times(sums)
+    return Multiplier.of(w.scale * x.scale / scale).times(sums)
 
 
 def _gate_sum(gate: QuantizedGate, fed: Array, last: Quantized, memory: Array, memory_scale: float) -> Array:
@@ -101,7 +101,7 @@ def _normalized(x: Array, gain: Quantized, bias: Array) -> Array:
 
 
 def _clipped(stored: Array, clip: float, encoding: Encoding) -> Array:
-    bound = int(min(np.float32(clip) / encoding.scale, encoding.high))
+    bound = int(min(clip / encoding.scale32, encoding.high))
     return xp.clip(stored, -bound, bound) if bound > 0 else stored
 
 

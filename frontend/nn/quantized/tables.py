@@ -36,9 +36,9 @@ def apply(function: RealFunction, x: Quantized, result: Encoding) -> Array:
     with np.errstate(all="ignore"):
         if x.dtype.itemsize == 1:
             real = function(np.asarray(x.holding(every(x.dtype)).real()))
-            return look_up(result.round(as_array(real * (1 / result.scale))), x.stored)
+            return look_up(result.round(as_array(real * (1 / result.scale32))), x.stored)
         ends = np.float32([_INT16_MIN, _INT16_MAX])
-        spans = ((ends - e.zero_point.astype(np.float32)) * e.scale for e in (x.encoding, result))
+        spans = ((ends - e.zero_point.astype(np.float32)) * e.scale32 for e in (x.encoding, result))
         return look_up(segments(function, *spans), x.stored)
 
 

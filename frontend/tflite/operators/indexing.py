@@ -100,11 +100,9 @@ def quantized_embedding_lookup(call: Call, indices: Array, table: Quantized) -> 
     rows = embedding_lookup(call, indices, table.stored)
     if rows.dtype == call.dtype:
         return rows
-    scale = (
-        embedding_lookup(call, indices, xp.asarray(table.scale))
-        if table.scale.ndim == len(table.shape)
-        else table.scale
-    )
+    scale = xp.asarray(table.encoding.scale32)
+    if scale.ndim == len(table.shape):
+        scale = embedding_lookup(call, indices, scale)
     return xp.astype(xp.astype(xp.astype(rows, dtypes.int8), dtypes.float32) * scale, call.dtype)
 
 

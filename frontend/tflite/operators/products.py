@@ -43,7 +43,7 @@ def scaled_sums(call: Call, product: products.Product, x: Quantized, w: Quantize
     total, result = products.with_bias(products.sums(product, x, w), bias), activated_encoding(call)
     if call.options.quantized_bias_type == _INT32:
         total = xp.astype(total, dtypes.int32)
-    return result.rescale(total, products.factor(x, w, result, narrow=x.dtype == dtypes.uint8))
+    return result.rescale(total, x.scale * w.scale / result.scale)
 
 
 def permuted(w: Quantized, axes: tuple[int, ...]) -> Quantized:
@@ -79,7 +79,7 @@ def quantized_fully_connected(call: Call, x: Quantized | Array, w: Quantized, bi
     total = products.with_bias(products.sums(products.matmul, x.holding(_rows(call, x.stored, shape)), w), bias)
     # Unlike a convolution, this layer is scaled in floating point.
     result = activated_encoding(call)
-    return result.round(xp.astype(total, dtypes.float64) * products.factor(x, w, result))
+    return result.round(xp.astype(total, dtypes.float64) * (x.scale * w.scale / result.scale))
 
 
 def _rows(call: Call, x: Array, weights: Shape) -> Array:
@@ -106,4 +106,4 @@ def quantized_batch_matmul(call: Call, x: Quantized | Array, y: Quantized) -> Ar
     total = products.sums(products.matmul, x.holding(x.stored.mT) if call.options.adj_x else x, y)
     if call.dtype == dtypes.int32:
         return xp.astype(total, dtypes.int32)
-    return call.encoding.rescale(total, products.factor(x, y, call.encoding, narrow=True))
+    return call.encoding.rescale(total, x.scale * y.scale / call.encoding.scale)

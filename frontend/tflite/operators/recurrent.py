@@ -225,7 +225,9 @@ def _columns(w: Quantized) -> Quantized:
 
 def _real(w: Quantized | Array) -> Array:
     """Hybrid weights as floats. The oldest files label them uint8, and store int8 in them."""
-    return xp.astype(xp.astype(w.stored, dtypes.int8), dtypes.float32) * w.scale if isinstance(w, Quantized) else w
+    if isinstance(w, Array):
+        return w
+    return xp.astype(xp.astype(w.stored, dtypes.int8), dtypes.float32) * w.encoding.scale32
 
 
 def _side_by_side(first: Any, second: Any) -> Array:

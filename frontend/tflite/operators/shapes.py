@@ -99,7 +99,7 @@ def concatenation(call: Call, *parts: Array) -> Array:
 @quantized("CONCATENATION")
 def quantized_concatenation(call: Call, *parts: Quantized) -> Array:
     def converted(x: Quantized) -> Array:
-        factor = x.scale * (1 / call.encoding.scale)
+        factor = x.encoding.scale32 * (1 / call.encoding.scale32)
         steps = xp.astype(x.stored, dtypes.float32) * factor - x.zero_point.astype(np.float32) * factor
         return call.encoding.round(round_away(steps))
 
