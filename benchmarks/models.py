@@ -41,7 +41,7 @@ def tokens(length: int = 128) -> Arrays:
     return [ids, np.ones_like(ids), np.zeros_like(ids)]
 
 
-def _cached(name: str, write: Callable[[Path], None]) -> Path:
+def cached(name: str, write: Callable[[Path], None]) -> Path:
     path, unfinished = CACHE / f"{name}.onnx", CACHE / f"{name}.unfinished.onnx"
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(CACHE / f"{name}.lock"):
@@ -65,7 +65,7 @@ def _export(repository: str, head: str, examples: Sequence[np.ndarray], open_axe
 def _image_classifier(name: str, repository: str) -> Model:
     # The exporter fixes an axis whose example extent is 1.
     write = partial(_export, repository, "AutoModelForImageClassification", [photos("chelsea", "coffee")], 1)
-    return Model(_cached(name, write), [photos("chelsea")])
+    return Model(cached(name, write), [photos("chelsea")])
 
 
 def _distilbert() -> Model:
@@ -73,7 +73,7 @@ def _distilbert() -> Model:
     examples = [np.tile(tokens(16)[0], (2, 1)), np.tri(2, 16, 12, dtype=np.int64)]
     repository = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     write = partial(_export, repository, "AutoModelForSequenceClassification", examples, 2)
-    return Model(_cached("distilbert", write), tokens()[:2])
+    return Model(cached("distilbert", write), tokens()[:2])
 
 
 def _resnet50_qdq() -> Model:
@@ -88,7 +88,7 @@ def _resnet50_qdq() -> Model:
 
         quantize_static(load("resnet50").path, path, Photos(), QuantFormat.QDQ, per_channel=True)
 
-    return Model(_cached("resnet50_qdq", write), [photos("chelsea")], agreement.same_class)
+    return Model(cached("resnet50_qdq", write), [photos("chelsea")], agreement.same_class)
 
 
 def _minilm(file: str, check: Check) -> Model:
