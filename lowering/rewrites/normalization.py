@@ -113,19 +113,36 @@ def recognize_folded_layer_norm(node: Node, editor: Editor) -> Value | None:
     return None
 
 
-@rule(e.divide)
-def recognize_softmax(node: Node, editor: Editor) -> Value | None:
-    """Only with the maximum taken away first: without that, large inputs give NaN, as the layer does not."""
-    powers, total = node.inputs
+def _softmax_of(powers: Value, total: Value, shape: Shape) -> tuple[Array, int] | None:
+    """The tensor and the axis whose softmax `powers / total` is, with the total in this shape.
+
+    Only with the maximum taken away first: without that, large inputs give NaN, as the layer does not.
+    """
     if (exp := powers.made_by(e.exp)) is None or (subtract := exp.inputs[0].made_by(e.subtract)) is None:
         return None
     x, peak = subtract.inputs
-    axes = [axis for axis, n in enumerate(total.shape) if n != x.shape[axis]]
-    if len(axes) != 1 or peak.shape != total.shape or _reduced(total, "sum", total.shape) is not powers:
+    axes = [axis for axis, n in enumerate(shape) if n != x.shape[axis]]
+    if len(axes) != 1 or peak.shape != shape or _reduced(total, "sum", shape) is not powers:
         return None
-    if _reduced(_above(peak, -math.inf), "max", peak.shape) is not x:
-        return None
-    return nn.softmax(Array(x), axes[0]).value
+    return (Array(x), axes[0]) if _reduced(_above(peak, -math.inf), "max", shape) is x else None
 
 
-RULES = (recognize_layer_norm, recognize_folded_layer_norm, recognize_softmax)
+@rule(e.divide)
+def recognize_softmax(node: Node, editor: Editor) -> Value | None:
+    powers, total = node.inputs
+    return nn.softmax(*found).value if (found := _softmax_of(powers, total, total.shape)) else None
+
+
+@rule(e.subtract)
+def recognize_log_softmax(node: Node, editor: Editor) -> Value | None:
+    """The layer keeps the digits of a probability near 1, which the logarithm of a sum rounds away."""
+    shifted, logarithm = node.inputs
+    if (log := _step(logarithm, e.log)) is None:
+        return None
+    for exp in editor.readers(shifted):
+        if exp.op is e.exp and (found := _softmax_of(exp.output, log.inputs[0], logarithm.shape)):
+            return nn.log_softmax(*found).value
+    return None
+
+
+RULES = (recognize_layer_norm, recognize_folded_layer_norm, recognize_softmax, recognize_log_softmax)

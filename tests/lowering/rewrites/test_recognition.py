@@ -148,3 +148,12 @@ def test_attention_without_heads():
 )
 def test_what_is_not_attention(function):
     assert "attention" not in rewritten(function, *QKV).ops
+
+
+@pytest.mark.parametrize(("summed", "recognised"), [(-1, True), (1, False)])
+def test_log_softmax(summed, recognised):
+    def function(x):
+        shifted = x - xp.max(x, axis=-1, keepdims=True)
+        return shifted - xp.log(xp.sum(xp.exp(shifted), axis=summed, keepdims=True))
+
+    assert ("recognize_log_softmax" in rewritten(function, X).rules) == recognised

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from rabbet.graph import dtypes
+from rabbet.graph.primitives import elementwise
+from rabbet.lowering.rewrites import arithmetic
+from tests.fuzz.judging import expect
+from tests.fuzz.running import Way, failures, ways
+from tests.fuzz.steps import generate
+from tests.support import BACKENDS, need_backend
+
+
+def assert_right(seeds, chosen):
+    reports = [report for seed in seeds for report in failures(seed, chosen)]
+    assert not reports, "\n\n".join(reports)
+
+
+def test_rewrites_keep_the_results():
+    assert_right(range(300), ways(["reference"]))
+
+
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "reference"])
+def test_a_backend_agrees_with_reference(backend):
+    need_backend(backend)
+    assert_right(range(10), [Way((backend,))])
+
+
+def test_graphs_that_are_split_between_backends_agree_with_reference():
+    assert_right(range(10, 20), [Way(("xla", "tvm-cpu"), split=True)])
+
+
+def test_a_wrong_rewrite_is_caught_and_shrunk_to_its_node(monkeypatch):
+    monkeypatch.setitem(arithmetic._POWERS, 2, lambda x: x * x * 1.0001)
+    report = next(report for seed in range(300) for report in failures(seed, [Way()]))
+    assert report.count(" = ") == 1
+    assert f"= {elementwise.pow.name}(" in report
+
+
+def test_the_slack_is_tight_for_most_single_precision_results():
+    outputs = [want for seed in range(30) for want in expect(generate(seed), 60) if want.values.dtype == dtypes.float32]
+    finite = [(want.slack[kept], want.values[kept]) for want in outputs if (kept := np.isfinite(want.values)).any()]
+    assert np.mean([np.mean(slack <= 1e-4 * np.abs(values).max()) for slack, values in finite]) > 0.9
