@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rabbet.backends.tvm.arithmetic import Arithmetic, stored_as
-from rabbet.backends.tvm.expr import Expr, bits, call
+from rabbet.backends.tvm.expr import Expr, bits, call, select
 from rabbet.graph import DType, dtypes
 
 
@@ -14,7 +14,10 @@ def stored_bits(dtype: DType) -> str:
 
 class GpuArithmetic(Arithmetic):
     def library(self, name: str, *operands: Expr) -> Expr:
-        return call(name, operands[0].dtype, *operands)
+        x = operands[0]
+        result = call(name, x.dtype, *operands)
+        # OpenCL lets erf stop short of 1, and GELU would scale that gap by its input.
+        return select(self.abs(self.let(x)) > 6, self.copysign(x.like(1), x), result) if name == "erf" else result
 
     def wrapping(self, combine: Callable[[Expr, Expr], Expr], x: Expr, y: Expr) -> Expr:
         # Signed overflow is undefined in C, and so is that of narrow unsigned types, which are promoted to int.

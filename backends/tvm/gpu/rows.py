@@ -5,15 +5,33 @@ from functools import partial
 from math import prod
 from typing import TypeAlias
 
+from rabbet.backends.tvm.builder import Builder
 from rabbet.backends.tvm.expr import Expr, literal, select
 from rabbet.backends.tvm.gpu.writer import Writer, last_long_axis, power_of_two
-from rabbet.backends.tvm.index import Index, Position, unflatten
+from rabbet.backends.tvm.index import Index, IndexLike, Position, unflatten
 
 Totals: TypeAlias = tuple[Expr, ...]
+Combine: TypeAlias = Callable[[Totals, Totals], Totals]
 
 # A thread with no more elements than this keeps them in registers from one pass over its row to the next.
 _MOST_UNROLLED = 32
+_CHUNK = 32
 _BUSY = 1024
+
+
+class _Running:
+    """The totals of one row so far."""
+
+    def __init__(self, builder: Builder, initial: Totals, combine: Combine) -> None:
+        self._cells = [builder.cell(_storable(x).dtype, 1, _storable(x)) for x in initial]
+        self._initial, self._combine = initial, combine
+
+    def get(self) -> Totals:
+        return tuple(cell.get().astype(x.dtype) for cell, x in zip(self._cells, self._initial, strict=True))
+
+    def add(self, term: Totals) -> None:
+        for cell, total in zip(self._cells, self._combine(self.get(), term), strict=True):
+            cell.set(_storable(total))
 
 
 class Rows:
@@ -53,26 +71,24 @@ class Rows:
     def _team_size(self, teams: int, run: int) -> int:
         """Enough to coalesce loads, and then more until the device is busy and a thread's share fits its registers."""
         runs = self.length // self._run
-        most = min(self.writer.target.threads if self._along else 32, power_of_two(runs), self.writer.target.threads)
+        # A very large team spends longer meeting than reading, unless its row is very long.
+        most = (256 if runs <= 4096 else 1024) if self._along else 32
+        most = min(most, power_of_two(runs), self.writer.target.threads)
         team = min(most, 8) if self._along else 1
         while team < most and (
             not self.writer.fills_device(teams * team, _BUSY)
-            or (self._along and team < 256 and -(-runs // team) * run > _MOST_UNROLLED)
+            or (self._along and -(-runs // team) * run > _MOST_UNROLLED)
         ):
             team *= 2
         return team
 
-    def _passes(self) -> Iterator[Index]:
-        """The start of each of this thread's runs: one after another, or as the counter of a loop."""
-        if self._is_unrolled:
-            yield from ((self._member + step * self._team) * self._run for step in range(self._steps))
+    def _passes(self, first: IndexLike, count: int) -> Iterator[Index]:
+        """The starts of some of this thread's runs: one after another, or from the counter of a loop."""
+        if count * self._run * len(self.starts) <= _MOST_UNROLLED:
+            yield from ((self._member + (first + step) * self._team) * self._run for step in range(count))
         else:
-            with self.builder.loop(self._steps) as step:
-                yield (self._member + step * self._team) * self._run
-
-    @property
-    def _is_unrolled(self) -> bool:
-        return self._steps * self._run * len(self.starts) <= _MOST_UNROLLED
+            with self.builder.loop(count) as step:
+                yield (self._member + (first + step) * self._team) * self._run
 
     def _elements(self, start: Index) -> Iterator[tuple[int, Index, Position]]:
         """The row, the place in it, and the position of each element of a run."""
@@ -85,23 +101,29 @@ class Rows:
         read = partial(self.writer.read, self.x, position)
         return self.builder.choose(self.builder.less(place, self.length), read, lambda: self.writer.identity("sum"), 1)
 
-    def fold(
-        self, initial: Totals, term: Callable[[int, Index, Expr], Totals], combine: Callable[[Totals, Totals], Totals]
-    ) -> list[Totals]:
+    def fold(self, initial: Totals, term: Callable[[int, Index, Expr], Totals], combine: Combine) -> list[Totals]:
         """Combine `term(row, place, element)` over each of this thread's rows. The whole team gets the results."""
         builder = self.builder
-        cells = [[builder.cell(_storable(x).dtype, 1, _storable(x)) for x in initial] for _ in self.starts]
 
-        def totals(row: int) -> Totals:
-            return tuple(cell.get().astype(x.dtype) for cell, x in zip(cells[row], initial, strict=True))
+        def fold_passes(first: IndexLike, count: int) -> list[Totals]:
+            running = [_Running(builder, initial, combine) for _ in self.starts]
+            if count > 2 * _CHUNK:
+                # Summing in chunks, and chunks of chunks, keeps the rounding errors of a long row small.
+                size = _CHUNK
+                while size * _CHUNK < count:
+                    size *= _CHUNK
+                with builder.loop(-(-count // size)) as chunk:
+                    for totals, part in zip(running, fold_passes(chunk * size + first, size), strict=True):
+                        totals.add(part)
+            else:
+                for start in self._passes(first, count):
+                    values = [(row, place, self._read(place, at)) for row, place, at in self._elements(start)]
+                    with builder.when(builder.less(start, self.length)):
+                        for row, place, value in values:
+                            running[row].add(term(row, place, value))
+            return [totals.get() for totals in running]
 
-        for start in self._passes():
-            values = [(row, place, self._read(place, position)) for row, place, position in self._elements(start)]
-            with builder.when(builder.less(start, self.length)):
-                for row, place, value in values:
-                    for cell, total in zip(cells[row], combine(totals(row), term(row, place, value)), strict=True):
-                        cell.set(_storable(total))
-        return self._across_team([totals(row) for row in range(len(self.starts))], combine)
+        return self._across_team(fold_passes(0, self._steps), combine)
 
     def reduce(self, reducer: str, term: Callable[[int, Expr], Expr] = lambda row, x: x) -> list[Expr]:
         totals = self.fold(
@@ -111,7 +133,7 @@ class Rows:
         )
         return [total for (total,) in totals]
 
-    def _across_team(self, rows: list[Totals], combine: Callable[[Totals, Totals], Totals]) -> list[Totals]:
+    def _across_team(self, rows: list[Totals], combine: Combine) -> list[Totals]:
         """Within a warp, threads exchange registers. Beyond it, up to eight parts at a time meet in shared memory."""
         builder, distance, end = self.builder, self._stride, self._stride * self._team
         while distance < min(end, self.writer.target.warp):
@@ -148,7 +170,7 @@ class Rows:
     def write_elements(self, result: Callable[[int, Expr], Expr]) -> None:
         """Store `result(row, element)` for each element."""
         builder = self.builder
-        for start in self._passes():
+        for start in self._passes(0, self._steps):
             values = [(row, position, self._read(place, position)) for row, place, position in self._elements(start)]
             with builder.when(self._is_real), builder.when(builder.less(start, self.length)), builder.merging():
                 for row, position, value in values:

@@ -1,0 +1,114 @@
+"""The GPU schedules against `reference`. On a machine without a GPU they run on an OpenCL device that is a CPU."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import rabbet as rb
+from rabbet import nn, xp
+from rabbet.backends.tvm.gpu import backend as gpu
+from rabbet.backends.tvm.gpu.cuda import OPTIONS, cuda_source, cuda_target
+from rabbet.backends.tvm.gpu.opencl import TvmOpenCL
+from rabbet.backends.tvm.gpu.target import Target
+from rabbet.backends.tvm.gpu.tilings import Product, tilings
+from rabbet.graph import Kind
+from rabbet.lowering.sketches import Reads, form_sketches
+from rabbet.lowering.transform import expand_layers
+from tests.backends.gpu.cases import CASES, half
+from tests.support import need_backend, random, relative_error
+from tests.support.rewriting import graph_of
+
+BACKENDS = ["tvm-opencl", pytest.param("tvm-cuda", marks=pytest.mark.gpu)]
+EVERY_CASE = [pytest.param(case, id=f"{name}-{i}") for name, cases in CASES.items() for i, case in enumerate(cases)]
+
+
+def assert_right(backend, function, *inputs):
+    got, want = (rb.compile(rb.trace(function), backends=[name])(*inputs) for name in (backend, "reference"))
+    if want.dtype.kind != "f":
+        np.testing.assert_array_equal(got, want, strict=True)
+        return
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+    assert relative_error(np.nan_to_num(got), np.nan_to_num(want)) < {2: 1e-3, 4: 2e-6, 8: 1e-15}[want.itemsize]
+
+
+@pytest.fixture
+def any_opencl_device_takes_halves(monkeypatch):
+    """Kernels only load and store float16, which every device can do, so their code can be tested on any."""
+    monkeypatch.setattr("rabbet.backends.tvm.gpu.opencl._EXTENSIONS", {})
+
+
+@pytest.mark.parametrize("case", EVERY_CASE)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_schedule(backend, case, any_opencl_device_takes_halves):
+    need_backend(backend)
+    assert_right(backend, *case)
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [Target("opencl", 1, 16, 4096), Target("opencl", 100, 256, 32768)],
+    ids=["a small device", "a large device"],
+)
+def test_schedules_fit_the_device(limits, monkeypatch):
+    need_backend("tvm-opencl")
+    monkeypatch.setattr(TvmOpenCL, "target", limits)
+    side = 9 + limits.units % 7  # Compiled plans are cached by the real device.
+    weights = random(3, 3, 40, 36)
+    assert_right("tvm-opencl", lambda x: nn.softmax(nn.conv2d(x, weights, padding=1) / 20), random(1, side, 5, 40))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_products_quotients_and_roots_are_rounded_as_numpy_rounds_them(backend):
+    need_backend(backend)
+    x, y = np.abs(random(4096)), random(4096, seed=1)
+    model = rb.compile(rb.trace(lambda x, y, z: xp.stack([x * y - z, x / y, x / 0.3, xp.sqrt(x)])), backends=[backend])
+    np.testing.assert_array_equal(model(x, y, x * y), [0 * x, x / y, x / np.float32(0.3), np.sqrt(x)])
+
+
+@pytest.mark.parametrize("shared_bytes", [4096, 49152])
+@pytest.mark.parametrize("problem", [Product(1, 1, 1, 1, 8), Product(1, 49, 512, 4608, 4), Product(9, 10**6, 3, 7, 4)])
+def test_every_tiling_is_within_the_limits(problem, shared_bytes):
+    found = tilings(problem, Target("opencl", 20, 64, shared_bytes))
+    assert found
+    assert all(x.threads <= 64 and x.shared_elements * problem.itemsize <= shared_bytes for x in found)
+
+
+def test_a_small_batch_still_fills_a_large_gpu():
+    problem = Product(1, 49, 512, 4608, 4)
+    best, *_ = tilings(problem, cuda_target(132))
+    assert best.slices > 1
+    assert np.prod(best.blocks(problem)) >= 100
+
+
+def cuda_functions(function, *inputs):
+    graph = expand_layers(graph_of(function, *inputs), keep=lambda node: node.op.kind is Kind.ANCHOR)
+    sketches = form_sketches(graph, lambda node, position: Reads.VIEW)
+    return [gpu.write_function(sketch, cuda_target(132)) for sketch in sketches if not sketch.is_view]
+
+
+def test_large_tensors_are_read_sixteen_bytes_at_a_time():
+    (pool,) = cuda_functions(lambda x: nn.max_pool(x, 3, stride=2, padding=1), half(8, 112, 112, 64))
+    assert "((uint4*)tensor0)[" in pool.text
+    assert "((uint4*)tensor1)[" in pool.text
+    assert "tensor0[" not in pool.text
+
+
+def test_indices_are_64_bit_only_where_they_must_be():
+    def doubled(size):
+        (function,) = cuda_functions(lambda x: x + x, np.broadcast_to(np.float32(1), size))
+        return function.text
+
+    assert "int64_t" not in doubled(2**20)
+    assert "int64_t" in doubled(2**32)
+
+
+def test_every_schedule_gives_cuda_source_without_a_gpu(tmp_path):
+    cases = [case for cases in CASES.values() for case in cases]
+    functions = {function.name: function for case in cases for function in cuda_functions(*case)}
+    assert len(functions) >= len(cases)
+    # Where CUDA's compiler is installed, it has the last word.
+    if shutil.which("nvcc"):
+        (tmp_path / "kernels.cu").write_text(cuda_source(list(functions.values())))
+        subprocess.run(["nvcc", "-ptx", "-arch=sm_90", *OPTIONS, "kernels.cu"], cwd=tmp_path, check=True)
