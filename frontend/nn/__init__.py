@@ -31,6 +31,9 @@ from rabbet.frontend.nn.normalization import (
     rms_norm,
 )
 from rabbet.frontend.nn.pooling import avg_pool, l2_pool, max_pool
+from rabbet.frontend.nn.quantized import Encoding, Quantized
+from rabbet.frontend.nn.quantized.affine import dequantize, fake_quantize, quantize
+from rabbet.frontend.nn.quantized.recurrent import QuantizedGate, quantized_lstm, quantized_lstm_cell
 from rabbet.frontend.nn.rearranging import (
     batch_to_space,
     channel_shuffle,
@@ -45,6 +48,9 @@ from rabbet.frontend.nn.selecting import gather_nd, one_hot, scatter_nd, top_k
 from rabbet.frontend.nn.transposed import conv_transpose
 
 __all__ = [
+    "Encoding",
+    "Quantized",
+    "QuantizedGate",
     "attention",
     "avg_pool",
     "batch_norm",
@@ -58,9 +64,11 @@ __all__ = [
     "conv_transpose",
     "depth_to_space",
     "depthwise_conv2d",
+    "dequantize",
     "detection_post_process",
     "elu",
     "erf",
+    "fake_quantize",
     "gather_nd",
     "gelu",
     "group_norm",
@@ -83,6 +91,9 @@ __all__ = [
     "one_hot",
     "pad",
     "prelu",
+    "quantize",
+    "quantized_lstm",
+    "quantized_lstm_cell",
     "relu",
     "relu6",
     "resize",

@@ -11,18 +11,19 @@ from rabbet.lowering.rewrites import (
     layout,
     movement,
     normalization,
+    qdq,
     reshapes,
     slices,
     tables,
     windows,
 )
-from rabbet.lowering.rewrites.driver import Log, Phase, Rule, Step, run
+from rabbet.lowering.rewrites.driver import Log, Phase, Step, run
 
 __all__ = ["Log", "Step", "optimize", "simplify"]
 
 _TIDY = (*movement.RULES, *arithmetic.RULES, *control.RULES)
 _RECOGNIZE = (*normalization.RULES, *activations.RULES, *attention.RULES)
-_QUANTIZED: tuple[Rule, ...] = ()
+_QUANTIZED = qdq.RULES
 
 _SIMPLIFY = [Phase(*_TIDY)]
 _OPTIMIZE = [

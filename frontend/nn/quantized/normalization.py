@@ -75,9 +75,7 @@ def _sum_of(powers: Array) -> Array:
 
 def _softmax16(x: Quantized, beta: float) -> Array:
     exp, inverse = (Array(table.value) for table in _tables16())
-    exponents = Multiplier.of(x.scale * beta / (10 / 65535)).times(
-        -xp.astype(_below_top(x), xp.int32)
-    )
+    exponents = Multiplier.of(x.scale * beta / (10 / 65535)).times(-xp.astype(_below_top(x), xp.int32))
     powers = xp.astype(tables.look_up(exp, _int16(exponents + 32767)), dtypes.int32)
     total = xp.sum(powers, axis=-1, dtype=dtypes.int32, keepdims=True)
     zeros = fixed_point.leading_zeros(total)

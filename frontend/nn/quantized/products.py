@@ -1,6 +1,7 @@
 """Convolutions and matrix products: exact integer sums, and an elementwise epilogue that scales them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.integer import integer_conv, integer_matmul
 from rabbet.frontend.nn.quantized.encoding import Quantized, round_away
 from rabbet.frontend.nn.transposed import conv_transpose
-from rabbet.graph import dtypes
+from rabbet.graph import DType, dtypes
 
 Product: TypeAlias = Callable[[Array, Array, Array, Array], Array]
 """The int32 sums of `x - x_zero` and `w - w_zero`, such as `integer_matmul`. The weights' last axis is the result's."""
@@ -65,14 +66,38 @@ def with_bias(total: Array, bias: Array | None) -> Array:
     return total if bias is None else total + xp.astype(xp.reshape(bias, -1), total.dtype)
 
 
-def sums_with_run_time_zero(product: Product, x: Array, w: Array, x_zero: Array, w_zero: Array, ones: Array) -> Array:
-    """`product`, with a zero point that is known late taken out as a term of the epilogue.
+def conv_sums(x: Array, w: Array, x_zero: Array, w_zero: Array, **geometry: Any) -> Array:
+    """`integer_conv`, with zero points of any shape and dtype that may be known late."""
+    w_zero = xp.reshape(w_zero, -1 if w_zero.size > 1 else ())
+    return _centred_sums(partial(integer_conv, **geometry), x, w, xp.reshape(x_zero, ()), w_zero, range(1, x.ndim))
 
-    That leaves a product with constant zero points, which backends do best. `ones` is the least part of an `x` full of
-    ones whose product broadcasts to that of the whole.
+
+def matmul_sums(x: Array, w: Array, x_zero: Array, w_zero: Array) -> Array:
+    """The same for `integer_matmul`. A zero point may differ by row of `x`, or by column of `w`."""
+    return _centred_sums(matmul, x, w, x_zero, w_zero, [x.ndim - 1])
+
+
+def _centred_sums(product: Product, x: Array, w: Array, x_zero: Array, w_zero: Array, axes: Sequence[int]) -> Array:
+    """`product`, with constant scalar zero points if that can be, as backends do those best.
+
+    Any other zero point of `x` leaves the product, as a multiple of what ones give. `axes` are those that are summed or
+    padded.
     """
+    x_zero, w_zero = _simplest(x_zero, x.dtype), _simplest(w_zero, w.dtype)
+    if not x_zero.ndim and (x_zero.value.is_constant or not w.value.is_constant):
+        return product(x, w, x_zero, w_zero)
+    ones = xp.ones([n if axis in axes else 1 for axis, n in enumerate(x.shape)], dtype=x.dtype)
     nothing = xp.zeros((), dtype=x.dtype)
     return product(x, w, nothing, w_zero) - xp.astype(x_zero, dtypes.int32) * product(ones, w, nothing, w_zero)
+
+
+def _simplest(zero_point: Array, dtype: DType) -> Array:
+    """In its tensor's dtype if it fits, and a scalar if it is the same everywhere."""
+    if not zero_point.value.is_constant:
+        return xp.reshape(zero_point, ()) if zero_point.size == 1 else zero_point
+    data = zero_point.value.data
+    data = data if np.ptp(data) else data.flat[0]
+    return as_array(data.astype(dtype) if np.array_equal(data.astype(dtype), data) else data)
 
 
 def hybrid(product: Product, x: Array, w: Quantized, axes: tuple[int, ...], *, asymmetric: bool) -> Array:
@@ -81,8 +106,7 @@ def hybrid(product: Product, x: Array, w: Quantized, axes: tuple[int, ...], *, a
     weights, nothing = xp.astype(w.stored, dtypes.int8), xp.zeros((), dtype=dtypes.int8)
     if asymmetric:
         stored, scale, zero_point = _quantize_range(x, axes)
-        ones = xp.ones([n if axis in axes else 1 for axis, n in enumerate(x.shape)], dtype=dtypes.int8)
-        total = sums_with_run_time_zero(product, stored, weights, zero_point, nothing, ones)
+        total = _centred_sums(product, stored, weights, zero_point, nothing, axes)
     else:
         stored, scale = _quantize_magnitude(x, axes)
         total = product(stored, weights, nothing, nothing)

@@ -1,0 +1,98 @@
+"""Quantising as ONNX defines it: scales are operands, which may be known late, and halves go to the even integer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.layers import layer
+from rabbet.frontend.nn.activations import normalize_axis, widen
+from rabbet.graph import DType, Kind, Node, Op, dtypes, require
+
+
+def quantize(
+    x: Any, scale: Any, zero_point: Any = 0, dtype: Any = "int8", *, axis: int = -1, block_size: int = 0
+) -> Array:
+    """`round(x / scale) + zero_point`, held to the range of an integer `dtype`.
+
+    The scale and the zero point are scalars, or vectors along `axis`. With `block_size` they have the shape of `x`, but
+    for one entry for each block along `axis`.
+    """
+    x, dtype = as_array(x), np.dtype(dtype)
+    require("int" in dtype.name and dtypes.is_float(x.dtype), f"{x.dtype} cannot be quantised to {dtype}")
+    scale, zero_point = (spread(v, x, axis, block_size) for v in (xp.astype(scale, x.dtype), _int32(zero_point)))
+    return _quantize(x, scale, zero_point, dtype=dtype)
+
+
+def dequantize(x: Any, scale: Any, zero_point: Any = 0, *, axis: int = -1, block_size: int = 0) -> Array:
+    """`(x - zero_point) * scale`, in the scale's dtype, or in float32 for Python's numbers. See `quantize`."""
+    x, scale = as_array(x), xp.asarray(scale, dtype=getattr(scale, "dtype", dtypes.float32))
+    require("int" in x.dtype.name and dtypes.is_float(scale.dtype), f"{x.dtype} cannot be dequantised by {scale.dtype}")
+    operands = x, spread(scale, x, axis, block_size), spread(_int32(zero_point), x, axis, block_size)
+    if not all(operand.value.is_constant for operand in operands):
+        return _dequantize(*operands)
+    # The result is a constant that remembers its integers, so that lowering can go back to them.
+    node = Node(DEQUANTIZE, [v.value for v in operands], {}, [x.value.type.with_dtype(scale.dtype)])
+    node.output.is_constant = node.output.is_weight = True
+    return Array(node.output)
+
+
+def fake_quantize(x: Any, scale: Any, zero_point: Any = 0, dtype: Any = "int8", **layout: int) -> Array:
+    """`x`, rounded to the numbers that `quantize` can store. It stays a float."""
+    scale = xp.astype(scale, as_array(x).dtype)
+    return dequantize(quantize(x, scale, zero_point, dtype, **layout), scale, zero_point, **layout)
+
+
+def spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
+    """A scale or a zero point, with the rank of `x` and extents that stretch to its shape."""
+    if parameter.size == 1:
+        return xp.reshape(parameter, (1,) * x.ndim)
+    axis = normalize_axis(axis, x) if x.ndim > 1 else 0
+    if block_size <= 0:
+        require(parameter.shape == x.shape[axis:][:1], f"{parameter.shape} is not along axis {axis} of {x.shape}")
+        return xp.reshape(parameter, [n if i == axis else 1 for i, n in enumerate(x.shape)])
+    blocks = tuple(-(-n // block_size) if i == axis else n for i, n in enumerate(x.shape))
+    require(parameter.shape == blocks, f"{parameter.shape} is not one for each block of {block_size} in {x.shape}")
+    return xp.take(parameter, np.arange(x.shape[axis]) // block_size, axis=axis)
+
+
+def _int32(x: Any) -> Array:
+    return xp.astype(x, dtypes.int32)
+
+
+@layer(Kind.ELEMENTWISE)
+def _quantize(x: Array, scale: Array, zero_point: Array, *, dtype: DType) -> Array:
+    return _store(widen(x / scale), zero_point, dtype)
+
+
+@layer(Kind.ELEMENTWISE)
+def _dequantize(x: Array, scale: Array, zero_point: Array) -> Array:
+    return xp.astype(xp.astype(centred(x, zero_point), dtypes.accumulator(scale.dtype)) * widen(scale), scale.dtype)
+
+
+@layer(Kind.ELEMENTWISE)
+def requantize(sums: Array, factor: Array, zero_point: Array, *, dtype: DType) -> Array:
+    """`round(float32(sums) * factor) + zero_point`, held to the range of `dtype`."""
+    return _store(xp.astype(sums, dtypes.float32) * factor, zero_point, dtype)
+
+
+QUANTIZE, DEQUANTIZE = Op.by_name["quantize"], Op.by_name["dequantize"]
+
+
+def centred(x: Array, zero_point: Array) -> Array:
+    """`x - zero_point`, as int32."""
+    return _unless_zero(xp.subtract, _int32(x), zero_point)
+
+
+def _store(steps: Array, zero_point: Array, dtype: DType) -> Array:
+    limits = ml_dtypes.iinfo(dtype)
+    held = xp.clip(_unless_zero(xp.add, xp.round(steps), xp.astype(zero_point, steps.dtype)), limits.min, limits.max)
+    return xp.astype(_int32(held), dtype)
+
+
+def _unless_zero(combine: Callable[[Array, Array], Array], x: Array, zero_point: Array) -> Array:
+    is_zero = zero_point.value.is_constant and not zero_point.value.is_weight and not zero_point.value.data.any()
+    return x if is_zero else combine(x, zero_point)

@@ -1,0 +1,306 @@
+"""Quantised operators: ONNX's own, and ONNX Runtime's.
+
+Those that are a float operator between DequantizeLinear and QuantizeLinear are built so, and lowering fuses them.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rabbet.frontend import nn, xp
+from rabbet.frontend.array import Array
+from rabbet.frontend.nn.quantized import products
+from rabbet.frontend.nn.quantized.affine import dequantize, quantize, requantize, spread
+from rabbet.frontend.nn.windows import explicit_padding, to_channels_first, to_channels_last
+from rabbet.frontend.onnx.operators import convolution
+from rabbet.frontend.onnx.operators.casts import convert
+from rabbet.frontend.onnx.operators.convolution import Ints, filters, window_options
+from rabbet.frontend.onnx.registry import MICROSOFT, operator
+from rabbet.frontend.onnx.tensors import dtype_of
+from rabbet.graph import dtypes, require
+
+Maybe = Array | None
+
+
+@operator("QuantizeLinear", since=10)
+@operator("QuantizeLinear", domain=MICROSOFT)
+def quantize_linear(
+    x: Array,
+    scale: Array,
+    zero: Maybe = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Array:
+    dtype = dtype_of(output_dtype) if output_dtype else dtypes.uint8 if zero is None else zero.dtype
+    working = dtype_of(precision) if precision else scale.dtype if dtypes.is_float(scale.dtype) else dtypes.float32
+    x, scale = xp.astype(x, working), xp.astype(scale, working)
+    if "int" in dtype.name:
+        return quantize(x, scale, _or_zero(zero), dtype, axis=axis, block_size=block_size)
+    steps = x / spread(scale, x, axis, block_size)
+    if zero is not None:
+        # Adding a zero would lose the sign of -0.
+        offset = spread(xp.astype(zero, working), x, axis, block_size)
+        steps = steps + offset if dtype.name.startswith("float4") else xp.where(offset == 0, steps, steps + offset)
+    return convert(steps, dtype, bool(saturate) or not dtype.name.startswith("float8"))
+
+
+@operator("DequantizeLinear", since=10)
+@operator("DequantizeLinear", domain=MICROSOFT)
+def dequantize_linear(
+    x: Array, scale: Array, zero: Maybe = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Array:
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype if dtypes.is_float(scale.dtype) else dtypes.float32
+    if "int" in x.dtype.name:
+        return dequantize(x, xp.astype(scale, dtype), _or_zero(zero), axis=axis, block_size=block_size)
+    wide_scale, offset = (spread(xp.astype(v, dtypes.float32), x, axis, block_size) for v in (scale, _or_zero(zero)))
+    return xp.astype((xp.astype(x, dtypes.float32) - offset) * wide_scale, dtype)
+
+
+@operator("DynamicQuantizeLinear", since=11)
+def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
+    low, high = xp.minimum(xp.min(x), 0), xp.maximum(xp.max(x), 0)
+    scale = xp.where(low == high, 1, high - low) / 255
+    zero = quantize(-low, scale, 0, dtypes.uint8)
+    return quantize(x, scale, zero, dtypes.uint8), scale, zero
+
+
+@operator("MatMulInteger", since=10)
+def matmul_integer(a: Array, b: Array, a_zero: Maybe = None, b_zero: Maybe = None) -> Array:
+    if a.ndim == 1:
+        return xp.squeeze(matmul_integer(a[None], b, a_zero, b_zero), -1 if b.ndim == 1 else -2)
+    if b.ndim == 1:
+        return matmul_integer(a, b[:, None], a_zero, b_zero)[..., 0]
+    return products.matmul_sums(a, b, _for_rows(_or_zero(a_zero), a), _or_zero(b_zero))
+
+
+@operator("QLinearMatMul", since=10)
+def linear_matmul(
+    a: Array, a_scale: Array, a_zero: Array, b: Array, b_scale: Array, b_zero: Array, scale: Array, zero: Array
+) -> Array:
+    if not dtypes.is_integer(a.dtype):
+        real = dequantize_linear(a, a_scale, a_zero, axis=-2) @ dequantize_linear(b, b_scale, b_zero, axis=-1)
+        return quantize_linear(real, scale, zero, axis=-1)
+    return _requantized(matmul_integer(a, b, a_zero, b_zero), _for_rows(a_scale, a), b_scale, scale, zero)
+
+
+@operator("ConvInteger", since=10)
+def conv_integer(x: Array, w: Array, x_zero: Maybe = None, w_zero: Maybe = None, **window: Any) -> Array:
+    return to_channels_first(_conv_sums(to_channels_last(x), w, x_zero, w_zero, **window))
+
+
+@operator("QLinearConv", since=10)
+@operator("QLinearConv", domain=MICROSOFT)
+def linear_conv(
+    x: Array,
+    x_scale: Array,
+    x_zero: Array,
+    w: Array,
+    w_scale: Array,
+    w_zero: Array,
+    scale: Array,
+    zero: Array,
+    bias: Maybe = None,
+    *,
+    channels_last: int = 0,
+    **window: Any,
+) -> Array:
+    sums = _conv_sums(x if channels_last else to_channels_last(x), w, x_zero, w_zero, **window)
+    y = _requantized(products.with_bias(sums, bias), x_scale, w_scale, scale, zero)
+    return y if channels_last else to_channels_first(y)
+
+
+def _conv_sums(
+    x: Array,
+    w: Array,
+    x_zero: Maybe,
+    w_zero: Maybe,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    options = window_options(x.ndim - 2, auto_pad, pads, strides, dilations)
+    steps, gaps = tuple(options["stride"]), tuple(options["dilation"])
+    padding = explicit_padding(options["padding"], x.shape[1:-1], w.shape[2:], steps, gaps)
+    geometry = {"strides": steps, "padding": padding, "dilation": gaps, "groups": group}
+    return products.conv_sums(x, filters(w), _or_zero(x_zero), _or_zero(w_zero), **geometry)
+
+
+def _requantized(sums: Array, x_scale: Array, w_scale: Array, scale: Array, zero: Array) -> Array:
+    first, second, result = (_squeezed(xp.astype(v, dtypes.float32)) for v in (x_scale, w_scale, scale))
+    return requantize(sums, first * second / result, _squeezed(xp.astype(zero, dtypes.int32)), dtype=zero.dtype)
+
+
+def _squeezed(parameter: Array) -> Array:
+    return xp.reshape(parameter, ()) if parameter.size == 1 else parameter
+
+
+def _for_rows(parameter: Array, matrix: Array) -> Array:
+    return parameter[:, None] if parameter.ndim == 1 and matrix.ndim > 1 else parameter
+
+
+def _or_zero(zero: Maybe) -> Array:
+    return xp.zeros((), dtype=dtypes.int32) if zero is None else zero
+
+
+@operator("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(
+    a: Array, b: Array, a_scale: Array, b_scale: Array, a_zero: Maybe = None, b_zero: Maybe = None, bias: Maybe = None
+) -> Array:
+    sums = xp.astype(matmul_integer(a, b, a_zero, b_zero), dtypes.float32)
+    return products.with_bias(xp.astype(sums * (_squeezed(a_scale) * _squeezed(b_scale)), a_scale.dtype), bias)
+
+
+@operator("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_matmul(a: Array, b: Array, b_scale: Array, b_zero: Maybe = None, bias: Maybe = None) -> Array:
+    stored, a_scale, a_zero = dynamic_quantize_linear(a)
+    return matmul_integer_to_float(stored, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@operator("QGemm", domain=MICROSOFT)
+def gemm(
+    a: Array,
+    a_scale: Array,
+    a_zero: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero: Array,
+    bias: Maybe = None,
+    scale: Maybe = None,
+    zero: Maybe = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    sums = matmul_integer(a.T if transA else a, b.T if transB else b, a_zero, b_zero)
+    sums = sums if bias is None else sums + bias
+    if scale is None or zero is None:
+        return xp.astype(sums, dtypes.float32) * (alpha * a_scale * b_scale)
+    return _requantized(sums, alpha * a_scale, b_scale, scale, zero)
+
+
+def _between(function: Callable[..., Array], *operands: Any) -> Array:
+    """`function` of each triple of tensor, scale and zero point, stored by the scale and zero point that follow."""
+    count = (len(operands) - 1) // 3
+    reals = [dequantize_linear(*operands[3 * i : 3 * i + 3]) for i in range(count)]
+    scale, zero = (*operands[3 * count :], None)[:2]
+    return quantize(function(*reals), scale, _or_zero(zero), operands[0].dtype)
+
+
+@operator("QLinearAdd", domain=MICROSOFT)
+def linear_add(*operands: Maybe) -> Array:
+    return _between(xp.add, *operands)
+
+
+@operator("QLinearMul", domain=MICROSOFT)
+def linear_mul(*operands: Maybe) -> Array:
+    return _between(xp.multiply, *operands)
+
+
+@operator("QLinearSigmoid", domain=MICROSOFT)
+def linear_sigmoid(*operands: Maybe) -> Array:
+    return _between(nn.sigmoid, *operands)
+
+
+@operator("QLinearLeakyRelu", domain=MICROSOFT)
+def linear_leaky_relu(*operands: Maybe, alpha: float = 0.01) -> Array:
+    return _between(partial(nn.leaky_relu, slope=alpha), *operands)
+
+
+@operator("QLinearSoftmax", domain=MICROSOFT)
+def linear_softmax(*operands: Maybe, axis: int = -1, opset: int) -> Array:
+    def softmax(x: Array) -> Array:
+        if opset >= 13:
+            return nn.softmax(x, axis)
+        return xp.reshape(nn.softmax(xp.reshape(x, (*x.shape[:axis], -1))), x.shape)
+
+    return _between(softmax, *operands)
+
+
+@operator("QLinearWhere", domain=MICROSOFT)
+def linear_where(condition: Array, *operands: Maybe) -> Array:
+    return _between(partial(xp.where, condition), *operands)
+
+
+@operator("QLinearConcat", domain=MICROSOFT)
+def linear_concat(scale: Array, zero: Array, *operands: Array, axis: int) -> Array:
+    return _between(lambda *parts: xp.concat(parts, axis=axis), *operands, scale, zero)
+
+
+@operator("QLinearGlobalAveragePool", domain=MICROSOFT)
+def linear_global_average_pool(*operands: Maybe, channels_last: int = 0) -> Array:
+    return _between(_in_layout(convolution.global_average_pool, channels_last), *operands)
+
+
+@operator("QLinearAveragePool", domain=MICROSOFT)
+def linear_average_pool(*operands: Maybe, channels_last: int = 0, **window: Any) -> Array:
+    return _between(_in_layout(partial(convolution.average_pool, **window), channels_last), *operands)
+
+
+def _in_layout(pool: Callable[[Array], Array], channels_last: int) -> Callable[[Array], Array]:
+    return lambda x: to_channels_last(pool(to_channels_first(x))) if channels_last else pool(x)
+
+
+@operator("MatMulNBits", domain=MICROSOFT)
+def matmul_n_bits(
+    a: Array,
+    b: Array,
+    scales: Array,
+    zeros: Maybe = None,
+    groups: Maybe = None,
+    bias: Maybe = None,
+    *,
+    K: int,
+    N: int,
+    bits: int = 4,
+    block_size: int,
+    accuracy_level: int = 0,
+) -> Array:
+    """Each of the N columns is packed by itself. The product is in floats, which meets any `accuracy_level`."""
+    require(block_size > 0 and b.size * 8 >= K * N * bits, f"its weights are not {K} by {N} in blocks of {block_size}")
+    block = np.arange(K) // block_size if groups is None else groups[:K]
+    offsets: Any = 2 ** (bits - 1)
+    if zeros is not None:
+        rows = xp.reshape(zeros, (N, -1))
+        offsets = xp.take(
+            xp.astype(_unpacked(rows, bits) if rows.dtype == dtypes.uint8 else rows, a.dtype), block, axis=1
+        )
+    steps = xp.astype(_unpacked(xp.reshape(b, (N, -1)), bits)[:, :K], a.dtype) - offsets
+    return nn.linear(a, (steps * xp.take(xp.reshape(scales, (N, -1)), block, axis=1)).T, bias)
+
+
+@operator("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    table: Array,
+    indices: Array,
+    scales: Array,
+    zeros: Maybe = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Array:
+    """A table of uint8 is packed along its last axis, and centred by default."""
+    if table.dtype == dtypes.uint8:
+        table = _unpacked(table, bits)
+        zeros = xp.asarray(2 ** (bits - 1)) if zeros is None else _unpacked(zeros, bits)[..., : scales.shape[-1]]
+    real = dequantize_linear(table, scales, zeros, axis=quantize_axis, block_size=block_size)
+    return xp.take(real, indices, axis=gather_axis)
+
+
+def _unpacked(packed: Array, bits: int) -> Array:
+    """The fields of each byte along the last axis, lowest first."""
+    require(bits in (2, 4, 8) and packed.dtype == dtypes.uint8, f"{packed.dtype} does not hold fields of {bits} bits")
+    fields = (packed[..., None] >> np.arange(0, 8, bits, np.uint8)) & (2**bits - 1)
+    return xp.reshape(fields, (*packed.shape[:-1], -1))

@@ -1,0 +1,239 @@
+"""Rules that turn float layers between `dequantize` and `quantize` into integer ones.
+
+A dequantisation sinks: a product or a sum of dequantised tensors is the dequantisation of an exact int32 one. A
+quantisation rises through what only moves or clamps. Where the two meet, they become one `requantize`, or nothing.
+"""
+
+from collections.abc import Callable
+from math import ceil, log2, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array
+from rabbet.frontend.nn.quantized import products, tables
+from rabbet.frontend.nn.quantized.affine import DEQUANTIZE, QUANTIZE, centred, requantize
+from rabbet.graph import Graph, Kind, Node, Value, constant, dtypes
+from rabbet.graph import primitives as p
+from rabbet.graph.primitives import elementwise as e
+from rabbet.lowering.rewrites.driver import rule
+from rabbet.lowering.rewrites.editor import Editor
+from rabbet.lowering.rewrites.matching import either_order, reshaped, scalar
+
+_BYTES = (dtypes.int8, dtypes.uint8)
+_MOST_TERMS = 2**31 // 255**2
+"""How many products of bytes an int32 is sure to hold."""
+_LONGEST_FUNCTION = 16
+
+
+class _Stored(NamedTuple):
+    """The operands of a dequantisation to float32."""
+
+    integers: Value
+    scale: Value
+    zero_point: Value
+
+    @property
+    def is_per_tensor(self) -> bool:
+        return self.scale.size == self.zero_point.size == 1
+
+    @property
+    def is_per_channel(self) -> bool:
+        return all(prod(x.shape[:-1]) == 1 for x in (self.scale, self.zero_point))
+
+    def steps(self) -> Array:
+        return centred(Array(self.integers), Array(self.zero_point))
+
+
+def _stored(value: Value, accepted: tuple[object, ...] = _BYTES) -> _Stored | None:
+    """The integers that a value or a weight was dequantised from, transposed and reshaped as it was since."""
+    moves = []
+    while value.node is not None and value.node.op in (p.transpose, p.reshape):
+        moves.append(value.node)
+        value = value.node.inputs[0]
+    if value.node is None or value.node.op is not DEQUANTIZE or value.dtype != dtypes.float32:
+        return None
+    operands = list(value.node.inputs)
+    if operands[0].dtype not in accepted:
+        return None
+    for move in reversed(moves):
+        parameters = [_moved(x, move) for x in operands[1:]]
+        if None in parameters:
+            return None
+        operands = [*move.rebuild(operands[:1]), *filter(None, parameters)]
+    return _Stored(*operands)
+
+
+def _moved(parameter: Value, move: Node) -> Value | None:
+    """A scale or a zero point after a transpose, or after a reshape that keeps its axis."""
+    source, target = move.inputs[0].shape, move.output.shape
+    if move.op is p.transpose:
+        return move.rebuild([parameter])[0]
+    if parameter.size == 1:
+        return reshaped(parameter, (1,) * len(target))
+    axis = int(np.argmax(parameter.shape))
+    for place, extent in enumerate(target):
+        if parameter.size == extent == source[axis] and prod(target[:place]) == prod(source[:axis]):
+            return reshaped(parameter, tuple(n if i == place else 1 for i, n in enumerate(target)))
+    return None
+
+
+def _real(sums: Array, scale: Value) -> Value:
+    return DEQUANTIZE(sums.value, scale, constant(np.zeros((1,) * sums.ndim, np.int32)))
+
+
+def _sums(value: Value) -> tuple[Value, Value] | None:
+    """The int32 sums and the scale that a value is the product of."""
+    node = value.made_by(DEQUANTIZE)
+    is_sum = node and node.inputs[0].dtype == dtypes.int32 and value.dtype == dtypes.float32
+    return (node.inputs[0], node.inputs[1]) if node and is_sum and scalar(node.inputs[2]) == 0 else None
+
+
+@rule(p.conv, p.matmul)
+def integer_product(node: Node, editor: Editor) -> Value | None:
+    if (x := _stored(node.inputs[0])) is None or (w := _stored(node.inputs[1])) is None:
+        return None
+    terms = prod(w.integers.shape[:-1]) if node.op is p.conv else w.integers.shape[-2]
+    if not x.is_per_tensor or not w.is_per_channel or terms > _MOST_TERMS:
+        return None
+    operands = map(Array, (x.integers, w.integers, x.zero_point, w.zero_point))
+    sums = products.conv_sums(*operands, **node.attrs) if node.op is p.conv else products.matmul_sums(*operands)
+    return _real(sums, e.multiply(x.scale, w.scale))
+
+
+@rule(p.reduce, p.window_reduce)
+def integer_sum(node: Node, editor: Editor) -> Value | None:
+    if node.attrs["reducer"] != "sum" or (x := _stored(node.inputs[0])) is None or not x.is_per_tensor:
+        return None
+    terms = prod(node.attrs["window"]) if node.op is p.window_reduce else x.integers.size // node.output.size
+    return _real(Array(node.rebuild([x.steps().value])[0]), x.scale) if terms * 255 < 2**31 else None
+
+
+@rule(e.multiply)
+def integer_multiply(node: Node, editor: Editor) -> Value | None:
+    if (x := _stored(node.inputs[0])) is None or (y := _stored(node.inputs[1])) is None:
+        return None
+    return _real(x.steps() * y.steps(), e.multiply(x.scale, y.scale)) if x.is_per_tensor and y.is_per_tensor else None
+
+
+@rule(e.add)
+def integer_bias(node: Node, editor: Editor) -> Value | None:
+    """A bias that was quantised with the scale of the sums is added to them."""
+    for x, other in either_order(node):
+        if (found := _sums(x)) and other.is_constant and (bias := _stored(other, (dtypes.int32,))):
+            sums, scale = found
+            if scale.is_constant and np.allclose(bias.scale.data, scale.data, rtol=1e-6, atol=0):
+                return _real(Array(sums) + bias.steps(), scale)
+    return None
+
+
+@rule(e.multiply, e.divide)
+def fold_into_scale(node: Node, editor: Editor) -> Value | None:
+    for x, other in either_order(node) if node.op is e.multiply else [(node.inputs[0], node.inputs[1])]:
+        if (found := _sums(x)) and other.is_constant and x.shape == node.output.shape and other.size < x.size:
+            return _real(Array(found[0]), node.op(found[1], other))
+    return None
+
+
+@rule(QUANTIZE)
+def requantize_sums(node: Node, editor: Editor) -> Value | None:
+    x, scale, zero_point = node.inputs
+    if (found := _sums(x)) is None:
+        return None
+    return requantize(Array(found[0]), Array(e.divide(found[1], scale)), Array(zero_point), **node.attrs).value
+
+
+@rule(QUANTIZE)
+def cancel_round_trip(node: Node, editor: Editor) -> Value | None:
+    x, *parameters = node.inputs
+    if (inner := x.made_by(DEQUANTIZE)) is None or inner.inputs[0].type != node.output.type:
+        return None
+    is_exact = x.dtype == dtypes.float32 and node.output.dtype.itemsize <= 2 and _is_increasing(node)
+    return (
+        inner.inputs[0] if is_exact and list(map(scalar, inner.inputs[1:])) == list(map(scalar, parameters)) else None
+    )
+
+
+def _is_increasing(quantization: Node) -> bool:
+    """Whether it has one known scale, which is positive, and one known zero point."""
+    scale, zero_point = map(scalar, quantization.inputs[1:])
+    return scale is not None and zero_point is not None and 0 < scale < np.inf
+
+
+@rule(QUANTIZE)
+def integer_add(node: Node, editor: Editor) -> Value | None:
+    """Each operand is scaled to the result's steps with 21 bits, and the sum is rounded once, halves to even."""
+    total = node.inputs[0].node
+    if total is None or total.op not in (e.add, e.subtract) or node.output.dtype not in _BYTES:
+        return None
+    x, y = map(_stored, total.inputs)
+    if x is None or y is None or not _is_increasing(node) or None in (scalar(x.scale), scalar(y.scale)):
+        return None
+    scale, zero_point = map(scalar, node.inputs[1:])
+    first, second = scalar(x.scale) / scale, scalar(y.scale) / scale * (1 if total.op is e.add else -1)
+    if not 2**-9 < (larger := max(abs(first), abs(second))) < 2**10:
+        return None
+    bits = 21 - ceil(log2(larger))
+    fine = x.steps() * round(first * 2**bits) + y.steps() * round(second * 2**bits)
+    steps = (fine + ((fine >> bits) & 1) + (2 ** (bits - 1) - 1)) >> bits
+    return xp.astype(xp.clip(steps + zero_point, *dtypes.extremes(node.output.dtype)), node.output.dtype).value
+
+
+_CLAMPS: dict[str, Callable[[Callable[[float], Value], Value], Value]] = {
+    "relu": lambda level, x: e.maximum(x, level(0)),
+    "relu6": lambda level, x: e.minimum(e.maximum(x, level(0)), level(6)),
+}
+
+
+@rule(QUANTIZE)
+def hoist_quantize(node: Node, editor: Editor) -> Value | None:
+    """Quantising keeps the order of numbers, so it can be done before whatever only picks among them."""
+    x = node.inputs[0]
+    if x.node is None or not editor.is_private(x) or not _is_increasing(node) or node.output.dtype not in _BYTES:
+        return None
+
+    def quantized(value: Value) -> Value:
+        return node.rebuild([value, *(reshaped(v, (1,) * value.ndim) for v in node.inputs[1:])])[0]
+
+    def level(real: float) -> Value:
+        return quantized(constant(np.full((1,) * x.ndim, real, x.dtype)))
+
+    inner, (first, *others) = x.node, x.node.inputs
+    if inner.op.name in _CLAMPS:
+        stored = quantized(first)
+        return _CLAMPS[inner.op.name](level, stored)
+    picks = inner.op in (p.reduce, p.window_reduce) and inner.attrs["reducer"] in ("max", "min")
+    if picks or inner.op in (p.slice, p.gather):
+        # These drop elements, which it would be a waste to quantise unless they were integers already.
+        return inner.rebuild([quantized(first), *others])[0] if _stored(first) else None
+    if inner.op in (p.reshape, p.transpose, p.pad, p.concat, e.maximum, e.minimum):
+        return inner.rebuild([quantized(operand) for operand in inner.inputs])[0]
+    return None
+
+
+@rule(QUANTIZE)
+def tabulate(node: Node, editor: Editor) -> Value | None:
+    """A function of one byte is worked out for all 256, and looked up."""
+    sources, inner, pending = set[Node](), set[Node](), [node]
+    while pending:
+        if (step := pending.pop()).op.kind is not Kind.ELEMENTWISE or len(inner) > _LONGEST_FUNCTION:
+            return None
+        inner.add(step)
+        for x in step.inputs[step.op is DEQUANTIZE :]:
+            if x.size > 1 if x.is_constant else x.node is None:
+                return None
+            pending += [x.node] if x.node and not x.is_constant and x.node not in inner else []
+        sources |= {step} if step.op is DEQUANTIZE else set()
+    stored = {source.inputs[0] for source in sources}
+    if len(stored) != 1 or len(inner) <= 2 or (x := stored.pop()).dtype not in _BYTES or not x.ndim:
+        return None
+    every = xp.reshape(tables.every(x.dtype), (256,) + (1,) * (x.ndim - 1))
+    (table,) = Graph((x,), node.outputs).inline([every.value])
+    return tables.look_up(table.data.reshape(256), Array(x)).value
+
+
+RULES = (
+    integer_product, integer_sum, integer_multiply, integer_bias, fold_into_scale, requantize_sums, cancel_round_trip,
+    hoist_quantize, integer_add, tabulate,
+)  # fmt: skip
