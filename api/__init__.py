@@ -4,8 +4,8 @@ import sys
 
 from rabbet.backends.registry import available_backends
 from rabbet.frontend import nn, xp
-from rabbet.frontend.custom import custom_operator
 from rabbet.frontend.array import Array
+from rabbet.frontend.custom import custom_operator
 from rabbet.frontend.loading import load
 from rabbet.frontend.network import Network
 from rabbet.frontend.tracing import trace
