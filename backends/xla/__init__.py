@@ -29,8 +29,9 @@ class Xla(Stack):
 
     @property
     def fingerprint(self) -> str:
-        # An executable holds machine code for this very processor.
-        return fingerprint(_versions(), platform.machine(), __cpu_features__, os.environ.get("XLA_FLAGS"))
+        # An executable holds machine code for this very processor, with its loops split for so many threads.
+        settings = [os.environ.get(name) for name in ("XLA_FLAGS", "PJRT_NPROC")]
+        return fingerprint(_versions(), platform.machine(), __cpu_features__, settings)
 
     def refusal(self, node: Node) -> str | None:
         return refusal(node)

@@ -82,6 +82,12 @@ def _device() -> Any:
     return jax.local_devices(backend="cpu")[0]
 
 
+@cache
+def _sharding() -> Any:
+    # JAX releases differ in how one is made, but each gives a placed array its own.
+    return jax.device_put(0, _device()).sharding
+
+
 def _settings() -> ExitStack:
     """JAX's settings as the emitters need them, whatever the host program chose, for this thread alone."""
     stack = ExitStack()
@@ -95,8 +101,7 @@ def _settings() -> ExitStack:
 
 
 def _abstract(x: Value) -> Any:
-    on_cpu = jax.sharding.SingleDeviceSharding(_device())
-    return jax.ShapeDtypeStruct(x.shape, carrier(x.dtype), sharding=on_cpu)  # type: ignore[no-untyped-call]
+    return jax.ShapeDtypeStruct(x.shape, carrier(x.dtype), sharding=_sharding())  # type: ignore[no-untyped-call]
 
 
 def _deserialize(serialized: bytes, text: str) -> Any:
