@@ -21,6 +21,8 @@ PRELUDE = f"""\
 #define uint64_t unsigned long long
 #define float32_from_bits(x) __int_as_float(x)
 #define float64_from_bits(x) __longlong_as_double(x)
+#define bits_of_float32(x) __float_as_int(x)
+#define bits_of_float64(x) __double_as_longlong(x)
 #define exchange(x, distance) __shfl_xor_sync(0xffffffffu, x, distance)
 #define HELPER static __device__ __forceinline__
 HELPER float from_half(ushort x) {{ float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }}

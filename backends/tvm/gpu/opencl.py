@@ -27,11 +27,13 @@ PRELUDE = """\
 #define uint4(x, y, z, w) (uint4)(x, y, z, w)
 #define pick(condition, x, y) ((condition) ? (x) : (y))
 #define float32_from_bits(x) as_float((int)(x))
+#define bits_of_float32(x) as_int(x)
 float from_half(ushort x) { return vload_half(0, (half*)&x); }
 ushort half_from_float32(float x) { ushort y; vstore_half_rte(x, 0, (half*)&y); return y; }
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #define float64_from_bits(x) as_double((long)(x))
+#define bits_of_float64(x) as_long(x)
 ushort half_from_float64(double x) { ushort y; vstore_half_rte(x, 0, (half*)&y); return y; }
 #endif
 """

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.backends.tvm.expr import bits, call, literal
+from rabbet.backends.tvm.expr import bits, literal
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function
 from rabbet.backends.tvm.gpu.writer import Writer
-from rabbet.backends.tvm.stack import tirx, tvm, tvm_ffi
+from rabbet.backends.tvm.stack import ir, tirx, tvm, tvm_ffi
 from rabbet.graph import fingerprint
 
 _DEVICE_KERNEL = 2
@@ -53,12 +53,26 @@ def _aligned(statements: str) -> str:
 def _exact_number(number: Any) -> Any:
     """TVM prints too few digits of some floats, so they are given by their bits."""
     dtype = str(number.ty.dtype)
-    if float(number.value).is_integer() and abs(number.value) < 1e6 and number.value:
+    if float(number.value).is_integer() and 0 < abs(number.value) < 1e6:
         return number
     raw = f"int{bits(dtype)}"
     with np.errstate(over="ignore"):
         pattern = int(np.array(number.value, dtype).view(raw))
-    return call(f"{dtype}_from_bits", dtype, literal(pattern, raw)).tir
+    return _viewed(literal(pattern, raw).tir, dtype)
+
+
+def _reinterpretation(call: Any) -> Any:
+    """TVM takes the operand's address, which a literal does not have, and breaks C's aliasing rules."""
+    return _viewed(call.args[0], str(call.ty.dtype)) if call.op.name == "tirx.reinterpret" else call
+
+
+def _viewed(value: Any, dtype: str) -> Any:
+    source = str(value.ty.dtype)
+    if dtype.startswith("float"):
+        return tirx.call_pure_extern(dtype, f"{dtype}_from_bits", value)
+    if source.startswith("float"):
+        value = tirx.call_pure_extern(f"int{bits(source)}", f"bits_of_{source}", value)
+    return tirx.Cast(dtype, value)
 
 
 def _conditional(choice: Any) -> Any:
@@ -68,7 +82,5 @@ def _conditional(choice: Any) -> Any:
 
 _FORMATS = {"cuda": "cuda", "opencl": ""}
 _HEADS = {"cuda": _cuda_head, "opencl": _opencl_head}
-_CORRECTIONS = {
-    "cuda": [(tirx.FloatImm, _exact_number)],
-    "opencl": [(tirx.FloatImm, _exact_number), (tirx.Select, _conditional)],
-}
+_FOR_BOTH = [(tirx.FloatImm, _exact_number), (ir.Call, _reinterpretation)]
+_CORRECTIONS = {"cuda": _FOR_BOTH, "opencl": [*_FOR_BOTH, (tirx.Select, _conditional)]}
