@@ -92,6 +92,8 @@ class Stack(Backend):
     """In a plugin, the value of `CONTRACT` that it was written for."""
     survives_fork: ClassVar[bool] = False
     """Whether it still works in a process that was forked after it had been used."""
+    compiles_in_parallel: ClassVar[bool] = False
+    """Whether `compile` may be called for several regions at once, and gains by it."""
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources

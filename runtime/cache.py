@@ -75,10 +75,8 @@ class Cache:
         try:
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
-                if not _is_private(status):
-                    return None
                 name, length, checksum = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
-                if name == path.name.encode() and length == status.st_size - _HEADER.size:
+                if _is_private(status) and name == path.name.encode() and length == status.st_size - _HEADER.size:
                     data = HOST.allocate(length)
                     if file.readinto(data.data) == length and zlib.crc32(data.data) == checksum:
                         self.touch(kind, key)

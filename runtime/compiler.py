@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -74,12 +75,18 @@ class Compiler:
 
     def compile(self, source: Program) -> Compiled:
         lowered = lower(source, list(self.backends.values()), self.resources.options, rewrite=self.settings.optimize)
-        job = _Job(self, lowered)
-        for region in lowered.regions:
-            if self.records.placements and (record := self.records.placements.get(self.region_key(region))):
-                job.build_as_measured(region, record)
-            else:
-                job.build(region)
+        job, placements = _Job(self, lowered), self.records.placements
+        records = [placements.get(self.region_key(region)) if placements else None for region in lowered.regions]
+        pool = ThreadPoolExecutor(self.resources.options.threads, "rabbet-compile")
+        try:
+            job.start_early([x for x, record in zip(lowered.regions, records, strict=True) if record is None], pool)
+            for region, record in zip(lowered.regions, records, strict=True):
+                if record is None:
+                    job.build(region)
+                else:
+                    job.build_as_measured(region, record)
+        finally:
+            pool.shutdown(cancel_futures=True)
         plan = job.planner.finish(job.placement, job.problems)
         return Compiled(source, lowered.program, lowered.regions, plan, job.planner.kernels)
 
@@ -92,12 +99,20 @@ class _Job:
         self.placement = {node: lowered.placement[node] for node in lowered.program.graph.nodes}
         self.planner = Planner(lowered.program, compiler.spaces, {region.backend for region in lowered.regions})
         self.problems: list[str] = []
+        self._early: dict[Graph, Future[Sequence[Kernel | View]]] = {}
+
+    def start_early(self, regions: Sequence[Region], pool: ThreadPoolExecutor) -> None:
+        for region in regions:
+            if (backend := self._backends[region.backend.name]).compiles_in_parallel:
+                backend.start()
+                self._early[region.graph] = pool.submit(backend.compile, region.graph)
 
     def build(self, region: Region) -> None:
         backend = self._backends[region.backend.name]
         backend.start()
         try:
-            items = backend.compile(region.graph)
+            early = self._early.pop(region.graph, None)
+            items = backend.compile(region.graph) if early is None else early.result()
         except MemoryError:
             raise
         except Exception as error:

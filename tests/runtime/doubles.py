@@ -156,4 +156,4 @@ class OnDevice(Watched):
 
 
 class DeviceSines(OnDevice):
-    name, only = "device-sines", ("sin",)
+    name, only, compiles_in_parallel = "device-sines", ("sin",), True
