@@ -36,6 +36,10 @@ class Sketch:
     graph: Graph
     anchor: Node | None
 
+    @classmethod
+    def of(cls, graph: Graph) -> "Sketch":
+        return cls(graph, next((node for node in graph.nodes if node.op.kind is Kind.ANCHOR), None))
+
     @property
     def output(self) -> Value:
         return self.graph.outputs[0]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.backends.base import Stack, Status, Weight
+from rabbet.backends.host import HOST
 from rabbet.graph import Graph, NDArray, Node, Value, constant
 from rabbet.lowering.backend import Kernel, Returns
 from rabbet.lowering.groups import subgraph
@@ -21,7 +22,7 @@ class Interpreter(Returns):
 
     def __call__(self, inputs: Sequence[NDArray], stream: Any) -> list[NDArray]:
         results = self.graph.interpret([*inputs, *(weight.handle for weight in self.weights)])
-        return [np.array(result, order="C") for result in results]
+        return [HOST.store(result) for result in results]
 
 
 class Reference(Stack):
@@ -54,7 +55,7 @@ def _decoded(node: Node) -> Mapping[str, Graph]:
     """The graphs of a branch or a loop with their deferred constants computed, lest each trip compute them again."""
 
     def decode(graph: Graph) -> Graph:
-        outputs = graph.interpret(graph.inputs, lambda n, xs: n.rebuild(xs, **_decoded(n)), lambda x: constant(x.data))
+        outputs = graph.interpret(graph.inputs, lambda n, xs: n.rebuild(xs, **_decoded(n)), lambda x: constant(np.asarray(x.data, order="C")))
         return Graph(graph.inputs, tuple(outputs))
 
     return {name: decode(graph) for name, graph in subgraphs(node).items()}

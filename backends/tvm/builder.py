@@ -1,12 +1,12 @@
 """Writing the statements of one TVM function: loops, branches, loads and stores."""
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from rabbet.backends.tvm.expr import Expr, literal, select, vector_type
+from rabbet.backends.tvm.expr import Expr, bits, literal, select, vector_type
 from rabbet.backends.tvm.index import Atom, Division, Index, IndexLike, Lane, Variable, lane
 from rabbet.backends.tvm.stack import ir, tirx
 
@@ -75,11 +75,11 @@ class Builder:
 
     def let(self, value: Expr) -> Expr:
         """Compute a value here, once."""
-        if value.is_literal or isinstance(value.tir, tirx.Var):
+        if value.is_literal or value.is_named:
             return value
         name = tirx.Var("v", vector_type(value.dtype, value.lanes))
         self.emit(tirx.Bind(name, value.tir))
-        return Expr(name, value.dtype, value.lanes)
+        return Expr(name, value.dtype, value.lanes, is_named=True)
 
     def variable(self, value: Expr, low: int, high: int) -> Index:
         """An integer as an index, on the caller's word that it lies between `low` and `high`."""
@@ -142,6 +142,12 @@ class Builder:
             yield Index.of(Variable(Expr(counter, self.index_dtype), low, max(low, stop.high - 1)))
 
     @contextmanager
+    def loops(self, extents: Sequence[int]) -> Iterator[tuple[Index, ...]]:
+        """Nested loops, the first outermost."""
+        with ExitStack() as nest:
+            yield tuple(nest.enter_context(self.loop(extent)) for extent in extents)
+
+    @contextmanager
     def repeat(self, condition: Cell) -> Iterator[None]:
         """`while condition:`, for a cell that holds an integer."""
         test = Expr(tirx.BufferLoad(condition.buffer.tir, [self._int(0)]), condition.buffer.dtype).astype("bool")
@@ -192,6 +198,12 @@ class Builder:
         buffer = tirx.decl_buffer([extent], dtype, pointer.name, pointer, data_alignment=alignment, layout=None)
         self.emit(tirx.DeclBuffer(buffer, data=pointer))
         return Buffer(buffer, dtype)
+
+    def at_address(self, address: Expr, dtype: str, name: str) -> Buffer:
+        """The memory at an address that is held as an integer."""
+        variable = pointer(name, dtype)
+        self.emit(tirx.Bind(variable, tirx.reinterpret(variable.ty, address.tir)))
+        return self.declare(variable, dtype, bits(dtype) // 8)
 
     def allocate(self, dtype: str, size: int, scope: str = "local") -> Buffer:
         """Memory that is private to the thread, or, on a GPU, "shared" within its block."""

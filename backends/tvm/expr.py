@@ -28,6 +28,8 @@ class Expr:
     dtype: str
     lanes: int = 1
     is_literal: bool = False
+    is_named: bool = False
+    """Whether it is computed already, so that using it twice costs nothing."""
 
     @property
     def is_float(self) -> bool:
@@ -60,6 +62,8 @@ class Expr:
         """The same bits as another dtype, in as many lanes as they fill."""
         if dtype == self.dtype:
             return self
+        if self.is_literal and not self.is_float and dtype.removeprefix("u") == self.dtype.removeprefix("u"):
+            return self.astype(dtype)
         lanes = self.lanes * bits(self.dtype) // bits(dtype)
         return Expr(tirx.reinterpret(vector_type(dtype, lanes), self.tir), dtype, lanes)
 
@@ -109,7 +113,9 @@ class Expr:
         return self._binary(tirx.Or if self.dtype == "bool" else tirx.BitwiseOr, other)
 
     def __xor__(self, other: Operand) -> Expr:
-        return self._binary(tirx.NE if self.dtype == "bool" else tirx.BitwiseXor, other)
+        if self.dtype == "bool":
+            return (self | other) & (self & other).negated()
+        return self._binary(tirx.BitwiseXor, other)
 
     def negated(self) -> Expr:
         """Every bit inverted."""

@@ -1,0 +1,55 @@
+"""The `tvm-cpu` backend: fused sketches, with register-blocked schedules on packed weights, compiled by TVM's LLVM."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from rabbet.backends.base import Status
+from rabbet.backends.tvm.cpu.machine import host_machine
+from rabbet.backends.tvm.fusing import FusingBackend, Schedule
+from rabbet.lowering.backend import Choice, Kernel
+from rabbet.lowering.sketches import Sketch
+
+if TYPE_CHECKING:
+    from rabbet.backends.tvm.cpu.compiler import Compiler
+
+
+class TvmCpu(FusingBackend):
+    name = "tvm-cpu"
+    throughput = 5e10
+    survives_fork = True
+
+    @classmethod
+    def status(cls) -> Status:
+        machine = host_machine()
+        if not machine.is_x86 and not machine.triple.startswith(("aarch64", "arm64")):
+            return Status(False, f"it writes kernels for x86-64 and AArch64, not for {machine.triple}")
+        return Status(True, f"TVM {version('apache-tvm')}, {machine.cpu} with {machine.vector_bytes * 8}-bit vectors")
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{version('apache-tvm')} {host_machine()}"
+
+    @property
+    def schedules(self) -> Mapping[str, Schedule[Any]]:
+        from rabbet.backends.tvm.cpu.schedules import SCHEDULES
+
+        return SCHEDULES
+
+    @cached_property
+    def _compiler(self) -> "Compiler":
+        from rabbet.backends.tvm.cpu.compiler import Compiler
+
+        return Compiler(self.resources, host_machine())
+
+    def kernels(self, sketches: Sequence[Sketch]) -> Sequence[Kernel]:
+        return self._compiler.kernels(sketches)
+
+    def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
+        return self._compiler.variants(Sketch.of(kernel.graph), level)
+
+    def chain(self, launches: Sequence[Any]) -> Callable[[], object]:
+        from rabbet.backends.tvm.cpu.launch import Launch
+
+        return Launch.chain(launches)

@@ -1,0 +1,158 @@
+"""The loop nest of every matrix product and convolution.
+
+The right operand is packed into panels, each as wide as a register tile, in the order in which a tile reads it. An item
+is one panel against one chunk of rows; a chunk is sized so that it stays in the second-level cache while the panels
+pass. Meanwhile the next panel is prefetched, which hides the wait for weights that come from main memory.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from rabbet.backends.tvm.cpu.dots import Dot
+from rabbet.backends.tvm.cpu.tiles import Columns, Tile, tile_shapes
+from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
+from rabbet.backends.tvm.expr import Expr, bits
+from rabbet.backends.tvm.index import Index, Position, flatten, lane
+from rabbet.graph import NDArray, Shape
+
+_CHUNK_BYTES = 256 * 1024
+_CACHED_WEIGHT_BYTES = 128 * 1024
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`batches` products of `[rows, *taps, depth]` and `[*taps, depth, columns]`."""
+
+    batches: int
+    rows: int
+    taps: Shape
+    depth: int
+    columns: int
+    run: int = 0
+    """If not 0, rows are evenly spaced in memory only within runs of this many."""
+    sums_rows: bool = False
+    """Whether each row's plain sum is wanted too. It is the product with one more vector, of ones."""
+
+
+class Gemm:
+    def __init__(self, writer: Writer, dot: Dot, problem: Problem) -> None:
+        self.writer, self.dot, self.problem = writer, dot, problem
+        self.steps = -(-problem.depth // dot.depth)
+        lanes = Columns.lanes_for(problem.columns, writer.lanes(dot.total))
+        # Tiles that cross runs need an address register for each row; tiles that do not may leave some rows to repeat.
+        self.run = problem.run if problem.run >= 24 else problem.rows
+        shapes = tile_shapes(
+            self.run,
+            -(-problem.columns // lanes),
+            prod(problem.taps) * self.steps,
+            writer.machine.registers - (dot.depth == 4),
+            most_rows=8 if problem.run and self.run != problem.run else 12,
+            spare=problem.sums_rows,
+        )
+        self.height, vectors = writer.knob("tile", shapes)
+        self.columns = Columns(problem.columns, lanes, vectors)
+        self.step_size = (vectors + problem.sums_rows) * lanes * dot.depth
+        self.panel_size = prod(problem.taps) * self.steps * self.step_size
+
+    @property
+    def layout(self) -> str:
+        return f"{self.dot} {self.columns} {self.problem.taps} {self.problem.depth} {self.problem.sums_rows}"
+
+    def pack(self, w: NDArray) -> NDArray:
+        """`[batches, taps, depth, columns]` as `[batches, panels, taps, steps, a panel's columns, a step's depth]`."""
+        w = self.columns.arrange(w)
+        if self.problem.sums_rows:
+            w = np.concatenate([w, np.ones((*w.shape[:-1], self.columns.lanes), w.dtype)], axis=-1)
+        if short := -w.shape[2] % self.dot.depth:
+            w = np.pad(w, ((0, 0), (0, 0), (0, short), (0, 0), (0, 0)))
+        return w.reshape(*w.shape[:2], self.steps, self.dot.depth, *w.shape[3:]).transpose(0, 4, 1, 2, 5, 3)
+
+    def write(
+        self,
+        left: Callable[[Phase, Index, Index, Position, Index], Expr],
+        right: Memory,
+        finish: Callable[[Phase, Index, Index, Index, Expr, Expr | None], None],
+        right_batch: Callable[[Index], Index] = lambda batch: batch,
+    ) -> None:
+        """`left(phase, batch, row, tap, k)` reads; `finish(phase, batch, row, column, sum, row's sum)` writes."""
+        problem, panels = self.problem, self.columns.panels
+        tiles_a_run = -(-self.run // self.height)
+        tiles = problem.rows // self.run * tiles_a_run
+        chunk = self._chunk(tiles)
+        chunks = -(-tiles // chunk)
+        steps = self.panel_size // self.step_size
+        work = problem.batches * tiles * panels * self.height * self.columns.vectors * (steps + 8)
+        with self.writer.phase(problem.batches * chunks * panels, work) as phase:
+            b = phase.builder
+            rest, panel = divmod(phase.item, panels)
+            batch, which = phase.divide(rest, chunks)
+            first = b.variable(b.render(which) * b.render(phase.extent(chunk)), 0, (chunks - 1) * chunk)
+            weights = (right_batch(batch) * panels + panel) * self.panel_size
+            with b.loop(first, b.clamp(first + phase.extent(chunk), 0, phase.extent(tiles))) as number:
+                if self.run == problem.rows:
+                    top = phase.block_start(number, self.height, self.run, at_run_time=True)
+                else:
+                    run, within = divmod(number, tiles_a_run)
+                    top = run * self.run + phase.block_start(within, self.height, self.run)
+                ahead = self._prefetcher(phase, right, weights, number - first, chunk)
+                tile = self._sum(
+                    phase, lambda row, tap, k: left(phase, batch, top + row, tap, k), right, weights, ahead
+                )
+                result = tile.spill(self.columns.used_lanes)
+                with b.loop(self.height) as row, b.loop(self.columns.vectors) as vector:
+                    column = self.columns.column(phase, panel * self.columns.vectors + vector)
+                    row_sum = result(row, self.columns.vectors) if problem.sums_rows else None
+                    finish(phase, batch, top + row, column, result(row, vector), row_sum)
+
+    def _sum(
+        self,
+        phase: Phase,
+        left: Callable[[int, Position, Index], Expr],
+        right: Memory,
+        weights: Index,
+        prefetch: Callable[[Index], None],
+    ) -> Tile:
+        width = self.columns.lanes * self.dot.depth
+        tile = Tile(phase, self.dot, self.height, self.step_size // width, self.columns.lanes)
+        with phase.builder.loops((*self.problem.taps, self.steps)) as counters:
+            step = flatten(counters, (*self.problem.taps, self.steps))
+            prefetch(step)
+            tile.step(
+                lambda row: left(row, counters[:-1], counters[-1] * self.dot.depth + lane(self.dot.depth)),
+                lambda vector: phase.load(right, weights + step * self.step_size + vector * width + lane(width)),
+            )
+        return tile
+
+    def _chunk(self, tiles: int) -> int:
+        """How many tiles of rows meet each panel in turn."""
+        weight_bytes = self.columns.panels * self.panel_size * bits(self.dot.right) // 8
+        tile_bytes = self.height * self.problem.depth * bits(self.dot.left) // 8
+        # Small weights stay cached whatever the order, and the results are then best written row after row.
+        room = _CHUNK_BYTES // 16 if weight_bytes <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
+        room = self.writer.knob("chunk_bytes", [room, room // 4, room * 4])
+        items = self.problem.batches * self.columns.panels
+        chunks = max(
+            -(-tiles * tile_bytes // room), -(-4 * self.writer.threads // items) if self.writer.threads > 1 else 1
+        )
+        return -(-tiles // min(chunks, tiles))
+
+    def _prefetcher(
+        self, phase: Phase, right: Memory, weights: Index, tile: Index, tiles: int
+    ) -> Callable[[Index], None]:
+        """What a tile does at each step so that the chunk's tiles together bring in the next panel."""
+        itemsize = bits(self.dot.right) // 8
+        total = self.problem.batches * self.columns.panels * self.panel_size * itemsize
+        if not self.writer.knob(
+            "prefetch", [total > _CACHED_WEIGHT_BYTES and tiles > 1, total <= _CACHED_WEIGHT_BYTES or tiles == 1]
+        ):
+            return lambda step: None
+        b, steps = phase.builder, self.panel_size // self.step_size
+        stride = b.render(phase.extent(min(_CACHE_LINE // itemsize, -(-self.step_size // tiles))))
+        start = b.let(b.render(tile) * steps)
+        return lambda step: phase.prefetch(
+            right, weights + self.panel_size + b.variable((start + b.render(step)) * stride, 0, self.panel_size)
+        )

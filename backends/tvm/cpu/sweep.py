@@ -1,0 +1,104 @@
+"""The schedule for work that is independent for each element of a shape.
+
+The leading axes become the items. The trailing ones are merged into one run, which is walked in vectors; a long run is
+cut into parts, so that there are items for all threads.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from itertools import accumulate, pairwise
+from math import prod
+
+from rabbet.backends.tvm.cpu.writer import Phase, Writer
+from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
+from rabbet.graph import Shape, Value, dtypes
+from rabbet.graph import primitives as p
+from rabbet.lowering.sketches import Sketch
+
+Body = Callable[[Phase, Position], None]
+Cuts = Mapping[int, Collection[int]]
+"""For some axes, the indices at which a pad or a concatenation changes its source."""
+
+_VECTORS_A_PART = 64
+_MOST_CUTS = 16
+
+
+def write_elementwise(writer: Writer) -> None:
+    output = writer.sketch.output
+    sweep(writer, output.shape, lambda phase, position: phase.elements.write(position), cuts_of(writer.sketch, output))
+
+
+def cuts_of(sketch: Sketch, value: Value) -> dict[int, set[int]]:
+    """The cuts of those of a sketch's nodes that have the value's shape."""
+    cuts = defaultdict(set)
+    for node in sketch.graph.nodes:
+        if node.op is p.concat and node.output.shape == value.shape:
+            cuts[node.attrs["axis"]].update(accumulate(x.shape[node.attrs["axis"]] for x in node.inputs))
+        elif node.op is p.pad and node.output.shape == value.shape:
+            for axis, (low, high) in enumerate(node.attrs["padding"]):
+                cuts[axis].update((low, value.shape[axis] - high))
+    return cuts
+
+
+def sketch_lanes(writer: Writer) -> int:
+    """As many as fill a register with the sketch's widest type, but 64-bit types take two registers."""
+    values = (x for node in writer.sketch.graph.nodes for x in (*node.inputs, node.output))
+    return writer.machine.vector_bytes // min(4, max(dtypes.accumulator(x.dtype).itemsize for x in values))
+
+
+def sweep(
+    writer: Writer, shape: Shape, body: Body, cuts: Cuts | None = None, *, lanes: int = 0, effort: int = 1
+) -> None:
+    """Call `body` on vectors of positions that cover the shape. `effort` is how many elements it reads for each."""
+    lanes, cuts = lanes or sketch_lanes(writer), cuts or {}
+    split = _best_split(writer, shape, body, cuts, lanes)
+    runs = _runs(shape, split, cuts)
+    lines, longest = prod(shape[:split]), max(end - start for start, end in runs) // lanes
+    parts = 1 if lines >= 32 else -(-longest * effort // _VECTORS_A_PART) or 1
+    work = lines * -(-prod(shape[split:]) // lanes) * effort * (2 + len(writer.sketch.graph.nodes))
+    with writer.phase(lines * parts, work) as phase:
+        b = phase.builder
+        line, part = phase.divide(phase.item, parts)
+        leading = unflatten(line, shape[:split])
+        for start, end in runs:
+            whole, rest = divmod(end - start, lanes)
+            if whole:
+                first, last = (ZERO, Index(whole)) if parts == 1 else _share(phase, part, parts, whole)
+                with b.loop(first, last) as vector:
+                    body(phase, (*leading, *unflatten(start + vector * lanes + lane(lanes), shape[split:])))
+            if rest:
+                with b.when(b.less(part, 1)):
+                    body(phase, (*leading, *unflatten(end - rest + lane(rest), shape[split:])))
+
+
+def _share(phase: Phase, part: Index, parts: int, vectors: int) -> tuple[Index, Index]:
+    b, size = phase.builder, -(-vectors // parts)
+    first = b.variable(b.render(part) * b.render(phase.extent(size)), 0, (parts - 1) * size)
+    return first, b.clamp(first + phase.extent(size), 0, phase.extent(vectors))
+
+
+def _runs(shape: Shape, split: int, cuts: Cuts) -> list[tuple[int, int]]:
+    """The merged axes, in pieces within which the first of them crosses no cut."""
+    inner = sorted(cuts.get(split, ()))
+    ends = {0, prod(shape[split:]), *(cut * prod(shape[split + 1 :]) for cut in inner if len(inner) <= _MOST_CUTS)}
+    return list(pairwise(sorted(ends)))
+
+
+def _best_split(writer: Writer, shape: Shape, body: Body, cuts: Cuts, lanes: int) -> int:
+    """The first axis of the run. Merging axes fills the vectors, but may leave their loads no longer contiguous."""
+    axes = [axis for axis, extent in enumerate(shape) if extent > 1]
+    if len(axes) <= 1 or shape[axes[-1]] >= 8 * lanes:
+        return axes[-1] if axes else 0
+    costs = {}
+    for split in reversed(axes):
+        runs = _runs(shape, split, cuts)
+        start, end = max(runs, key=lambda run: run[1] - run[0])
+        trial, width = Phase(Writer(writer.sketch, writer.machine, 1, {})), min(lanes, end - start)
+        with trial.items(prod(shape[:split])), trial.builder.loop((end - start) // width) as vector:
+            trailing = unflatten(start + vector * width + lane(width), shape[split:])
+            body(trial, (*unflatten(trial.item, shape[:split]), *trailing))
+        vectors = sum(-(-(end - start) // lanes) for start, end in runs)
+        costs[split] = (vectors * (4 + trial.builder.scattered) + 6) / prod(shape[split:])
+        if prod(shape[split:]) >= 8 * lanes or costs[split] > min(costs.values()):
+            break
+    return min(costs, key=lambda split: costs[split])

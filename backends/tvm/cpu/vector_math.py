@@ -1,0 +1,125 @@
+"""Arithmetic for LLVM, with the common transcendental functions as float32 vector code.
+
+The coefficients are minimax fits. `exp` and `log` are within 2 ulp, `tanh` and `erf` within 6, and all keep NaN and
+infinities. Other functions, and float64, call the C library lane by lane.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from rabbet.backends.tvm.arithmetic import Arithmetic
+from rabbet.backends.tvm.expr import Expr, Operand, aligned, bits, call, select, shuffle, vector_type
+from rabbet.backends.tvm.stack import tirx
+
+_INSTRUCTIONS = ("sqrt", "ceil", "floor", "trunc", "rint")
+
+# Adding this to a small float32 rounds it to an integer, which then stands in the sum's low bits.
+_ROUNDER = 1.5 * 2**23
+# ln 2 in two parts. The first has few bits, so that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+_EXP = (1.0, 1.0, 0.49999994, 0.166665196, 0.0416683927, 0.00836878084, 0.00138144661)
+_TANH = (
+    (1.0, 0.133810237, 0.00349558657, 2.06090572e-05, 1.33546303e-08),
+    (1.0, 0.467143387, 0.0258769765, 0.000328563212, 7.77654463e-07),
+)
+_ERF = (
+    (1.12837911, 0.18972075, 0.0514988005, 0.00358120678, 0.000230383172),
+    (1.0, 0.501468062, 0.112800419, 0.0144267725, 0.00105383235, 2.31595841e-05, -1.12209698e-07),
+)
+
+
+def intrinsic(name: str, like: Expr, *operands: Expr) -> Expr:
+    """One of LLVM's intrinsics, whose result has the type of `like`."""
+    tir = tirx.call_llvm_pure_intrin(vector_type(like.dtype, like.lanes), f"llvm.{name}", *(x.tir for x in operands))
+    return Expr(tir, like.dtype, like.lanes)
+
+
+def multiply_add(x: Expr, y: Operand, z: Operand) -> Expr:
+    operands = aligned(x, x.like(y), x.like(z))
+    return intrinsic("fmuladd", operands[0], *operands)
+
+
+class VectorMath(Arithmetic):
+    def library(self, name: str, *operands: Expr) -> Expr:
+        operands = tuple(self.let(x) for x in aligned(*operands))
+        x = operands[0]
+        if name in _INSTRUCTIONS:
+            return intrinsic(name, x, x)
+        if x.dtype == "float32" and name in ("exp", "log", "tanh", "erf"):
+            vectorised: Callable[[Expr], Expr] = getattr(self, f"_{name}")
+            return vectorised(x)
+        symbol = f"{name}f" if x.dtype == "float32" else name
+        if x.lanes == 1:
+            return call(symbol, x.dtype, *operands)
+        results = [call(symbol, x.dtype, *(y.pick([lane]) for y in operands)) for lane in range(x.lanes)]
+        return shuffle(results, range(x.lanes))
+
+    def wrapping(self, combine: Callable[[Expr, Expr], Expr], x: Expr, y: Expr) -> Expr:
+        # TVM tells LLVM that sums do not overflow. In twice the width that is true, and LLVM narrows them again.
+        wide = x.dtype.replace(str(bits(x.dtype)), str(2 * bits(x.dtype))).removeprefix("u")
+        signed = x.dtype.removeprefix("u")
+        return combine(x.view(signed).astype(wide), y.view(signed).astype(wide)).astype(x.dtype)
+
+    def rounded_product(self, x: Expr, y: Expr) -> Expr:
+        product = x * y
+        return intrinsic("arithmetic.fence", product, product)
+
+    def exp_of_negative(self, x: Expr) -> Expr:
+        """`exp` for `x <= 0`, as in a softmax. What would be subnormal is 0."""
+        if x.dtype != "float32":
+            return self.library("exp", x)
+        fraction, exponent = self._exp_parts(self.let(x).at_least(-88.0))
+        return fraction * _power_of_two(exponent)
+
+    def _exp(self, x: Expr) -> Expr:
+        fraction, exponent = self._exp_parts(self.let(x.at_least(-104.0)).at_most(89.0))
+        # In two steps, so that each power is a normal number even where the result overflows or is subnormal.
+        half = self.let(exponent >> 1)
+        return fraction * _power_of_two(half) * _power_of_two(exponent - half)
+
+    def _exp_parts(self, x: Expr) -> tuple[Expr, Expr]:
+        x = self.let(x)
+        rounded = self.let(multiply_add(x, 1 / math.log(2), _ROUNDER))
+        whole = self.let(rounded - _ROUNDER)
+        rest = self.let(multiply_add(whole, -_LN2_LOW, multiply_add(whole, -_LN2_HIGH, x)))
+        return self.let(_polynomial(rest, _EXP)), self.let((rounded.view("int32") << 16) >> 16)
+
+    def _log(self, x: Expr) -> Expr:
+        tiny = self.let(x < 2.0**-126)
+        raw = self.let(select(tiny, x * 2.0**24, x).view("int32") & 0x7FFFFFFF)
+        # x is m * 2**e with m between sqrt(1/2) and sqrt(2), and log(m) is 2 * atanh((m - 1) / (m + 1)).
+        exponent = self.let((raw - 0x3F3504F3) >> 23)
+        above_one = self.let((raw - (exponent << 23)).view("float32") - 1.0)
+        ratio = self.let(above_one / (above_one + 2.0))
+        square = self.let(ratio * ratio)
+        series = multiply_add(square, _polynomial(square, (-2 / 3, -2 / 5, -2 / 7, -2 / 9)), above_one)
+        whole = self.let(exponent.astype("float32") - select(tiny, x.like(24.0), 0.0))
+        result = multiply_add(whole, _LN2_HIGH, multiply_add(whole, _LN2_LOW, above_one - ratio * series))
+        edge = select(x.equals(0.0), x.like(-math.inf), select(x < 0.0, x.like(math.nan), x))
+        return select((x > 0.0) & (x < math.inf), result, edge)
+
+    def _tanh(self, x: Expr) -> Expr:
+        return self._saturating(x, 9.0, *_TANH)
+
+    def _erf(self, x: Expr) -> Expr:
+        return self._saturating(x, 3.92, *_ERF)
+
+    def _saturating(self, x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
+        """An odd rational function that is 1 from `limit` on."""
+        x = self.let(self.let(x.at_least(-limit)).at_most(limit))
+        square = self.let(x * x)
+        ratio = self.let(x * _polynomial(square, numerator) / _polynomial(square, denominator))
+        return self.let(ratio.at_least(-1.0)).at_most(1.0)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return ((exponent + 127) << 23).view("float32")

@@ -1,0 +1,214 @@
+"""What a schedule writes a kernel with: its phases, its scratch memory, its packed weights and its knobs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rabbet.backends.tvm.arithmetic import stored_as
+from rabbet.backends.tvm.builder import Buffer, Builder, pointer
+from rabbet.backends.tvm.cpu.launch import Pointer
+from rabbet.backends.tvm.cpu.machine import Machine
+from rabbet.backends.tvm.cpu.vector_math import VectorMath
+from rabbet.backends.tvm.elements import Elements
+from rabbet.backends.tvm.expr import Expr, bits
+from rabbet.backends.tvm.index import Index, IndexLike, Variable, lane
+from rabbet.backends.tvm.stack import ir, tirx
+from rabbet.graph import NDArray, Node, Value
+from rabbet.lowering.backend import Choice
+from rabbet.lowering.sketches import Sketch
+
+Setting = TypeVar("Setting")
+
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Something that a kernel's phases can read or write."""
+
+    name: str
+    dtype: str
+    pointer: Pointer
+    thread_stride: int = 0
+    """The bytes from one thread's copy to the next, if each has its own."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Weights as a kernel reads them, made from some of a sketch's constants."""
+
+    layout: str
+    """Tells all about what `pack` does."""
+    sources: Sequence[tuple[int, ...]]
+    """Each constant's place in the sketch: the number of a node that reads it, and the position of that operand."""
+    pack: Callable[..., NDArray]
+
+
+@dataclass(frozen=True)
+class Written:
+    """One phase of a kernel."""
+
+    function: Any
+    items: int
+    work: int
+    arguments: Sequence[int | Pointer]
+
+
+class Writer:
+    """Collects the kernel for one sketch. Its phases run one after another, each shared among the threads."""
+
+    def __init__(self, sketch: Sketch, machine: Machine, threads: int, choice: Choice) -> None:
+        self.sketch, self.machine, self.threads, self._choice = sketch, machine, threads, choice
+        self.phases: list[Written] = []
+        self.packings: list[Packing] = []
+        self.scratch_bytes = 0
+        self.knobs: dict[str, Sequence[Any]] = {}
+        self.settings: dict[str, Any] = {}
+        operands = (*sketch.graph.inputs, sketch.output)
+        names = [*["input"] * len(sketch.graph.inputs), "output"]
+        self._scratch = len(operands)
+        self._stored = {x: Memory(names[i], stored_as(x.dtype), Pointer(i)) for i, x in enumerate(operands)}
+
+    @property
+    def anchor(self) -> Node:
+        assert self.sketch.anchor is not None
+        return self.sketch.anchor
+
+    def lanes(self, dtype: str) -> int:
+        return self.machine.vector_bytes * 8 // bits(dtype)
+
+    def knob(self, name: str, settings: Sequence[Setting]) -> Setting:
+        """A choice that tuning may make among settings, which are JSON data. Untuned, it is the first."""
+        self.knobs[name] = settings
+        self.settings[name] = chosen = next((x for x in settings if x == self._choice.get(name)), settings[0])
+        return chosen
+
+    def scratch(self, name: str, dtype: str, size: int, *, per_thread: bool = False) -> Memory:
+        nbytes = -(-size * bits(dtype) // 8 // _CACHE_LINE) * _CACHE_LINE
+        memory = Memory(name, dtype, Pointer(self._scratch, self.scratch_bytes), nbytes if per_thread else 0)
+        self.scratch_bytes += nbytes * (self.threads if per_thread else 1)
+        return memory
+
+    def packed(self, layout: str, dtype: str, pack: Callable[..., NDArray], *constants: Value) -> Memory:
+        nodes = self.sketch.graph.nodes
+        sources = [next((i, n.inputs.index(x)) for i, n in enumerate(nodes) if x in n.inputs) for x in constants]
+        self.packings.append(Packing(layout, sources, pack))
+        return Memory("weights", dtype, Pointer(self._scratch + len(self.packings)))
+
+    def stored(self, value: Value) -> Memory:
+        """An input, the output, or a constant as it is."""
+        if value not in self._stored:
+            self._stored[value] = self.packed("", stored_as(value.dtype), lambda data: data, value)
+        return self._stored[value]
+
+    @contextmanager
+    def phase(self, items: int, work: int) -> Iterator["Phase"]:
+        """Write what is done for one of `items` items. `work` is about how many vector operations they all take."""
+        phase = Phase(self)
+        with phase.items(items):
+            yield phase
+        self.phases.append(Written(phase.function(), items, work, phase.arguments))
+
+
+class _VectorBuilder(Builder):
+    def let(self, value: Expr) -> Expr:
+        # TVM analyses the bounds of whatever is bound to a name. On vectors that fails, or takes exponential time.
+        if value.lanes == 1 or value.is_literal or value.is_named:
+            return super().let(value)
+        if value.dtype == "bool":
+            return self.let(value.astype("uint8")).astype("bool")
+        cell, where = self.allocate(value.dtype, value.lanes).tir, [self.render(lane(value.lanes)).tir]
+        self.emit(tirx.BufferStore(cell, value.tir, where))
+        return Expr(tirx.BufferLoad(cell, where), value.dtype, value.lanes, is_named=True)
+
+
+class Phase:
+    """One function of a kernel."""
+
+    item: Index
+
+    def __init__(self, writer: Writer) -> None:
+        self.writer, self.builder = writer, _VectorBuilder("int64")
+        self.math = VectorMath(self.builder)
+        self.elements = Elements(writer.sketch, self.builder, self.math, lambda x: self.buffer(writer.stored(x)))
+        self.arguments: list[int | Pointer] = []
+        self.imports: set[str] = set()
+        """Modules of LLVM's IR whose functions it calls."""
+        self._buffers: dict[Memory, Buffer] = {}
+        self._table_pointer = pointer("arguments", "int64")
+        self._first, self._end, self._thread = (Expr(tirx.Var(n, "int64"), "int64") for n in ("first", "end", "thread"))
+        with self.builder.at_head():
+            self._table = self.builder.declare(self._table_pointer, "int64", 8)
+
+    def function(self) -> Any:
+        parameters = [self._table_pointer, self._first.tir, self._end.tir, self._thread.tir]
+        return tirx.PrimFunc(parameters, importing(sorted(self.imports), self.builder.body()))
+
+    @contextmanager
+    def items(self, count: int) -> Iterator[None]:
+        first, end = (Index(0, {Variable(bound, 0, count): 1}) for bound in (self._first, self._end))
+        with self.builder.loop(first, end) as self.item:
+            yield
+
+    def _argument(self, value: int | Pointer) -> Expr:
+        self.arguments.append(value)
+        with self.builder.at_head():
+            return self.builder.load(self._table, len(self.arguments) - 1)
+
+    def buffer(self, memory: Memory) -> Buffer:
+        if memory not in self._buffers:
+            address = self._argument(memory.pointer)
+            if memory.thread_stride:
+                address = address + self._thread * self._argument(memory.thread_stride)
+            with self.builder.at_head():
+                self._buffers[memory] = self.builder.at_address(address, memory.dtype, memory.name)
+        return self._buffers[memory]
+
+    def extent(self, size: int) -> Index:
+        """A size that is passed at run time, so that the same code serves other lengths and batch sizes."""
+        return Index(0, {Variable(self._argument(size), size, size): 1})
+
+    def divide(self, index: Index, size: int) -> tuple[Index, Index]:
+        """`divmod` by a size that is passed at run time."""
+        if size == 1 or index.high < size:
+            return divmod(index, size)
+        b = self.builder
+        dividend, divisor = b.let(b.render(index).astype("uint32")), self._argument(size).astype("uint32")
+        return b.variable(dividend / divisor, 0, index.high // size), b.variable(dividend % divisor, 0, size - 1)
+
+    def load(self, memory: Memory, index: IndexLike) -> Expr:
+        return self.builder.load(self.buffer(memory), index)
+
+    def store(self, memory: Memory, index: IndexLike, value: Expr) -> None:
+        self.builder.store(self.buffer(memory), index, value)
+
+    def prefetch(self, memory: Memory, index: IndexLike) -> None:
+        """Ask for a line to be brought into the second-level cache. Any address will do."""
+        address = self.builder.address_of(self.buffer(memory), index)
+        self.builder.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
+
+    def block_start(self, block: Index, size: int, extent: int, *, at_run_time: bool = False) -> Index:
+        """Where a block of `size` starts. The last is moved back to end with the extent, and repeats a little work."""
+        if extent % size == 0 and block.high < extent // size:
+            return block * size
+        last = self.extent(extent - size) if at_run_time else extent - size
+        if at_run_time or extent % size:
+            return self.builder.clamp(block * size, 0, last)
+        return self.builder.clamp(block, 0, extent // size - 1) * size
+
+    def vectors(self, extent: int, lanes: int) -> Iterator[Index]:
+        """A loop of whole vectors over an extent, and then what is left as one narrower vector."""
+        whole, rest = divmod(extent, lanes)
+        if whole:
+            with self.builder.loop(whole) as vector:
+                yield vector * lanes + lane(lanes)
+        if rest:
+            yield whole * lanes + lane(rest)
+
+
+def importing(modules: Sequence[str], body: Any) -> Any:
+    """A function's body that may call, and inline, the functions of some modules of LLVM's IR."""
+    for module in modules:
+        body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(module), body)
+    return body

@@ -1,0 +1,24 @@
+"""One table of operator cases, on every backend by itself. What a backend refuses is listed, so no gap is hidden."""
+
+import pytest
+
+from rabbet.backends.testing import CASES
+from tests.support import BACKENDS, need_backend
+
+NO_TVM_SCHEDULE = {"division-float32", "complex", "scatter", "cumulative-sum", "sort", "cond", "while-loop", "scan"}
+MAY_REFUSE = {
+    "reference": set(),
+    "xla": set(),
+    "tvm-cpu": NO_TVM_SCHEDULE,
+    "tvm-cuda": NO_TVM_SCHEDULE,
+    # Many OpenCL devices have no float16.
+    "tvm-opencl": NO_TVM_SCHEDULE | {case.name for case in CASES if "half" in case.name or "-float16" in case.name},
+    "cupy": {"cond", "while-loop", "scan"},
+}
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_operator(backend, case):
+    need_backend(backend)
+    assert case.check(backend, threads=2) or case.name in MAY_REFUSE[backend]
