@@ -54,13 +54,15 @@ class Table:
     elements: object
     cancels: bool = False
     """Whether a result may be the small difference of large numbers."""
+    share: float = 0.75
+    """How many of its layers a backend must run itself. TVM leaves sorts, scatters and running totals to others."""
 
 
 TABLES = {
     "elementwise": Table(cases.ELEMENTWISE, anything),
     "moving": Table(cases.MOVING | cases.CREATING, small_or_special),
     "reducing": Table(cases.REDUCING, small_or_special),
-    "sized by data": Table(cases.SIZED_BY_DATA, small_or_special),
+    "sized by data": Table(cases.SIZED_BY_DATA, small_or_special, share=0.5),
     "decomposing": Table(cases.DECOMPOSING, small, cancels=True),
 }
 
@@ -153,7 +155,7 @@ def test_compiled_results_match(backend, name, dtype):
         if rows:
             ones = np.ones((rows, 4), dtype)
             placed = [layer["backend"] for layer in model.explain({"x": ones, "y": ones}).to_dict()["layers"]]
-            assert placed.count(backend) >= 3 * placed.count("reference")
+            assert placed.count(backend) >= table.share * len(placed)
 
 
 def standard_functions():
