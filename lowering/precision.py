@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array
 from rabbet.graph import DType, Graph, Kind, Node, Value, dtypes, origin
 from rabbet.graph import primitives as p
 from rabbet.lowering.options import Options
@@ -59,6 +61,14 @@ def _peak(constant: Value) -> float:
     return float(peak)
 
 
+def _softened(mask: Value) -> Value:
+    """Flash attention scales a mask up, which makes the least float infinite. A milder one hides as much."""
+    if mask.dtype != dtypes.float32:
+        return mask
+    x = Array(mask)
+    return xp.where(x == -np.inf, x, xp.maximum(x, -(2.0**64))).value
+
+
 class _Narrowing:
     """Each old value has a new one in its own type, or in halves, or both."""
 
@@ -89,7 +99,10 @@ class _Narrowing:
             narrowed = {*node.inputs[: _FACTORS[node.op.name]], *(x for x in floats if x in self._narrow)}
         else:
             narrowed = set(floats) if self._follows(node, floats) else set()
-        outputs = node.rebuild([self._narrowed(x) if x in narrowed else self._widened(x) for x in node.inputs])
+        operands = [self._narrowed(x) if x in narrowed else self._widened(x) for x in node.inputs]
+        if node.op.name == "attention" and narrowed:
+            operands[3:] = map(_softened, operands[3:])
+        outputs = node.rebuild(operands)
         for old, new in zip(node.outputs, outputs, strict=True):
             (self._wide if new.dtype == old.dtype else self._narrow)[old] = new
             new.name = new.name or old.name

@@ -85,6 +85,9 @@ class CudaStream(Stream):
         else:
             target[...] = source
 
+    def fill(self, target: Handle, byte: int) -> None:
+        runtime.memsetAsync(target.data.ptr, byte, target.nbytes, self.pointer)
+
     def _callers(self) -> set[int]:
         """The streams on which the calling thread's CuPy and PyTorch work goes. Usually they are the same one."""
         streams = {self._before[0][1].ptr}

@@ -7,12 +7,13 @@ from functools import cached_property
 from rabbet.backends import cuda
 from rabbet.backends.base import Resources, Status
 from rabbet.backends.cupy import arrays, matching
-from rabbet.backends.cupy.calls import ALIGNMENT, Loop, Plan, Recipe
+from rabbet.backends.cupy.building import Builder
+from rabbet.backends.cupy.calls import ALIGNMENT, Plan, Recipe
 from rabbet.backends.cupy.cublaslt import CUBLASLT
 from rabbet.backends.cupy.cudnn import CUDNN, OLDEST
-from rabbet.backends.cupy.matching import FLOATS, Product, Unit
-from rabbet.backends.cupy.recipes import Planner
-from rabbet.backends.cupy.routines import Builder, Routine
+from rabbet.backends.cupy.matching import FLOATS, HALVES, Product, Unit
+from rabbet.backends.cupy.planner import Planner
+from rabbet.backends.cupy.routines import Routine
 from rabbet.graph import Graph, Node, Value, fingerprint
 from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Choice, Claim, Fit, Kernel, View
@@ -27,6 +28,7 @@ _MOST_PLANS_TO_TRY = 16
 class Cupy(cuda.CudaStack):
     name = "cupy"
     alignment = ALIGNMENT
+    compiles_in_parallel = True
 
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
@@ -88,32 +90,25 @@ class Cupy(cuda.CudaStack):
         recipes = list(self.planner.recipes(unit, kernel.graph))
         for rank in range(_PLANS_TO_TRY.get(level, _MOST_PLANS_TO_TRY)):
             for recipe in recipes:
-                if (variant := self._routine(unit, kernel.graph, recipe, rank)) is not None:
-                    yield {"recipe": recipe.name, "plan": rank}, variant
+                if plans := self._builder.plans(recipe, rank):
+                    yield {"recipe": recipe.name, "plan": rank}, self._routine(unit, kernel.graph, recipe, plans)
 
     def _kernel(self, unit: Unit, graph: Graph) -> Kernel | View:
         if unit.group[0].op is p.reshape:
             return View(graph)
-        recipes = list(self.planner.recipes(unit, graph))
-        choice = self.resources.tuned.get(self._tuning_key(graph), {})
-        attempts = [(x, choice.get("plan")) for x in recipes if x.name == choice.get("recipe")]
-        for recipe, rank in [*attempts, *((x, None) for x in recipes)]:
-            if (kernel := self._routine(unit, graph, recipe, rank)) is not None:
-                return kernel
+        recipes, key = list(self.planner.recipes(unit, graph)), self._tuning_key(graph)
+        choice = self.resources.tuned.get(key)
+        # True float32 is not raced, so that it rounds alike whenever it is compiled.
+        if choice is None and unit.group[0].outputs[0].dtype in HALVES:
+            choice = self._builder.winner(key, recipes)
+        chosen = [(x, choice.get("plan")) for x in recipes if choice and x.name == choice.get("recipe")]
+        for recipe, rank in [*chosen, *((x, None) for x in recipes)]:
+            if plans := self._builder.plans(recipe, rank):
+                return self._routine(unit, graph, recipe, plans)
         return Kernel(f"{_title(unit)} (CuPy)", graph, self._interpreter(graph))
 
-    def _routine(self, unit: Unit, graph: Graph, recipe: Recipe, rank: int | None) -> Kernel | None:
-        """The recipe's kernel, with the library's plan of this rank or with its best. None if it has no such plan."""
-        plans: dict[int, Plan] = {}
-        # Loops always build, so they come last, when it is known that they are needed.
-        for position, (call, _) in sorted(enumerate(recipe.steps), key=lambda step: isinstance(step[1][0], Loop)):
-            plan = (
-                self._builder.first(call) if rank is None or isinstance(call, Loop) else self._builder.plan(call, rank)
-            )
-            if plan is None:
-                return None
-            plans[position] = plan
-        code = Routine.of(recipe, [plans[position] for position in sorted(plans)], graph, self.plain_weight)
+    def _routine(self, unit: Unit, graph: Graph, recipe: Recipe, plans: Sequence[Plan]) -> Kernel:
+        code = Routine.of(recipe, plans, graph, self.plain_weight)
         key = None if recipe.name == "loop" else self._tuning_key(graph)
         return Kernel(f"{_title(unit)} ({recipe.name})", graph, code, code.scratch, key)
 

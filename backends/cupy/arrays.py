@@ -6,7 +6,7 @@ from typing import Any
 
 from rabbet.backends.base import Weight
 from rabbet.graph import DType, Graph, Node, Shape, dtypes
-from rabbet.graph.primitives.movement import Padding, slices
+from rabbet.graph.primitives.movement import Padding, ScatterMode, slices
 from rabbet.graph.primitives.products import taps, window_positions
 from rabbet.graph.primitives.reductions import UFUNCS, Reducer, identity
 from rabbet.lowering.backend import Handle, Returns
@@ -47,11 +47,40 @@ def _shift(name: str) -> Callable[..., Handle]:
     return shift
 
 
-def _divide(name: str) -> Callable[..., Handle]:
-    def divide(cp: Any, x: Handle, y: Handle) -> Handle:
-        return cp.where(y == 0, 0, getattr(cp, name)(x, y))
+def _divmod(cp: Any, x: Handle, y: Handle) -> tuple[Handle, Handle]:
+    """As NumPy's. For floats CuPy's goes through a rounded quotient, where `fmod` is exact."""
+    if dtypes.is_integer(x.dtype):
+        divisor = cp.where(y == 0, 1, y)
+        return cp.where(y == 0, 0, x // divisor), x % divisor
+    rest = cp.fmod(x, y)
+    wraps = (rest != 0) & ((rest < 0) != (y < 0))
+    quotient, zero = (x - rest) / y - wraps, x.dtype.type(0)
+    quotient = cp.where(y == 0, x / y, cp.where(quotient == 0, cp.copysign(zero, x / y), cp.rint(quotient)))
+    return quotient, cp.where(wraps, rest + y, cp.where(rest == 0, cp.copysign(zero, y), rest))
 
-    return divide
+
+def _fmod(cp: Any, x: Handle, y: Handle) -> Handle:
+    return cp.fmod(x, cp.where(y == 0, 1, y) if dtypes.is_integer(x.dtype) else y)
+
+
+def _scatter(cp: Any, x: Handle, updates: Handle, *indices: Handle, axis: int, mode: ScatterMode) -> Handle:
+    """Updates of one element are brought together and combined first, so that there is no race for it."""
+    targets = cp.arange(x.size).reshape(x.shape)[*(slice(None),) * axis, *indices].ravel()
+    order = cp.argsort(targets, kind="stable")
+    targets, values, result = targets[order], updates.ravel()[order], x.flatten()
+    if mode != "update":
+        combine = getattr(cp, {"max": "maximum", "min": "minimum"}.get(mode, mode))
+        for gap in _gaps(len(values)):
+            values[gap:] = cp.where(targets[gap:] == targets[:-gap], combine(values[:-gap], values[gap:]), values[gap:])
+        values = combine(result[targets], values)
+    last = cp.append(targets[1:] != targets[:-1], cp.ones(1, bool))
+    result[targets[last]] = values[last]
+    return result.reshape(x.shape)
+
+
+def _gaps(length: int) -> list[int]:
+    """For a scan in which each pass doubles how many elements every result covers."""
+    return [1 << bit for bit in range((length - 1).bit_length())]
 
 
 def _conv(cp: Any, x: Handle, w: Handle, *, strides: Shape, padding: Padding, dilation: Shape, groups: int) -> Handle:
@@ -93,15 +122,14 @@ def _arg_reduce(cp: Any, x: Handle, *, reducer: Reducer, axis: int) -> Handle:
 
 
 def _cumulative(cp: Any, x: Handle, *, reducer: Reducer, axis: int) -> Handle:
-    """Each pass doubles how many elements every result covers."""
     x = cp.moveaxis(x, axis, 0).copy()
-    for bit in range((len(x) - 1).bit_length()):
-        x[1 << bit :] = getattr(cp, UFUNCS[reducer].__name__)(x[: -(1 << bit)], x[1 << bit :])
+    for gap in _gaps(len(x)):
+        x[gap:] = getattr(cp, UFUNCS[reducer].__name__)(x[:-gap], x[gap:])
     return cp.moveaxis(x, 0, axis)
 
 
 def _sort(cp: Any, x: Handle, *, axis: int) -> tuple[Handle, Handle]:
-    order = cp.argsort(x, axis)
+    order = cp.argsort(x, axis, kind="stable")
     return cp.take_along_axis(x, order, axis), order
 
 
@@ -120,7 +148,7 @@ def _named(name: str) -> Callable[..., Handle]:
 
 
 _SAME_NAME = """abs negative real imag conj ceil floor trunc sqrt exp expm1 log log1p log2 log10 sin cos tan sinh cosh
-    tanh add subtract multiply divide maximum minimum hypot copysign logaddexp bitwise_and bitwise_or
+    tanh add subtract multiply divide maximum minimum hypot copysign nextafter logaddexp bitwise_and bitwise_or
     bitwise_xor equal not_equal less less_equal isnan isinf signbit where matmul"""
 _ARCS = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
 
@@ -128,7 +156,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _named(name) for name in _SAME_NAME.split()},
     **{f"a{name}": _named(f"arc{name}") for name in _ARCS},
     **{f"bitwise_{name}": _shift(name) for name in ("left_shift", "right_shift")},
-    **{name: _divide(name) for name in ("floor_divide", "remainder", "fmod")},
+    "floor_divide": lambda cp, x, y: _divmod(cp, x, y)[0],
+    "remainder": lambda cp, x, y: _divmod(cp, x, y)[1],
+    "fmod": _fmod,
     "sign": lambda cp, x: cp.where(x != x, x, cp.sign(x)),
     "round": _named("rint"),
     "bitwise_invert": _named("invert"),
@@ -144,6 +174,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "concat": lambda cp, *parts, axis: cp.concatenate(parts, axis),
     "iota": _iota,
     "gather": lambda cp, x, *indices, axis: x[*(slice(None),) * axis, *indices],
+    "scatter": _scatter,
     "conv": _conv,
     "window_reduce": _window_reduce,
     "reduce": _reduce,
@@ -163,8 +194,8 @@ def refusal(node: Node) -> str | None:
         return f"CuPy has no {storage[0].name}"
     if not all(x.size for x in values):
         return "an operand is empty"
-    if name in ("floor_divide", "remainder", "fmod") and dtypes.is_float(node.output.dtype):
-        return f"CuPy's {name} of floats is not NumPy's"
+    if name == "nextafter" and node.output.dtype.itemsize == 2:
+        return "halves are computed in float32, whose neighbours are others"
     return None
 
 

@@ -106,6 +106,8 @@ class Recipe:
 
     name: str
     steps: Sequence[tuple[Call, Sequence[Value]]]
+    trials: int
+    """How many of the library's plans for it are timed, when no tuning record says which is best."""
 
 
 class Plan(Protocol):

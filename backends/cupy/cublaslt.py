@@ -7,7 +7,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from rabbet.backends.cupy.calls import ALIGNMENT, RELU, Activation, Gemm
@@ -65,7 +65,9 @@ def _describe(gemm: Gemm, bias: int) -> tuple[Owned, Owned, Owned, Owned]:
     )
 
 
-def _handle(stream: "CudaStream") -> Owned:
+@cache
+def _handle(device: int) -> Owned:
+    """For the device, which is current. Threads may share it."""
     return Owned.create(CUBLASLT, "")
 
 
@@ -83,11 +85,12 @@ class GemmPlan:
         product = (byref(scalar(1)), y, y_layout, x, x_layout)
         addend = (byref(scalar(gemm.residual)), pointers[-2] if gemm.residual else result, layout)
         how = (_Algorithm.from_buffer_copy(self.algorithm), c_void_p(workspace), c_size_t(self.workspace))
-        handle, queue = stream.owned(_handle), c_void_p(stream.pointer)
+        with stream.space.current():
+            handle, queue = _handle(stream.space.number), c_void_p(stream.pointer)
         return partial(CUBLASLT, "Matmul", handle, operation, *product, *addend, result, layout, *how, queue)
 
 
-def candidates(gemm: Gemm, stream: "CudaStream") -> list[Callable[[], GemmPlan]]:
+def candidates(gemm: Gemm, device: int) -> list[Callable[[], GemmPlan]]:
     """Builders of the plans that keep their sums in float32 or wider, in the order of the library's estimates."""
     # The bias is not read here: its address only tells its alignment.
     operation, y, x, result = _describe(gemm, ALIGNMENT if gemm.bias else 0)
@@ -95,5 +98,5 @@ def candidates(gemm: Gemm, stream: "CudaStream") -> list[Callable[[], GemmPlan]]
     preference = _create("MatmulPreference", (), limits | dict.fromkeys(_ALIGNMENTS, c_int(ALIGNMENT)))
     found, count = (_Suggestion * _MOST_ALGORITHMS)(), c_int()
     problem = (operation, y, x, result, result, preference)
-    CUBLASLT("MatmulAlgoGetHeuristic", stream.owned(_handle), *problem, len(found), found, byref(count))
+    CUBLASLT("MatmulAlgoGetHeuristic", _handle(device), *problem, len(found), found, byref(count))
     return [partial(GemmPlan, gemm, bytes(one.algorithm), one.workspace) for one in found[: count.value]]

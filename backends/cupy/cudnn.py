@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_bool, c_char, c_double, c_float, c_int, c_int64, c_void_p
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
-from functools import partial
+from functools import cache, partial
 from math import inf
 from threading import Lock
 from typing import TYPE_CHECKING, Any
@@ -178,6 +178,12 @@ def _operation(step: Operation, tensors: dict[Tensor, Descriptor]) -> Descriptor
     return Descriptor("pointwise", how=how, x=x, y=y, **dict(zip("b", others, strict=False)))
 
 
+@cache
+def _planning_handle(device: int) -> Owned:
+    """For the device, which is current. It launches nothing, and only tells plans about the device."""
+    return Owned.create(CUDNN, "")
+
+
 def _handle(stream: "CudaStream") -> Owned:
     handle = Owned.create(CUDNN, "")
     CUDNN("SetStream", handle, c_void_p(stream.pointer))
@@ -198,10 +204,10 @@ class FusionPlan:
         return FusionPlan, (self.tensors, self.json, self.workspace)
 
     def bind(self, addresses: Sequence[int], workspace: int, stream: "CudaStream") -> Callable[[], None]:
-        handle = stream.owned(_handle)
+        handle, device = stream.owned(_handle), stream.space.number
         with self._launching, stream.space.current():
-            if (plan := self._loaded.get(stream.space.number)) is None:
-                plan = self._loaded[stream.space.number] = Descriptor("plan", handle=handle, json=self.json)
+            if (plan := self._loaded.get(device)) is None:
+                plan = self._loaded[device] = Descriptor("plan", handle=_planning_handle(device), json=self.json)
         scalars = {x: c_float(x.scalar) for x in self.tensors if x.scalar is not None}
         places = {x.number: ctypes.addressof(scalar) for x, scalar in scalars.items()}
         places |= {
@@ -217,23 +223,27 @@ class FusionPlan:
         return launch
 
 
-def candidates(fusion: Fusion, stream: "CudaStream") -> list[Callable[[], FusionPlan]]:
+def candidates(fusion: Fusion, device: int) -> list[Callable[[], FusionPlan]]:
     """Builders of the plans that are exact enough, in the order of cuDNN's estimates. A builder may still fail."""
-    handle = stream.owned(_handle)
+    handle = _planning_handle(device)
     tensors = {x: _tensor(x) for x in fusion.tensors}
     graph = Descriptor("graph", handle=handle, operations=[_operation(step, tensors) for step in fusion.operations])
     unwanted = _INEXACT if fusion.tensor_cores else _INEXACT | _ROUNDING
+    fuses_conv = fusion.operations[0].name == "conv" and len(fusion.operations) > 1
 
     def build(configuration: Descriptor) -> FusionPlan:
         plan = Descriptor("plan", handle=handle, configuration=configuration)
-        return FusionPlan(fusion.tensors, plan.text("json"), plan.get("workspace")[0], {stream.space.number: plan})
+        return FusionPlan(fusion.tensors, plan.text("json"), plan.get("workspace")[0], {device: plan})
 
-    return [
-        partial(build, configuration)
-        for mode in (_HEURISTICS, _FALLBACKS)
-        for configuration in _configurations(graph, mode)
-        if unwanted.isdisjoint(_notes(configuration))
-    ]
+    def is_wanted(configuration: Descriptor) -> bool:
+        (engine,) = configuration.parts("engine", "engine", 1)
+        notes = engine.get("notes", 16)
+        # Any convolution with a bias and a clip has this engine, which is ranked first and is up to 1000 times slower.
+        naive = engine.get("index") == [0] and list(notes) == [Note.STRICT_NAN_PROPAGATION] and fuses_conv
+        return unwanted.isdisjoint(notes) and not naive
+
+    found = (configuration for mode in (_HEURISTICS, _FALLBACKS) for configuration in _configurations(graph, mode))
+    return [partial(build, configuration) for configuration in filter(is_wanted, found)]
 
 
 def _configurations(graph: Descriptor, mode: int) -> list[Descriptor]:
@@ -241,9 +251,3 @@ def _configurations(graph: Descriptor, mode: int) -> list[Descriptor]:
         return Descriptor("heuristics", graph=graph, mode=mode).parts("results", "configuration", _MOST_ENGINES)
     except LibraryError:
         return []
-
-
-def _notes(configuration: Descriptor) -> list[int]:
-    (engine,) = configuration.parts("engine", "engine", 1)
-    notes: list[int] = engine.get("notes", 16)
-    return notes

@@ -50,6 +50,13 @@ class Product:
     def result(self) -> Value:
         return self.nodes[-1].output
 
+    def addends(self, pixels: int = 1) -> list[Value]:
+        """The bias, for a result that holds so many pixels in its channels, and the residual; those that it has."""
+        bias = self.bias
+        if bias is not None and pixels > 1:
+            bias = p.broadcast(p.reshape(bias, shape=(1, bias.size)), shape=(pixels, bias.size))
+        return [x for x in (bias, self.residual) if x is not None]
+
     def _with(self, node: Node) -> "Product | None":
         name, others = node.op.name, [x for x in node.inputs if x is not self.result]
         if name in _ACTIVATIONS and self.activation is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import count
 from math import prod
 
 import numpy as np
@@ -32,6 +33,8 @@ class Convolution:
     window: Window
     groups: int
     result_shape: Shape
+    pixels: int = 1
+    """How many of the layer's output pixels lie side by side in the channels of this one's."""
 
     @classmethod
     def of(cls, node: Node) -> "Convolution":
@@ -51,16 +54,28 @@ class Convolution:
 
     @property
     def folds(self) -> bool:
-        return prod(self.window.strides) > 1 and prod(self.window.dilation) == 1
+        return self.w.is_constant and prod(self.window.strides) > 1 and prod(self.window.dilation) == 1
 
     def with_channels(self, multiple: int) -> "Convolution":
         return replace(self, x=pad_last(self.x, multiple), w=pad_last(self.w, multiple, -2))
 
-    def folded(self, multiple: int) -> "Convolution":
-        """The same result with a stride of 1, by moving each stride's worth of pixels into the channels.
+    def widened(self, pixels: int) -> "Convolution":
+        """The same bytes, with neighbours along the last spatial axis computed as further channels of one pixel.
 
-        A 7x7 stem of stride 2 on 3 channels becomes 4x4 on 16, where padding alone would make it 7x7 on 8.
+        Folded after this, a stem has channels enough on both sides to fill the tiles of tensor cores.
         """
+        *strides, stride = self.window.strides
+        *outer, width, channels = self.result_shape
+        still = ((0, 0),) * len(strides)
+        shifted = [
+            _pad(self.w, (*still, (i * stride, (pixels - 1 - i) * stride), (0, 0), (0, 0))) for i in range(pixels)
+        ]
+        window = replace(self.window, strides=(*strides, stride * pixels))
+        w, shape = p.concat(*shifted, axis=self.w.ndim - 1), (*outer, width // pixels, channels * pixels)
+        return replace(self, w=w, window=window, result_shape=shape, pixels=pixels)
+
+    def folded(self, multiple: int) -> "Convolution":
+        """The same result with a stride of 1, by moving each stride's worth of pixels into the channels."""
         strides, rank = self.window.strides, len(self.window.strides)
         taps = [-(-size // stride) for size, stride in zip(self.w.shape, strides, strict=False)]
         extents = [(n + size - 1) * s for n, size, s in zip(self.result_shape[1:], taps, strides, strict=False)]
@@ -68,7 +83,7 @@ class Convolution:
             (low, max(0, extent - low - n))
             for (low, _), extent, n in zip(self.window.padding, extents, self.x.shape[1:], strict=False)
         ]
-        channels = next(n for n in range(self.x.shape[-1], 1 << 30) if n * prod(strides) % multiple == 0)
+        channels = next(n for n in count(self.x.shape[-1]) if n * prod(strides) % multiple == 0)
         extra = (0, channels - self.x.shape[-1])
         x = _pad(self.x, ((0, 0), *padding, extra))
         if x.shape[1:-1] != tuple(extents):

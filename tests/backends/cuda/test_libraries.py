@@ -6,7 +6,7 @@ import pytest
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.backends.cupy import Cupy
-from rabbet.backends.cupy.recipes import Planner
+from rabbet.backends.cupy.planner import Planner
 from tests.support import random, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -40,6 +40,7 @@ CASES = {
     "grouped": conv((2, 9, 9, 32), (3, 3, 8, 32), nn.relu, groups=4, padding=1),
     "depthwise": conv((2, 9, 9, 32), (3, 3, 1, 32), nn.relu6, groups=32, padding=1),
     "stem": conv((2, 3, 33, 32), (7, 7, 3, 32), nn.relu, stride=2, padding=3, channels_first=True),
+    "relu6 stem": conv((2, 32, 32, 3), (3, 3, 3, 32), nn.relu6, stride=2, padding="same"),
     "grey stem": conv((1, 12, 12, 1), (5, 5, 1, 8), nn.relu, padding=2),
     "patches": conv((2, 32, 32, 3), (16, 16, 3, 48), stride=16),
     "1d": conv((2, 50, 16), (5, 16, 32), nn.gelu, padding=2),
@@ -82,6 +83,24 @@ def test_layers_run_in_the_libraries(case, precision):
 
 def names(function):
     return [spec.name for spec in rb.trace(function).inputs]
+
+
+@pytest.mark.parametrize("case", ["3x3", "1x1 relu6", "stem", "relu6 stem", "residual", "linear residual"])
+def test_every_recipe_agrees(case, monkeypatch, tmp_path):
+    function, shapes = CASES[case]
+    recipes, tried = Planner.recipes, set()
+    for position in range(6):
+
+        def only_one(*arguments, position=position):
+            found = list(recipes(*arguments))
+            tried.add(found[position % len(found)].name)
+            return [found[position % len(found)]]
+
+        monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path / str(position)))
+        monkeypatch.setattr(Planner, "recipes", only_one)
+        _, got, want = both(function, [random(*shape) for shape in shapes], "float16")
+        assert relative_error(got, want) < TOLERANCES["float16"]
+    assert len(tried - {"loop"}) > 1
 
 
 @pytest.mark.parametrize("case", ["3x3", "1x1 relu6", "stem", "masked"])

@@ -7,7 +7,7 @@ from rabbet import nn, xp
 from rabbet.backends.base import Resources
 from rabbet.backends.cupy import Cupy, matching
 from rabbet.backends.cupy.calls import RELU, Activation, Fusion, Gemm, Loop
-from rabbet.backends.cupy.recipes import Planner
+from rabbet.backends.cupy.planner import Planner
 from rabbet.backends.cupy.shaping import Convolution
 from rabbet.graph import Graph
 from rabbet.graph import primitives as p
@@ -79,10 +79,13 @@ def test_claims(function, cudnn, fit):
 
 @pytest.mark.parametrize("precision", ["float32", "tf32"])
 def test_tensor_cores_see_float32_only_when_asked(precision):
-    found = recipes(lambda x: nn.conv2d(x, random(1, 1, 8, 8)), random(1, 6, 6, 8), precision=precision)
-    library = [call for recipe in found for call in calls(recipe)]
-    assert {type(call) for call in library} == {Gemm, Fusion}
-    assert {call.tf32 if isinstance(call, Gemm) else call.tensor_cores for call in library} == {precision == "tf32"}
+    def call(window):
+        (recipe,) = recipes(
+            lambda x: nn.conv2d(x, random(window, window, 8, 8)), random(1, 6, 6, 8), precision=precision
+        )
+        return calls(recipe)[0]
+
+    assert call(1).tf32 == call(3).tensor_cores == (precision == "tf32")
 
 
 def test_gelu_is_approximated_only_when_halves_were_asked_for():
@@ -112,16 +115,17 @@ def test_patches_are_a_matmul():
 
 @pytest.mark.parametrize(
     ("size", "window", "stride", "padding"),
-    [((16, 16), 7, 2, 3), ((15, 12), 3, 2, "same"), ((11, 14), 4, 4, 0), ((9, 9), 2, (3, 1), 1), ((8, 8), 1, 2, 0)],
+    [((16, 16), 7, 2, 3), ((15, 12), 3, 2, "same"), ((11, 18), 4, 4, 0), ((9, 9), 2, (3, 1), 1), ((8, 8), 1, 2, 0)],
 )
-def test_folding_strides_into_channels_changes_no_result(size, window, stride, padding):
+@pytest.mark.parametrize("pixels", [1, 2])
+def test_folding_strides_into_channels_changes_no_result(size, window, stride, padding, pixels):
     x = random(2, *size, 3)
     graph = graph_of(lambda x: nn.conv2d(x, random(window, window, 3, 4), stride=stride, padding=padding), x)
-    conv = Convolution.of(graph.nodes[0]).folded(8)
+    conv = Convolution.of(graph.nodes[0]).widened(pixels).folded(8)
     folded = Graph(graph.inputs, (p.conv(conv.x, conv.w, groups=1, **vars(conv.window)),))
     assert conv.window.strides == (1, 1)
     assert conv.x.shape[-1] % 8 == 0
-    np.testing.assert_allclose(folded.interpret([x])[0], graph.interpret([x])[0], atol=1e-4)
+    np.testing.assert_allclose(folded.interpret([x])[0].ravel(), graph.interpret([x])[0].ravel(), atol=1e-4)
 
 
 def test_attention_reads_one_product_in_place():

@@ -83,9 +83,10 @@ def test_a_run_takes_its_place_on_pytorchs_stream(model):
 
 def test_buffers_may_change_from_call_to_call(cupy, model):
     pairs = [(cupy.empty((8, 64), "float32"), cupy.empty((8, 64), "float32")) for _ in range(3)]
+    (name,) = model.run({"x": random(8, 64)})
     for seed, (x, y) in enumerate(pairs * 3):
         x.set(random(8, 64, seed=seed))
-        model.run({"x": x}, out={model.outputs[0].name: y}, memory="import")
+        model.run({"x": x}, out={name: y}, memory="import")
         assert relative_error(y.get(), expected(x.get())) < 1e-5
 
 
@@ -94,6 +95,18 @@ def test_bfloat16_crosses_both_ways():
     got = rb.compile(rb.trace(lambda x: x @ W.astype(x.dtype)), backends=["cupy"])(x)
     assert got.dtype == x.dtype
     assert relative_error(got, x.astype(np.float32) @ W) < 1e-2
+
+
+def test_threads_compile_run_and_close_side_by_side():
+    network, x = rb.trace(lambda x: nn.relu(nn.conv2d(x, W.reshape(2, 2, 32, 32)))), random(1, 40, 8, 32)
+    want = rb.compile(network, backends=["reference"])(x)
+
+    def error(height):
+        with rb.compile(network, backends=["cupy"], precision="float16") as model:
+            return relative_error(model(x[:, : height + 1]), want[:, :height])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert max(pool.map(error, range(1, 40))) < 3e-3
 
 
 def test_contexts_run_side_by_side(model):

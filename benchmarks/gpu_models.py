@@ -1,0 +1,91 @@
+"""The GPU benchmark's models: PyTorch modules with seeded random weights, their inputs, and their ONNX files."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import models
+from benchmarks.agreement import Arrays
+
+TOKENS = 128
+
+
+def _resnet50() -> Any:
+    import torchvision
+
+    return torchvision.models.resnet50()
+
+
+def _mobilenet_v2() -> Any:
+    import torch
+    import torchvision
+
+    module = torchvision.models.mobilenet_v2()
+    # With the initial weights that it comes with, its activations fade to nothing.
+    for layer in module.features.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="relu" if layer.groups > 1 else "linear")
+        elif isinstance(layer, torch.nn.BatchNorm2d):
+            torch.nn.init.normal_(layer.bias, std=0.1)
+    return module
+
+
+def _bert() -> Any:
+    import transformers
+
+    return transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
+
+
+def _vit() -> Any:
+    import transformers
+
+    return transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+
+
+MODULES: dict[str, Callable[[], Any]] = {
+    "resnet50": _resnet50,
+    "mobilenet_v2": _mobilenet_v2,
+    "bert": _bert,
+    "vit": _vit,
+}
+
+
+def module(name: str) -> Any:
+    """In float32. No bias is left at zero, since an exporter or an engine would drop it."""
+    import torch
+
+    torch.manual_seed(0)
+    made = MODULES[name]().eval().requires_grad_(False)
+    for parameter in made.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.02 * torch.randn_like(parameter)
+    return made
+
+
+def first_output(result: Any) -> Any:
+    return result[0] if isinstance(result, dict) else result
+
+
+def inputs(name: str, batch: int) -> Arrays:
+    """Channels-first images; or token ids, and a mask that hides up to half of each sequence."""
+    rng = np.random.default_rng(batch)
+    if name != "bert":
+        return [rng.standard_normal((batch, 3, 224, 224), np.float32)]
+    lengths = rng.integers(TOKENS // 2, TOKENS, (batch, 1))
+    return [rng.integers(1000, 30000, (batch, TOKENS)), (np.arange(TOKENS) < lengths).astype(np.int64)]
+
+
+def _export(name: str, path: Path) -> None:
+    import torch
+
+    examples = tuple(map(torch.from_numpy, inputs(name, 2)))
+    shapes = ({0: torch.export.Dim("batch")},) * len(examples)
+    torch.onnx.export(module(name), examples, path, dynamic_shapes=shapes, external_data=False, verbose=False)
+
+
+def onnx_file(name: str) -> Path:
+    """In float32, with an open batch."""
+    return models.cached(f"random_{name}", partial(_export, name))
