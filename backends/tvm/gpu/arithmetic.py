@@ -6,6 +6,9 @@ from rabbet.backends.tvm.arithmetic import Arithmetic, stored_as
 from rabbet.backends.tvm.expr import Expr, bits, call, select
 from rabbet.graph import DType, dtypes
 
+# OpenCL lets these stop short of 1, and GELU would scale that gap by its input.
+_SATURATES_FROM = {"erf": 6, "tanh": 20}
+
 
 def stored_bits(dtype: DType) -> str:
     """The type of the buffer that holds a tensor. float16 is kept as its bits, so that it needs no header."""
@@ -16,8 +19,9 @@ class GpuArithmetic(Arithmetic):
     def library(self, name: str, *operands: Expr) -> Expr:
         x = operands[0]
         result = call(name, x.dtype, *operands)
-        # OpenCL lets erf stop short of 1, and GELU would scale that gap by its input.
-        return select(self.abs(self.let(x)) > 6, self.copysign(x.like(1), x), result) if name == "erf" else result
+        if name not in _SATURATES_FROM:
+            return result
+        return select(self.abs(self.let(x)) > _SATURATES_FROM[name], self.copysign(x.like(1), x), result)
 
     def wrapping(self, combine: Callable[[Expr, Expr], Expr], x: Expr, y: Expr) -> Expr:
         # Signed overflow is undefined in C, and so is that of narrow unsigned types, which are promoted to int.

@@ -19,8 +19,8 @@ from rabbet.lowering.sketches import Reads, Sketch
 
 _MOST_CONCATENATED = 64
 _FUNCTIONS_PER_MODULE = 4
-_VARIANTS = {"quick": 6, "normal": 16}
-_MOST_VARIANTS = 64
+_CORES = os.cpu_count() or 1
+_VARIANTS = {"rapid": 6, "normal": 16, "exhaustive": 64}
 
 
 class Module(Protocol):
@@ -124,25 +124,30 @@ class GpuBackend(FusingBackend):
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
         distinct = {sketch.key: sketch for sketch in sketches if sketch.key not in self._built}
         functions = [write_function(x, self.target, self._tuned(x)) for x in distinct.values()]
-        self._built.update(zip(distinct, self._compiled(functions), strict=True))
+        self._built.update(zip(distinct, self._compiled(functions, _FUNCTIONS_PER_MODULE), strict=True))
         return [self._kernel(sketch, *self._built[sketch.key]) for sketch in sketches]
 
     def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
         sketch = Sketch.of(kernel.graph)
-        others = list(choices(sketch, self.target))[: _VARIANTS.get(level, _MOST_VARIANTS)]
-        functions = [write_function(sketch, self.target, choice) for choice in others]
-        for choice, built in zip(others, self._compiled(functions), strict=True):
-            yield choice, self._kernel(sketch, *built)
+        ranked = list(choices(sketch, self.target))
+        present = self._tuned(sketch) or ranked[0]
+        others = [choice for choice in ranked if choice != present][: _VARIANTS[level]]
+        # One for each core at a time, so that a run that is out of time has compiled few in vain.
+        for first in range(0, len(others), _CORES):
+            some = others[first : first + _CORES]
+            functions = [write_function(sketch, self.target, choice) for choice in some]
+            for choice, built in zip(some, self._compiled(functions, 1), strict=True):
+                yield choice, self._kernel(sketch, *built)
 
     @cached_property
     def _built(self) -> dict[str, tuple[Module, Function]]:
         """By the sketch's key."""
         return {}
 
-    def _compiled(self, functions: Sequence[Function]) -> list[tuple[Module, Function]]:
-        """A module has a fixed cost, and is compiled by one core, so each gets a few functions."""
+    def _compiled(self, functions: Sequence[Function], together: int) -> list[tuple[Module, Function]]:
+        """A module has a fixed cost, and is compiled by one core, so each gets `together` functions or more."""
         distinct = list({function.name: function for function in functions}.values())
-        count = min(-(-len(distinct) // _FUNCTIONS_PER_MODULE), os.cpu_count() or 1)
+        count = min(-(-len(distinct) // together), _CORES)
         batches = [distinct[first::count] for first in range(count)]
         with ThreadPoolExecutor(max(count, 1)) as pool:
             built = zip(batches, pool.map(self.build, batches), strict=True)

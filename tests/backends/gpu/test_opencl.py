@@ -1,0 +1,137 @@
+"""The OpenCL memory space, and what `tvm-opencl` does with its device."""
+
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import rabbet as rb
+from rabbet import nn
+from rabbet.backends.base import Resources
+from rabbet.backends.opencl import devices
+from rabbet.backends.tvm.gpu.opencl import TvmOpenCL
+from rabbet.lowering.options import Options
+from tests.support import need_backend, random, relative_error
+from tests.support.rewriting import graph_of
+
+
+@pytest.fixture(autouse=True)
+def device():
+    need_backend("tvm-opencl")
+    return devices.find(None)
+
+
+def doubler(**options):
+    return rb.compile(rb.trace(lambda x: {"y": x + x}), backends=["tvm-opencl"], **options)
+
+
+def on_device(x):
+    array = rb.empty(x.shape, x.dtype, device="opencl")
+    array.set(x)
+    return array
+
+
+class Cache(dict):
+    put = dict.__setitem__
+
+
+def test_a_cpu_device_is_used_only_when_asked_for(device):
+    assert TvmOpenCL.status().default is not device.is_cpu
+
+
+def test_asking_for_the_status_loads_no_tvm():
+    script = "import sys, rabbet; assert 'tvm-opencl' in rabbet.available_backends(); assert 'tvm' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_device_is_chosen_by_platform_and_number(device):
+    x = random(16)
+    np.testing.assert_array_equal(doubler(device=device.address)(x)["y"], x + x)
+    with pytest.raises(rb.BackendUnavailableError, match=f"no OpenCL device '9:9'.*'{device.address}'"):
+        doubler(device="9:9")
+
+
+def test_float16_is_refused_where_the_device_lacks_it(device, monkeypatch):
+    monkeypatch.setattr(devices, "devices", lambda: (replace(device, extensions=frozenset()),))
+    model = rb.compile(rb.trace(lambda x: x @ random(7, 5)), backends=["tvm-opencl"], precision="float16")
+    with pytest.raises(rb.UnsupportedError, match="has no float16"):
+        model(random(3, 7))
+
+
+def test_device_inputs_give_device_outputs():
+    x = random(16)
+    np.testing.assert_array_equal(doubler()(on_device(x))["y"].get(), x + x)
+
+
+@pytest.mark.parametrize("part", [slice(4, 20), slice(1, 17), slice(None, None, -2)], ids=str)
+def test_parts_of_device_arrays_are_read_and_written(part):
+    x, before = random(32), random(32, seed=1)
+    model, out = doubler(), on_device(before)
+    model.run({"x": on_device(x)[part]}, out={"y": out[part]})
+    before[part] = 2 * x[part]
+    np.testing.assert_array_equal(out.get(), before)
+
+
+def test_host_memory_is_imported_where_the_device_shares_it(device):
+    model, x, out = doubler(), rb.empty(16), rb.empty(16)
+    buffers = {"y": out}
+    if not device.shares_host:
+        with pytest.raises(rb.MemoryImportError):
+            model.run({"x": x}, out=buffers, memory="import")
+        return
+    for seed in range(3):
+        x[:] = random(16, seed=seed)
+        model.run({"x": x}, out=buffers, memory="import")
+        np.testing.assert_array_equal(out, x + x)
+
+
+def test_contexts_in_several_threads_keep_their_arguments_apart():
+    model = doubler()
+
+    def work(seed):
+        with model.context() as context:
+            return all(np.array_equal(context(x := random(16, seed=seed + 4 * turn))["y"], x + x) for turn in range(50))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
+
+
+def test_too_large_an_array_is_a_clear_error():
+    with pytest.raises(rb.Error, match="out of memory"):
+        array = rb.empty(2**45, "uint8", device="opencl")
+        doubler()(array)
+
+
+def test_equal_sketches_share_code_and_binaries_are_cached(monkeypatch):
+    graph, cache = graph_of(lambda x: x @ random(8, 8) @ random(8, 8, seed=1), random(4, 8)), Cache()
+    first, second = TvmOpenCL(Resources(Options(), cache)).compile(graph)
+    assert first.code.function is second.code.function
+    assert len(cache) == 1
+
+    monkeypatch.setattr("pyopencl.Program", None)
+    again, _ = TvmOpenCL(Resources(Options(), cache)).compile(graph)
+    assert pickle.loads(pickle.dumps(again.code.module)) == first.code.module
+
+
+def test_a_tuned_tiling_is_followed_and_an_impossible_one_is_not():
+    x, weights = random(1, 6, 6, 8), random(3, 3, 8, 8)
+    graph, cache = graph_of(lambda x: nn.conv2d(x, weights), x), Cache()
+
+    def build(tuned):
+        backend = TvmOpenCL(Resources(Options(), cache, tuned=tuned))
+        return backend, *backend.compile(graph)
+
+    backend, usual = build({})
+    choice, other = next(backend.variants(usual, "rapid"))
+    assert other.code.source() != usual.code.source()
+    assert build({usual.tuning_key: choice})[1].code.source() == other.code.source()
+    assert build({usual.tuning_key: {**choice, "slices": 4096}})[1].code.source() == usual.code.source()
+
+    result, stream = backend.space.empty(graph.outputs[0].type), backend.space.stream()
+    other.code.bind([backend.space.store(x)], [result], None, stream)()
+    stream.synchronize()
+    assert relative_error(result.get(), graph.interpret([x])[0]) < 1e-6
