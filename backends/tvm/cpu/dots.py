@@ -8,7 +8,7 @@ from rabbet.backends.tvm.arithmetic import held_as, stored_as
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.vector_math import intrinsic, multiply_add
 from rabbet.backends.tvm.cpu.writer import Phase
-from rabbet.backends.tvm.expr import Expr, bits, literal, vector_type
+from rabbet.backends.tvm.expr import Expr, bits, vector_type
 from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import NDArray, Node, dtypes
 
@@ -45,7 +45,7 @@ class Dot:
         w = w.astype(self.right, copy=False)
         return w - zero[0].astype(self.right) if zero else w
 
-    def spread(self, left: Expr, lanes: int) -> Expr:
+    def spread(self, phase: Phase, left: Expr, lanes: int) -> Expr:
         """`depth` elements of the left operand, repeated for each lane."""
         return left.view(self.total).spread(lanes)
 
@@ -108,9 +108,10 @@ class ByteDot(Dot):
     def pack_right(self, w: NDArray, *zero: NDArray) -> NDArray:
         return w if w.dtype == dtypes.int8 else (w ^ 0x80).view(np.int8)
 
-    def spread(self, left: Expr, lanes: int) -> Expr:
-        fours = super().spread(left, lanes)
-        return fours ^ literal(0x80808080 - 2**32, "int32") if self.left_shift else fours
+    def spread(self, phase: Phase, left: Expr, lanes: int) -> Expr:
+        fours = super().spread(phase, left, lanes)
+        # Given the mask as a literal, LLVM flips the bits before the broadcast, which is slower, and may not terminate.
+        return fours ^ phase.hidden(np.full(4 * lanes, 0x80, np.uint8).view(np.int32)) if self.left_shift else fours
 
     def step(self, phase: Phase, total: Expr, left: Expr, right: Expr) -> Expr:
         name = f"x86.avx512.vpdpbusd.{total.lanes * 32}" if self.is_vnni else "aarch64.neon.sdot"

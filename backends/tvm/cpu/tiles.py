@@ -82,7 +82,7 @@ class Tile:
         """Add the products of each row's element of the left operand with each vector of the right."""
         vectors = [right(vector) for vector in range(self.vectors)]
         for row, sums in enumerate(self._sums):
-            element = self.phase.builder.let(self.dot.spread(left(row), self.lanes))
+            element = self.phase.builder.let(self.dot.spread(self.phase, left(row), self.lanes))
             for total, vector in zip(sums, vectors, strict=True):
                 total.set(self.dot.step(self.phase, total.get(), element, vector))
 

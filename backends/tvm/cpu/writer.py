@@ -135,6 +135,7 @@ class Phase:
         self.arguments: list[int | Pointer] = []
         self.imports: set[str] = set()
         """Modules of LLVM's IR whose functions it calls."""
+        self._hidden: dict[str, Expr] = {}
         self._buffers: dict[Memory, Buffer] = {}
         self._table_pointer = pointer("arguments", "int64")
         self._first, self._end, self._thread = (Expr(tirx.Var(n, "int64"), "int64") for n in ("first", "end", "thread"))
@@ -182,6 +183,14 @@ class Phase:
 
     def store(self, memory: Memory, index: IndexLike, value: Expr) -> None:
         self.builder.store(self.buffer(memory), index, value)
+
+    def hidden(self, vector: NDArray) -> Expr:
+        """A constant vector whose elements the compiler cannot see."""
+        if (layout := f"{vector.dtype}{vector.tolist()}") not in self._hidden:
+            buffer = self.buffer(self.writer.packed(layout, vector.dtype.name, lambda: vector))
+            with self.builder.at_head():
+                self._hidden[layout] = self.builder.load(buffer, lane(len(vector)))
+        return self._hidden[layout]
 
     def prefetch(self, memory: Memory, index: IndexLike) -> None:
         """Ask for a line to be brought into the second-level cache. Any address will do."""
