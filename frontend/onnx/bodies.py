@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.onnx.noise import Noise
 from rabbet.frontend.onnx.registry import Operator
-from rabbet.graph import Error, Layer, ModelError, Spec, Value, origin, require
+from rabbet.frontend.onnx.tensors import MOST_ELEMENTS
+from rabbet.graph import Error, Layer, ModelError, Spec, UnsupportedError, Value, origin, require
 
 # What an operator raises when a file gives it operands or attributes of the wrong kind.
 _MISUSE = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, MemoryError)
@@ -86,8 +87,10 @@ class Call:
         for name, result in zip(self.outputs, results, strict=False):
             if name:
                 scope.names[name] = stored = _stored(result)
-                if type(stored) is Value and self.layer and stored.name is None and not stored.is_constant:
-                    stored.name = name
+                if type(stored) is Value:
+                    _check_size(stored)
+                    if self.layer and stored.name is None and not stored.is_constant:
+                        stored.name = name
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,12 @@ class Body:
         for call in self.calls:
             call.run(scope)
         return [_opened(scope.names[name]) for name in self.outputs]
+
+
+def _check_size(x: Value) -> None:
+    # A few damaged bytes can ask for any size, which must be refused before memory is taken for it.
+    if x.size > MOST_ELEMENTS:
+        raise UnsupportedError(f"it gives {x.type}, and a tensor has at most {MOST_ELEMENTS:,} elements")
 
 
 def _stored(x: Any) -> Any:

@@ -9,8 +9,7 @@ import onnx
 from rabbet.graph import DType, ModelError, NDArray, Spec, UnsupportedError, dtypes, require
 from rabbet.graph.dtypes import Category
 
-# A sparse tensor can declare any size in a few bytes.
-_MOST_SPARSE_ELEMENTS = 2**31
+MOST_ELEMENTS = 2**32
 
 
 def dtype_of(code: int) -> DType:
@@ -66,7 +65,7 @@ def _dense(tensor: onnx.TensorProto, model: Path | None) -> NDArray:
 
 
 def _sparse(tensor: onnx.SparseTensorProto, model: Path | None) -> NDArray:
-    require(prod(tensor.dims) <= _MOST_SPARSE_ELEMENTS, "it is too large")
+    require(prod(tensor.dims) <= MOST_ELEMENTS, "it is too large")
     values, indices = decode(tensor.values, model), decode(tensor.indices, model)
     data = np.zeros(tuple(tensor.dims), values.dtype)
     data.reshape(-1)[np.ravel_multi_index(tuple(indices.T), data.shape) if indices.ndim == 2 else indices] = values

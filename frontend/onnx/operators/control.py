@@ -13,6 +13,7 @@ from rabbet.frontend.onnx.bodies import Subgraph
 from rabbet.frontend.onnx.registry import number, numbers, operator
 from rabbet.graph import Error, Spec, UnsupportedError, dtypes, require
 
+MOST_PASSES = 10_000_000
 MOST_UNROLLED = 10_000
 
 
@@ -113,20 +114,30 @@ def _repeat(
     """The last state of a loop, and the stacks of its `items`."""
     flags = [first]
 
+    def is_counted() -> bool:
+        """Whether nothing but the limit can end it."""
+        return len(flags) > 1 and all(flag.value.is_constant and flag for flag in flags)
+
+    def check_passes() -> None:
+        if is_counted() and limit.value.is_constant and limit > MOST_PASSES:
+            raise UnsupportedError(f"it would make {int(limit):,} passes, and the limit is {MOST_PASSES:,}")
+
     def step(index: Array, _: Array, *state: Array) -> tuple[Array, ...]:
         iteration = advance(index, state)
         flags.append(iteration.again)
+        check_passes()
         return _tensors([index + 1, iteration.again, *iteration.state])
 
     try:
         start = _tensors([as_array(0), first, *initial])
         count, _, *final = nn.while_loop(lambda index, again, *_: again & (index < limit), step, start)
     except Error:
+        check_passes()
         return _unrolled(advance, initial, limit, first, items)
     if not items:
         return tuple(final)
     # The stacks' length is a shape. Unless only the limit ends the loop, a first run without them finds it.
-    length = max(0, number(limit if all(flag.value.is_constant and flag for flag in flags) else count))
+    length = max(0, number(limit if is_counted() else count))
     state, stacks = nn.scan(lambda state, index: advance(index, state)[1:], initial, xp.arange(length))
     return *state, *stacks
 

@@ -20,8 +20,13 @@ def _transform(x: Array, length: int | None, axis: int, inverse: int, onesided: 
     if inverse and onesided:
         return xp.astype(xp.fft.irfft(signal, n=length, axis=axis)[..., None], x.dtype)
     y = (xp.fft.ifft if inverse else xp.fft.fft)(signal, n=length, axis=axis)
-    y = y[*[slice(None)] * axis, : y.shape[axis] // 2 + 1] if onesided else y
-    return xp.astype(xp.stack([xp.real(y), xp.imag(y)], axis=-1), x.dtype)
+    count, imaginary = y.shape[axis], xp.imag(y)
+    if x.shape[-1] == 1:
+        # A real signal's first and middle bins are real. Left to rounding, their phases would flip between pi and -pi.
+        bins = np.arange(count).reshape(count, *[1] * (y.ndim - 1 - axis))
+        imaginary = xp.where(2 * bins % count == 0, 0, imaginary)
+    parts = xp.astype(xp.stack([xp.real(y), imaginary], axis=-1), x.dtype)
+    return parts[*[slice(None)] * axis, : count // 2 + 1] if onesided else parts
 
 
 @operator("DFT", since=20)

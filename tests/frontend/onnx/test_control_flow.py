@@ -86,6 +86,16 @@ def test_a_loop_is_not_unrolled():
     assert operators(COUNTED, n=np.array(1000), x=X).count("loop") == 1
 
 
+def test_a_loop_that_cannot_end_is_refused():
+    model = parse("""g (float x) => (float y) {
+        y = Loop ("", "", x) <body = b (int64 i, bool go, float s) => (bool on, float t) {
+            on = Identity (go)  t = Neg (s)
+        }>
+    }""")
+    with pytest.raises(rb.UnsupportedError, match="the limit is 10,000,000"):
+        compiled(model)(np.float32(1))
+
+
 @ON_EACH
 def test_scan_walks_any_axis_in_either_direction(backends):
     model = parse("""g (float[2] start, float[2, 3] x) => (float[2] y, float[2, 3] all) {

@@ -1,5 +1,6 @@
 """ONNX's own node cases. Each either passes or is refused with UnsupportedError, and few may be refused."""
 
+import random
 import warnings
 from functools import cache
 
@@ -13,7 +14,7 @@ import rabbet as rb
 from rabbet import onnx_backend
 
 CHUNKS = 8
-MOST_REFUSED = {"reference": 0, "xla": 0}
+FEWEST_PASSES = {"reference": 2100, "xla": 1650}
 
 
 @cache
@@ -59,6 +60,15 @@ def refused(chosen, backends):
 
 
 @pytest.mark.parametrize("chunk", range(CHUNKS))
-@pytest.mark.parametrize("backend", MOST_REFUSED)
+@pytest.mark.parametrize("backend", FEWEST_PASSES)
 def test_on_one_backend(backend, chunk):
-    print(len(refused(cases()[chunk::CHUNKS], [backend])))
+    chosen = cases()[chunk::CHUNKS]
+    names = refused(chosen, [backend])
+    print(f"{len(chosen) - len(names)} pass; refused:", *names)
+    assert len(chosen) - len(names) >= FEWEST_PASSES[backend] / CHUNKS
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_sample_on_the_default_backends(seed):
+    chosen = random.Random(seed).sample(cases(), 40)
+    assert refused(chosen, None) == refused(chosen, ["reference"])
