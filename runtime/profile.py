@@ -2,19 +2,24 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
+from rabbet.backends.space import Stream
 from rabbet.graph import InputError, Kind
 from rabbet.lowering.backend import Kernel, Returns
 from rabbet.lowering.cost import operations
-from rabbet.lowering.plan import HOST, Launch, Step
+from rabbet.lowering.plan import HOST, Launch, Port
+from rabbet.runtime.binding import Launcher
 from rabbet.runtime.context import Arrays, Context
+from rabbet.runtime.crossings import Mode, crossings
 from rabbet.runtime.report import Report
+from rabbet.runtime.report.flow import Station
 from rabbet.runtime.report.page import Measurement, to_html
 from rabbet.runtime.report.text import counted, duration, listing, rate, table
 from rabbet.runtime.steps import Walk
@@ -26,9 +31,9 @@ _WHOLE = "compiled whole, so its time cannot be split by layer"
 
 @dataclass(frozen=True)
 class Timing:
-    """One kernel or transfer."""
+    """A kernel, a transfer, or the copy of an input or an output."""
 
-    step: Step
+    step: Station
     seconds: float
     """The median over the runs."""
     operations: int
@@ -36,6 +41,10 @@ class Timing:
     """Of the tensors and weights that it reads and writes, each once."""
     whole: bool
     """Whether it is a region that its backend compiled as one."""
+
+    @property
+    def name(self) -> str:
+        return f"copy {self.step.name}" if isinstance(self.step, Port) else self.step.name
 
     @property
     def backend(self) -> str:
@@ -54,8 +63,8 @@ class Timing:
         return self.bytes / self.seconds if self.seconds else 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        fields = ("backend", "layers", "seconds", "operations", "bytes", "flops", "bytes_per_second", "whole")
-        return {"name": self.step.name, **{field: getattr(self, field) for field in fields}}
+        fields = ("name", "backend", "layers", "seconds", "operations", "bytes", "flops", "bytes_per_second", "whole")
+        return {field: getattr(self, field) for field in fields}
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,7 +97,7 @@ class Profile:
         # Whole nanoseconds, lest rounding make neighbours overlap.
         lengths = [round(x.seconds * 1e9) for x in self.timings]
         for timing, start, length in zip(self.timings, accumulate(lengths, initial=0), lengths, strict=False):
-            name = listing(timing.layers) or timing.step.name
+            name = listing(timing.layers) or timing.name
             place = {"pid": 1, "tid": tracks[timing.backend], "ts": start / 1000, "dur": length / 1000}
             events.append({"ph": "X", "name": name, "cat": timing.backend, **place, "args": timing.to_dict()})
         return json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})
@@ -120,7 +129,7 @@ class Profile:
                 rate(x.flops, "FLOP"),
                 rate(x.bytes_per_second, "B"),
                 x.backend,
-                x.step.name,
+                x.name,
                 listing(x.layers),
             )
             for x in shown
@@ -142,11 +151,15 @@ def profile(context: Context, inputs: Arrays, report: Report, runs: int) -> Prof
     if not isinstance(runs, int) or runs < 1:
         raise InputError(f"runs must be a whole number above 0, not {runs!r}")
     walk = Walk(context, inputs)
-    samples: defaultdict[Step, list[float]] = defaultdict(list)
+    copies = list(_copies(context, walk))
+    samples: defaultdict[Station, list[float]] = defaultdict(list)
     calls = []
     for _ in range(_WARM_UP_RUNS + runs):
-        for stop in walk:
-            samples[stop.step].append(stop.seconds)
+        entering = [copy.time() for copy in copies if copy.is_input]
+        steps = [(stop.step, stop.seconds) for stop in walk]
+        leaving = [copy.time() for copy in copies if not copy.is_input]
+        for station, seconds in (*entering, *steps, *leaving):
+            samples[station].append(seconds)
         calls.append(_time_call(context, inputs, walk))
     kernels = walk.compiled.kernels
     timings = [
@@ -154,6 +167,30 @@ def profile(context: Context, inputs: Arrays, report: Report, runs: int) -> Prof
         for step, seconds in samples.items()
     ]
     return Profile(Report(walk.compiled.plan, report.edges), timings, median(calls[_WARM_UP_RUNS:]), runs)
+
+
+class _Copy(NamedTuple):
+    """A copy like the one that a call makes of an input or an output."""
+
+    port: Port
+    is_input: bool
+    stream: Stream
+    launch: Launcher
+
+    def time(self) -> tuple[Station, float]:
+        with self.stream:
+            return self.port, self.stream.time(self.launch)
+
+
+def _copies(context: Context, walk: Walk) -> Iterator[_Copy]:
+    workspace = context.workspace
+    for x in crossings(walk.compiled.plan, workspace.spaces, walk.operands, (), Mode.AUTO):
+        if x.decide(walk.operands, ()) is not None:
+            target, source = (x.home, x.space) if x.is_input else (x.space, x.home)
+            stream, type = workspace.stream(source if target.name == HOST else target), x.port.tensor.type
+            with stream:
+                handles = target.empty(type), walk.operands[x.position] if x.is_input else source.empty(type)
+            yield _Copy(x.port, x.is_input, stream, partial(workspace.copier(target, source), *handles))
 
 
 def _time_call(context: Context, inputs: Arrays, walk: Walk) -> float:
@@ -167,8 +204,9 @@ def _time_call(context: Context, inputs: Arrays, walk: Walk) -> float:
     return perf_counter() - start
 
 
-def _timing(step: Step, kernel: Kernel | None, seconds: float) -> Timing:
-    moved = sum(x.type.nbytes for x in (*step.inputs, *step.outputs))
+def _timing(step: Station, kernel: Kernel | None, seconds: float) -> Timing:
+    tensors = (step.tensor, step.tensor) if isinstance(step, Port) else (*step.inputs, *step.outputs)
+    moved = sum(x.type.nbytes for x in tensors)
     if kernel is None:
         return Timing(step, seconds, 0, moved, whole=False)
     nodes, weights = kernel.graph.nodes, sum(x.type.nbytes for x in kernel.graph.constants)

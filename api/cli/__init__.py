@@ -1,4 +1,4 @@
-"""The `rabbet` command. Each subcommand is a module with `add_arguments` and `execute`, and its docstring is its help."""
+"""The `rabbet` command. Each subcommand is a module with `add_arguments` and `execute`; its docstring is its help."""
 
 import json
 import os

@@ -15,7 +15,7 @@ from pathlib import Path
 import rabbet as rb
 from rabbet.cli.terminal import Result, note
 from rabbet.runtime.cache import Cache
-from rabbet.runtime.report.text import counted, printable, size, table
+from rabbet.runtime.report.text import printable, size, table
 
 _MOVES = {"export": rb.export_records, "import": rb.import_records}
 
@@ -29,8 +29,8 @@ def execute(args: Namespace) -> Result:
     if (args.action in _MOVES) != (args.file is not None):
         raise rb.InputError(f"cache {args.action} takes {'no' if args.file else 'a'} file")
     if args.action in _MOVES:
-        count = _MOVES[args.action](args.file)
-        return Result(f"{args.action}ed {counted(count, 'tuning record')}", {"records": count})
+        _MOVES[args.action](args.file)
+        return Result(f"{args.action}ed the tuning records", {f"{args.action}ed": str(args.file)})
     cache = Cache()
     if args.action == "clear":
         held = sum(usage.bytes for usage in cache.usage().values())

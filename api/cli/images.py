@@ -35,9 +35,10 @@ def add_arguments(add: Callable[..., object]) -> None:
 
 
 def read(path: Path, spec: Spec, args: Namespace) -> NDArray:
+    picture = _open(path)
     layout, extents = _layout(spec, args.layout)
-    pixels = _pixels(path, extents["h"], extents["w"], extents["c"] or 3)
-    height, width, channels = pixels.shape
+    height, width, channels = extents["h"] or picture.height, extents["w"] or picture.width, extents["c"] or 3
+    pixels = np.atleast_3d(picture.convert(_MODES[channels]).resize((width, height)))
     values, scaling = _scaled(pixels, spec, args.scale)
     order = ("BGR" if args.bgr else "RGB") if channels == 3 else "grey"
     note(f"input {spec.name!r}: {path.name} at {width}x{height}, {order}, {layout.upper()}, {scaling}")
@@ -58,7 +59,7 @@ def _layout(spec: Spec, chosen: str | None) -> tuple[str, dict[str, int | None]]
     return fitting[0], dict(zip(fitting[0], shape, strict=True))
 
 
-def _pixels(path: Path, height: int | None, width: int | None, channels: int) -> NDArray:
+def _open(path: Path) -> Any:
     """The picture as a viewer shows it: upright, and with white behind what is transparent."""
     pillow, operations = (optional(f"PIL.{name}", f"reading {path} as an image") for name in ("Image", "ImageOps"))
     try:
@@ -69,9 +70,7 @@ def _pixels(path: Path, height: int | None, width: int | None, channels: int) ->
     if image.mode.startswith("I"):
         # Converting 16-bit grey would clip it, not scale it.
         image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    size = width or image.width, height or image.height
-    return np.atleast_3d(image.convert(_MODES[channels]).resize(size, pillow.Resampling.BILINEAR))
+    return pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
 def _scaled(pixels: NDArray, spec: Spec, name: str | None) -> tuple[NDArray, str]:

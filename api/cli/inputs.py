@@ -3,6 +3,7 @@
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Mapping, Sequence
+from math import prod
 from pathlib import Path
 from zipfile import BadZipFile
 from zlib import error as DeflateError
@@ -14,6 +15,7 @@ from rabbet.cli import images, quantizing
 from rabbet.cli.terminal import note
 from rabbet.graph import InputError, NDArray, Shape, Spec, TensorType, dtypes
 
+_MOST_ELEMENTS = 1 << 31
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _POSITIONAL_KEY = re.compile(r"(?:arr_|in)(\d+)")
 
@@ -112,7 +114,7 @@ def _load(path: Path) -> NDArray | dict[str, NDArray] | None:
 
 
 def _by_input(arrays: dict[str, NDArray], names: list[str]) -> dict[str, NDArray]:
-    """An .npz file's arrays go by their names; or in order, if they are only numbered, as `np.savez(file, a, b)` does."""
+    """An .npz file's arrays go by name; or in order, if they are only numbered, as by `np.savez(file, a, b)`."""
     numbers = [_POSITIONAL_KEY.fullmatch(key) for key in arrays if key not in names]
     if len(numbers) == len(arrays) and all(match and int(match[1]) < len(names) for match in numbers):
         return {names[int(match[1])]: arrays[match[0]] for match in numbers if match}
@@ -134,7 +136,10 @@ def _extents(spec: Spec) -> Shape:
         named = [n for n in (spec.shape or ())[1:] if isinstance(n, str)]
         option = f"--dim {named[0]}=N or " if named else ""
         raise InputError(f"input {spec.name!r} is {spec}; give its sizes with {option}--shape {spec.name}=AxBx...")
-    return tuple(n if isinstance(n, int) else 1 for n in spec.shape)
+    shape = tuple(n if isinstance(n, int) else 1 for n in spec.shape)
+    if prod(shape) > _MOST_ELEMENTS:
+        raise InputError(f"input {spec.name!r} of shape {shape} is too large to make")
+    return shape
 
 
 def _random(spec: Spec, generator: np.random.Generator) -> NDArray:

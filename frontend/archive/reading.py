@@ -1,4 +1,4 @@
-"""Reading a `.rabbet` file. Nothing in it is trusted: every field is checked, and every node's types are derived anew."""
+"""Reading a `.rabbet` file. Nothing in it is trusted: each field is checked, and each node's types derived anew."""
 
 import hashlib
 import json
@@ -98,8 +98,8 @@ class _Reader:
         def recipe(given: Mapping[str, Array], variables: Mapping[str, Array]) -> Built:
             operands = [*(given[name].value for name in inputs), *(variables[name].value for name in state)]
             results = map(Array, graph.interpret(operands, _copy, lambda value: value))
-            groups = [{name: next(results) for name in names} for names in (outputs, state, tensors)]
-            return Built(*groups, structure=structure)
+            named, updates, inner = ({name: next(results) for name in part} for part in (outputs, state, tensors))
+            return Built(named, updates, inner, structure)
 
         initial = {name: self._array(entry["initial"]) for name, entry in state.items()}
         variables = zip(initial.items(), graph.inputs[len(inputs) :], graph.outputs[len(outputs) :], strict=False)

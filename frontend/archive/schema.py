@@ -46,14 +46,15 @@ def _at_least(count: int) -> range:
 
 
 _UNARY = """
-    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh erf exp expm1 floor imag isinf isnan log log10
-    log1p log2 negative real round sign signbit sin sinh sqrt tan tanh trunc
+    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh erf exp expm1 floor imag isinf isnan log
+    log10 log1p log2 negative real round sign signbit sin sinh sqrt tan tanh trunc
     cholesky eig eigh slogdet
     relu relu6 sigmoid silu
 """
 _BINARY = """
-    add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign divide equal floor_divide
-    fmod hypot less less_equal logaddexp maximum minimum multiply nextafter not_equal pow remainder subtract
+    add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign divide equal
+    floor_divide fmod hypot less less_equal logaddexp maximum minimum multiply nextafter not_equal pow remainder
+    subtract
     matmul solve
     prelu
 """

@@ -75,7 +75,7 @@ def _input_types(network: Network, shapes: Mapping[str, Any]) -> dict[str, Tenso
 def _input_type(spec: Spec, given: Any) -> TensorType:
     if hasattr(given, "dtype"):
         return TensorType(tuple(given.shape), np.dtype(given.dtype))
-    shape = spec.shape if given is None else given
+    shape: Any = spec.shape if given is None else given
     if not (isinstance(shape, Sequence) and all(isinstance(n, int | np.integer) and n >= 0 for n in shape)):
         problem = f"is {spec}" if given is None else f"cannot have the shape {given!r}"
         raise InputError(

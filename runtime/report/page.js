@@ -6,7 +6,8 @@ const ROW = 32, LANE = 14, WIDEST_RAILS = 220, MOST_CHIPS = 5, PORT_COLOUR = "#8
 const byId = (id) => document.getElementById(id);
 const plan = JSON.parse(byId("data").textContent);
 const { stations, arrows } = plan;
-const steps = stations.filter((station) => station.kind === "kernel" || station.kind === "copy");
+const isStep = ({ kind, seconds }) => kind === "kernel" || kind === "copy" || seconds !== undefined;
+const steps = stations.filter(isStep);
 const timed = steps.some((step) => step.seconds !== undefined);
 const refusals = new Map(plan.layers.map((layer) => [layer.name, Object.entries(layer.refused)]));
 const crossings = Map.groupBy(plan.edges.filter((edge) => edge.strategy !== "direct"), (edge) => edge.tensor);
@@ -34,8 +35,10 @@ function scaled(amount, units, step) {
 const size = (bytes) => scaled(bytes, ["B", "KiB", "MiB", "GiB"], 1024);
 const duration = (seconds) => scaled(seconds * 1e6, ["µs", "ms", "s"], 1000);
 const percent = (seconds) => `${((100 * seconds) / (totalSeconds || 1)).toFixed(1)}%`;
-const tint = ({ kind, backend }) =>
-  `--colour: ${kind === "kernel" ? plan.colours[backend] : kind === "copy" ? plan.copyColour : PORT_COLOUR};`;
+const isCopied = ({ kind, name }) => kind === "copy" || (kind !== "kernel" && (crossings.get(name) ?? []).some(
+  (edge) => edge.strategy === "copy" && (kind === "input" ? edge.source : edge.target) === "caller"));
+const tint = (station) =>
+  `--colour: ${isCopied(station) ? plan.copyColour : plan.colours[station.backend] ?? PORT_COLOUR};`;
 
 function select(position, scroll = true) {
   selected = Math.max(0, Math.min(position, stations.length - 1));
@@ -78,8 +81,7 @@ function chart(width, height, blocks, span) {
 function drawTimeline() {
   let end = 0;
   const spans = stations.map((station) => {
-    const isStep = station.kind === "kernel" || station.kind === "copy";
-    const width = !isStep ? 0 : timed ? (1000 * station.seconds) / (totalSeconds || 1) : 1;
+    const width = !isStep(station) ? 0 : timed ? (1000 * station.seconds) / (totalSeconds || 1) : 1;
     return { x: (end += width) - width, width };
   });
   const label = (station) => station.name + (timed ? `: ${duration(station.seconds)}` : "");
@@ -138,7 +140,7 @@ function drawRow(station, position, slowest) {
   const chips = station.layers.slice(0, MOST_CHIPS).map(({ name, op }) =>
     html("span", { class: refusals.get(name)?.length ? "chip refused" : "chip", title: `${name} (${op})` }, name));
   if (station.layers.length > MOST_CHIPS) chips.push(faint(`+${station.layers.length - MOST_CHIPS}`));
-  if (station.kind === "input" || station.kind === "output") chips.push(faint(`${station.kind} `));
+  if (["input", "output"].includes(station.kind)) chips.push(faint(station.kind + (isCopied(station) ? ", copied" : "")));
   const hasTime = station.seconds !== undefined;
   const row = html("div", { class: `row ${station.kind}`, style: tint(station) },
     html("span", { class: "box" }, html("b", {}, station.name), chips),

@@ -8,9 +8,9 @@ from importlib.resources import files
 from string import Template
 from typing import Any, NamedTuple
 
-from rabbet.lowering.plan import Edge, Launch, Plan, Port, Step, Tensor
+from rabbet.lowering.plan import Edge, Launch, Plan, Port, Tensor
 from rabbet.runtime.report.colours import COPY, colours
-from rabbet.runtime.report.flow import Flow
+from rabbet.runtime.report.flow import Flow, Station
 from rabbet.runtime.report.text import printable
 
 _LONGEST_SOURCE = 20_000
@@ -23,7 +23,9 @@ class Measurement(NamedTuple):
     facts: Mapping[str, str]
 
 
-def to_html(plan: Plan, edges: Sequence[Edge], title: str, measured: Mapping[Step, Measurement] | None = None) -> str:
+def to_html(
+    plan: Plan, edges: Sequence[Edge], title: str, measured: Mapping[Station, Measurement] | None = None
+) -> str:
     flow = Flow(plan)
     data = {
         "title": printable(title),
@@ -44,18 +46,18 @@ def to_html(plan: Plan, edges: Sequence[Edge], title: str, measured: Mapping[Ste
     return Template(page).substitute(style=style, script=script, digest=digest, data=inert)
 
 
-def _station(flow: Flow, position: int, measured: Mapping[Step, Measurement]) -> dict[str, Any]:
+def _station(flow: Flow, position: int, measured: Mapping[Station, Measurement]) -> dict[str, Any]:
     station = flow.stations[position]
-    common = {
+    common: dict[str, Any] = {
         "name": printable(station.name),
         "reads": list(map(_tensor, flow.reads(position))),
         "writes": list(map(_tensor, flow.writes(position))),
         "layers": [],
     }
-    if isinstance(station, Port):
-        return common | {"kind": "input" if position < len(flow.entries) else "output"}
     if station in measured:
         common |= measured[station]._asdict()
+    if isinstance(station, Port):
+        return common | {"kind": "input" if position < len(flow.entries) else "output"}
     if not isinstance(station, Launch):
         return common | {"kind": "copy", "reason": station.reason}
     source = station.code.source() or ""

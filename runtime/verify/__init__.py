@@ -67,7 +67,8 @@ def verify(
         oracle = Oracle(*whole, limits(settings.precision))
     drifts = bool(oracle.beyond_tolerance(got))
     if fault is None and drifts:
-        fault = _overflow(oracle, rewritten, got, settings) or _wrong_plan(oracle, got)
+        overflows = settings.precision == "float16" and overflows_inside(walk.compiled.program.graph, whole.inputs)
+        fault = _overflow(oracle, rewritten, got) if overflows else _wrong_plan(oracle, got)
     errors = dict(zip(outputs, oracle.errors(got), strict=True))
     kernels = len(walk.compiled.kernels)
     return Verdict(errors, oracle.limits.tolerance, len(log.steps), kernels, fault, rounding=drifts and fault is None)
@@ -128,14 +129,9 @@ def _narrowed(kernel: Excerpt, backend: str, settings: Settings, limits: Limits)
     return found
 
 
-def _overflow(oracle: Oracle, rewritten: Graph, got: list[NDArray], settings: Settings) -> Fault | None:
-    if settings.precision != "float16":
-        return None
-    names = [layer.name for layer in beyond_float16(rewritten, oracle.inputs)]
-    if set(names) <= set(settings.float32_layers):
-        return None
-    whole = Excerpt(oracle.graph, oracle.inputs)
-    return Fault(Cause.OVERFLOW, "", tuple(names), max(oracle.errors(got)), whole.network())
+def _overflow(oracle: Oracle, rewritten: Graph, got: list[NDArray]) -> Fault:
+    layers = tuple(layer.name for layer in beyond_float16(rewritten, oracle.inputs))
+    return Fault(Cause.OVERFLOW, "", layers, max(oracle.errors(got)), Excerpt(oracle.graph, oracle.inputs).network())
 
 
 def _wrong_plan(oracle: Oracle, got: list[NDArray]) -> Fault | None:

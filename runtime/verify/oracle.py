@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import ml_dtypes
 import numpy as np
 
 from rabbet.graph import Graph, InputError, Kind, Layer, NDArray, Node, dtypes
@@ -15,6 +14,10 @@ from rabbet.lowering.transform import expand_layers
 # Rounding is blamed for up to this many times the error that the simulated rounding causes.
 _MARGIN = 4
 _PATTERNS = 2
+_EPSILONS = {dtypes.float16: 2.0**-10, dtypes.bfloat16: 2.0**-7}
+_FLOAT16_MAX = 65504.0
+# Attention masks are this low or lower, and stay in float32 by themselves.
+_MASKS = -5e8
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Oracle:
             if node.op in (p.conv, p.matmul):
                 # A sum's error goes with the size of its terms, however small the sum turns out.
                 scale += scale.mean()
-            step = sign * max(self.limits.roundoff, float(ml_dtypes.finfo(x.dtype).eps))
+            step = sign * max(self.limits.roundoff, _EPSILONS.get(x.dtype, 0.0))
             noise = step * scale * generator.choice(np.array([-1, 1], np.int8), x.shape)
             # A whole number is taken to be exact, as it is after `round` or a cast.
             return np.where(wide == np.round(wide), wide, wide + noise).astype(x.dtype)
@@ -134,7 +137,7 @@ def overflows_inside(graph: Graph, inputs: Sequence[NDArray]) -> bool:
 
 
 def _overflows(x: NDArray) -> bool:
-    return x.dtype == dtypes.float32 and bool((np.isfinite(x) & (np.abs(x) > np.finfo(np.float16).max)).any())
+    return x.dtype == dtypes.float32 and bool(((x > _MASKS) & (x < np.inf) & (np.abs(x) > _FLOAT16_MAX)).any())
 
 
 def _is_inexact(x: NDArray) -> bool:

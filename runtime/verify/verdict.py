@@ -43,7 +43,7 @@ class Fault:
             f"Layers: {layers}",
             Cause.OVERFLOW: f"float16 overflows, and causes {error}.\n"
             f"Keep these layers in float32, with float32_layers= (--float32-layer): {listing(self.layers, 1000)}",
-            Cause.PLAN: f"The outputs have {error}, which rounding does not explain, though each kernel is right alone.",
+            Cause.PLAN: f"The outputs have {error}, which neither rounding nor any one kernel explains.",
         }[self.cause]
 
 
