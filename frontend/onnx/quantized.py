@@ -65,7 +65,7 @@ def dequantize_linear(
 @operator("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
     low, high = xp.minimum(xp.min(x), 0), xp.maximum(xp.max(x), 0)
-    scale = xp.where(low == high, 1, high - low) / 255
+    scale = xp.where(low == high, 1, (high - low) / 255)
     zero = quantize(-low, scale, 0, dtypes.uint8)
     return quantize(x, scale, zero, dtypes.uint8), scale, zero
 

@@ -47,9 +47,9 @@ class _Stored(NamedTuple):
 
 
 def _stored(value: Value, accepted: tuple[object, ...] = _BYTES) -> _Stored | None:
-    """The integers that a value or a weight was dequantised from, transposed and reshaped as it was since."""
+    """The integers that a value or a weight was dequantised from, moved and padded with zeros as it was since."""
     moves = []
-    while value.node is not None and value.node.op in (p.transpose, p.reshape):
+    while value.node is not None and value.node.op in (p.transpose, p.reshape, p.pad):
         moves.append(value.node)
         value = value.node.inputs[0]
     if value.node is None or value.node.op is not DEQUANTIZE or value.dtype != dtypes.float32:
@@ -58,6 +58,12 @@ def _stored(value: Value, accepted: tuple[object, ...] = _BYTES) -> _Stored | No
     if operands[0].dtype not in accepted:
         return None
     for move in reversed(moves):
+        if move.op is p.pad:
+            if scalar(move.inputs[1]) != 0 or not _Stored(*operands).is_per_tensor:
+                return None
+            fill = xp.astype(xp.reshape(Array(operands[2]), ()), operands[0].dtype)
+            operands[0] = move.rebuild([operands[0], fill.value])[0]
+            continue
         parameters = [_moved(x, move) for x in operands[1:]]
         if None in parameters:
             return None

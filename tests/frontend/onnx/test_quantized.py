@@ -1,0 +1,103 @@
+"""ONNX's quantised operators against ONNX Runtime, and whole quantised models."""
+
+import numpy as np
+import pytest
+
+import rabbet as rb
+from benchmarks import models
+from tests.support import BACKENDS, need_backend, random
+from tests.support.onnx_models import MICROSOFT, assert_agrees, compiled, judge, one_node, parse
+
+f32, u8, i8 = np.float32, np.uint8, np.int8
+IMAGE = (random(2, 4, 7, 6, dtype=u8), f32(0.021), u8(117))
+OTHER = (random(4, 1, 6, dtype=u8), f32(0.033), u8(140))
+ROWS = (random(2, 5, 32, dtype=u8), f32(0.021), u8(117))
+COLUMNS = (random(32, 6, dtype=i8) // 2, np.linspace(0.01, 0.02, 6, dtype=f32), np.zeros(6, i8))
+FILTERS = (random(6, 2, 3, 3, dtype=i8) // 2, *COLUMNS[1:])
+RESULT = (f32(0.04703), u8(125))
+BIAS = random(6, dtype="int32") * 9
+WINDOW = {"group": 2, "pads": [1, 0, 2, 1], "strides": [2, 1], "dilations": [1, 2]}
+PACKED = {"K": 32, "N": 6, "block_size": 16}
+
+CASES = [
+    ("", "QLinearConv", [*IMAGE, *FILTERS, *RESULT, BIAS], WINDOW),
+    ("", "QLinearMatMul", [*ROWS, *COLUMNS, *RESULT], {}),
+    ("", "ConvInteger", [IMAGE[0], random(6, 2, 3, 3, dtype=u8), u8(9), u8(200)], WINDOW),
+    ("", "MatMulInteger", [ROWS[0], random(32, 6, dtype=u8), u8(3), random(6, dtype=u8)], {}),
+    ("", "MatMulInteger", [ROWS[0][0, 0], COLUMNS[0]], {}),
+    (MICROSOFT, "QLinearAdd", [*IMAGE, *OTHER, *RESULT], {}),
+    (MICROSOFT, "QLinearMul", [*IMAGE, *OTHER, *RESULT], {}),
+    (MICROSOFT, "QLinearSigmoid", [*IMAGE, f32(1 / 256), u8(0)], {}),
+    (MICROSOFT, "QLinearLeakyRelu", [*IMAGE, *RESULT], {"alpha": 0.3}),
+    (MICROSOFT, "QLinearConcat", [*RESULT, *IMAGE, IMAGE[0], *RESULT], {"axis": 1}),
+    (MICROSOFT, "QLinearWhere", [random(7, 6, dtype=bool), *IMAGE, *OTHER, *RESULT], {}),
+    (MICROSOFT, "QLinearGlobalAveragePool", [*IMAGE, f32(0.003), u8(99)], {}),
+    (MICROSOFT, "QLinearGlobalAveragePool", [*IMAGE, f32(0.003), u8(99)], {"channels_last": 1}),
+    (MICROSOFT, "QLinearAveragePool", [*IMAGE, *RESULT], {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1]}),
+    (MICROSOFT, "QGemm", [ROWS[0][0], *ROWS[1:], COLUMNS[0].T, *COLUMNS[1:], BIAS, *RESULT], {"transB": 1}),
+    (MICROSOFT, "QGemm", [ROWS[0][0], *ROWS[1:], *COLUMNS], {"alpha": 0.5}),
+    (MICROSOFT, "DynamicQuantizeMatMul", [random(2, 5, 32), *COLUMNS, random(6)], {}),
+    (MICROSOFT, "MatMulIntegerToFloat", [ROWS[0], COLUMNS[0], ROWS[1], COLUMNS[1], ROWS[2], COLUMNS[2]], {}),
+    (MICROSOFT, "MatMulNBits", [random(3, 32), random(6, 2, 8, dtype=u8), random(12)], PACKED),
+    (MICROSOFT, "MatMulNBits", [random(3, 32), random(6, 2, 8, dtype=u8), random(6, 2), random(6, 1, dtype=u8)], PACKED),
+    (MICROSOFT, "MatMulNBits", [random(3, 32), random(6, 2, 8, dtype=u8), random(6, 2), random(6, 2), None, random(6)], PACKED),
+    (MICROSOFT, "GatherBlockQuantized", [random(5, 16, dtype=u8), np.array([[4, 0]]), random(5, 2)], {"block_size": 16}),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("domain", "op", "inputs", "attributes"), CASES, ids=[case[1] for case in CASES])
+def test_an_operator_agrees_with_onnx_runtime(domain, op, inputs, attributes):
+    assert_agrees(*one_node(op, *inputs, domain=domain, **attributes))
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_softmax_has_the_meaning_of_its_opset(opset):
+    graph = (
+        f"g (uint8[2, 4, 7, 6] x) => (y) {{ y = {MICROSOFT}.QLinearSoftmax<axis = 2, opset = {opset}>(x, s, z, t, u) }}"
+    )
+    assert_agrees(parse(graph, s=IMAGE[1], z=IMAGE[2], t=f32(1 / 256), u=u8(0)), {"x": IMAGE[0]})
+
+
+@pytest.mark.parametrize("op", ["ConvInteger", "MatMulInteger"])
+def test_a_zero_point_that_is_known_late(op):
+    x, w = (IMAGE[0], random(3, 4, 3, 3, dtype=u8)) if op == "ConvInteger" else (ROWS[0], COLUMNS[0])
+    attributes = "<pads = [1, 1, 0, 2]>" if op == "ConvInteger" else ""
+    graph = f"g (float{list(x.shape)} x) => (y) {{ q, s, z = DynamicQuantizeLinear(x) y = {op}{attributes}(q, w, z) }}"
+    assert_agrees(parse(graph, w=w), {"x": random(*x.shape)})
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_cases_that_other_engines_got_wrong(backend):
+    need_backend(backend)
+    graph = """g (float[6] x, int8[2, 2] q) => (ties, moved) {
+        ties = QuantizeLinear(x, half, one)
+        real = DequantizeLinear<axis = -1>(q, scales, zeros)
+        moved = Transpose(real)
+    }"""
+    model = compiled(
+        parse(graph, half=f32(0.5), one=i8(1), scales=f32([0.5, 2]), zeros=i8([0, 1])), [backend, "reference"]
+    )
+    ties, moved = model(f32([0.25, 0.75, 1.25, 1.75, -0.25, -0.75]), i8([[1, 1], [4, 4]]))
+    assert ties.tolist() == [1, 3, 3, 5, 1, -1]
+    assert moved.tolist() == [[0.5, 2], [0, 6]]
+
+
+def outputs_close_to_onnx_runtimes(path, inputs, backends):
+    """Ours and theirs. Floats feed quantisers in these models, so they are judged by their direction."""
+    model = rb.compile(rb.load(path), backends=backends)
+    feeds = {spec.name: x for spec, x in zip(model.inputs, inputs, strict=True)}
+    (got,), (want,) = model.run(feeds).values(), judge(path)(feeds)
+    assert np.vdot(got, want) / np.linalg.norm(got) / np.linalg.norm(want) > 0.99
+    return got, want
+
+
+@pytest.mark.parametrize("backends", [["reference"], None], ids=["reference", "default"])
+def test_minilm_with_dynamic_quantization(backends):
+    outputs_close_to_onnx_runtimes(models.load("minilm_quantized").path, models.tokens(16), backends)
+
+
+def test_resnet50_in_qdq_form():
+    exported = models.load("resnet50_qdq")
+    got, want = outputs_close_to_onnx_runtimes(exported.path, exported.inputs, None)
+    assert got.argmax() == want.argmax()
+    np.testing.assert_array_equal(got, rb.compile(rb.load(exported.path), backends=["reference"])(*exported.inputs))

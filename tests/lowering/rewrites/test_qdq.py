@@ -1,0 +1,107 @@
+"""Float layers between dequantize and quantize become integer ones."""
+
+import numpy as np
+import pytest
+
+import rabbet as rb
+from rabbet import nn, xp
+from rabbet.graph import dtypes
+from rabbet.lowering.rewrites import optimize
+from tests.support import BACKENDS, need_backend, random
+from tests.support.rewriting import graph_of, rewritten
+
+IMAGE = random(1, 4, 8, 8, dtype="int8")
+SCALES = np.linspace(0.002, 0.004, 4, dtype="float32")
+
+
+def real(x, scale=0.0213):
+    return nn.dequantize(x, scale, -7)
+
+
+def stored(x, scale=0.03719):
+    return nn.quantize(x, scale, -7)
+
+
+def conv(x, bias_scale=SCALES * np.float32(0.0213)):
+    """As ONNX has it: channels first, with a scale for each filter."""
+    w = xp.permute_dims(nn.dequantize(random(4, 4, 3, 3, dtype="int8"), SCALES, axis=0), (2, 3, 1, 0))
+    bias = nn.dequantize(random(4, dtype="int32") * 50, bias_scale)
+    return nn.conv2d(real(x), w, bias, padding=1, channels_first=True)
+
+
+def pooled(pool, x, **options):
+    return xp.permute_dims(pool(xp.permute_dims(x, (0, 2, 3, 1)), 3, **options), (0, 3, 1, 2))
+
+
+def residual_network(x):
+    x = stored(nn.relu(conv(x)), 0.0213)
+    x = stored(pooled(nn.max_pool, real(x), stride=1), 0.0213)
+    x = stored(nn.relu(real(stored(conv(x)), 0.03719) + real(x)), 0.0213)
+    x = stored(xp.reshape(xp.mean(real(x), axis=(2, 3), keepdims=True), (1, 4)), 0.0213)
+    return stored(real(x) @ nn.dequantize(random(5, 4, dtype="int8"), 0.003, 2).T)
+
+
+PATTERNS = {
+    "conv": lambda x: stored(conv(x)),
+    "clipped conv": lambda x: stored(xp.clip(conv(x), -1, 2)),
+    "padded conv": lambda x: stored(nn.conv2d(nn.pad(real(x), [(0, 0), (1, 0), (0, 1), (0, 0)]), real(random(2, 2, 8, 3, dtype="int8")))),
+    "product of activations": lambda x: stored(real(x) @ real(x, 0.01).mT),
+    "add": lambda x: stored(real(x) + real(x[:, :1], 0.05)),
+    "subtract a constant": lambda x: stored(real(x) - real(IMAGE[0, 0, 0], 0.05)),
+    "add with ties": lambda x: stored(real(x, 0.25) + real(x[:, :1], 0.25), 0.5),
+    "multiply": lambda x: stored(real(x) * real(x[:, :1], 0.05)),
+    "average pool": lambda x: stored(pooled(nn.avg_pool, real(x), padding="same")),
+    "max pool": lambda x: stored(pooled(nn.max_pool, real(x)), 0.0213),
+    "concat and slice": lambda x: stored(xp.concat([real(x), real(x)[:, ::2]], axis=1), 0.0213),
+    "function": lambda x: stored(real(x) * nn.sigmoid(real(x))),
+    "residual network": residual_network,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_no_float_tensor_is_left_and_the_integers_stay(name):
+    result = rewritten(PATTERNS[name], IMAGE)
+    assert not any(dtypes.is_float(node.output.dtype) for node in result.graph.nodes)
+
+
+def test_a_channels_first_network_ends_channels_last():
+    counts = rewritten(residual_network, IMAGE).counts
+    assert (counts["integer_conv"], counts["integer_matmul"], counts["transpose"]) == (2, 1, 1)
+
+
+def test_a_product_is_in_integers_even_if_its_result_is_not():
+    assert rewritten(conv, IMAGE).counts["integer_conv"] == 1
+
+
+def test_a_bias_with_a_scale_of_its_own_stays_a_float():
+    result = rewritten(lambda x: conv(x, bias_scale=0.001), IMAGE)
+    assert result.node("add").output.dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: real(x) @ nn.dequantize(random(8, 8, dtype="int8"), np.arange(1, 9, dtype="float32"), axis=0),
+        lambda x: nn.dequantize(x, np.arange(1, 9, dtype="float32")) @ real(random(8, 8, dtype="int8")),
+        lambda x: real(xp.astype(x, "int16") * 200) @ real(random(8, 8, dtype="int8")),
+    ],
+    ids=["weights scaled by row", "input scaled by column", "16 bits"],
+)
+def test_a_product_that_int32_sums_cannot_give_stays_a_float(function):
+    assert "matmul" in rewritten(function, IMAGE).ops
+
+
+def test_a_negative_scale_is_not_taken_through_a_maximum():
+    assert "hoist_quantize" not in rewritten(lambda x: nn.quantize(nn.relu(real(x)), -0.1), IMAGE).rules
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_backend_gives_the_same_bits(backend):
+    need_backend(backend)
+
+    def everything(x):
+        return tuple(PATTERNS[name](x) for name in ("residual network", "multiply", "average pool", "function"))
+
+    got = rb.compile(rb.trace(everything), backends=[backend, "reference"])(IMAGE)
+    for pair in zip(got, optimize(graph_of(everything, IMAGE)).interpret([IMAGE]), strict=True):
+        np.testing.assert_array_equal(*pair, strict=True)
