@@ -1,6 +1,10 @@
 """From a written kernel to source, through TVM's CUDA and OpenCL generators, with no pass in between."""
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,8 @@ from rabbet.graph import fingerprint
 
 _DEVICE_KERNEL = 2
 _NAME = "generated"
+_NO_RUNTIME = "TVM_COMPILE_FORCE_FALLBACK"
+_environment_lock = Lock()
 
 
 def generate(writer: Writer) -> Function:
@@ -22,12 +28,27 @@ def generate(writer: Writer) -> Function:
     body = tvm_ffi.structural_map(builder.body(), _CORRECTIONS[language])
     attributes = {"global_symbol": _NAME, "calling_conv": _DEVICE_KERNEL, "target": target}
     module = tvm.IRModule({_NAME: tirx.PrimFunc(writer.parameters, body).with_attr(attributes)})
-    text = str(tvm.get_global_func(f"target.build.{language}")(module, target).inspect_source(_FORMATS[language]))
+    with _source_only():
+        text = str(tvm.get_global_func(f"target.build.{language}")(module, target).inspect_source(_FORMATS[language]))
     # TVM's own preamble includes headers that take the compiler longer than the kernels do.
     parameters, statements = text[text.rindex(f"{_NAME}(") + len(_NAME) + 1 :].rstrip().split(") {\n", 1)
     name = f"{writer.sketch.name.partition('+')[0]}_{fingerprint(parameters, statements, builder.threads)[:12]}"
     text = _HEADS[language](name, parameters, builder.threads) + _aligned(statements) + "\n"
     return Function(name, text, builder.blocks, builder.threads)
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where TVM finds its runtime for a device, it would also compile the source. Only the environment can stop it."""
+    with _environment_lock:
+        before, os.environ[_NO_RUNTIME] = os.environ.get(_NO_RUNTIME), "1"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_NO_RUNTIME]
+            else:
+                os.environ[_NO_RUNTIME] = before
 
 
 def _cuda_head(name: str, parameters: str, threads: int) -> str:
