@@ -1,8 +1,10 @@
 """OpenCL source to cached binaries, and launches of their kernels."""
 
+import sys
 from collections.abc import Callable, Sequence
+from ctypes import CDLL, byref, c_size_t, c_void_p
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import pyopencl as cl
@@ -32,35 +34,47 @@ class Program:
         """A function that launches a kernel on `groups` work-groups of `size` items."""
         space = stream.space
         if (program := self.loaded.get(space)) is None:
-            program = _built(cl.Program(space.context, [space.device.native], [self.binary]), self.options, space)
+            program = _built(space, self.options, [space.device.native], [self.binary])
             program = self.loaded.setdefault(space, program)
         # Arguments are part of a kernel object, so no two launches share one, and threads cannot mix theirs up.
         kernel = cl.Kernel(program, name)
         for position, argument in enumerate(arguments):
             kernel.set_arg(position, argument)
-        queue, items, group = stream.queue, (groups * size,), (size,)
+        enqueue, items, group = _enqueue(), byref(c_size_t(groups * size)), byref(c_size_t(size))
+        call = c_void_p(stream.queue.int_ptr), c_void_p(kernel.int_ptr), 1, None, items, group, 0, None, None
 
-        def launch(_alive: object = arguments) -> None:
-            cl.enqueue_nd_range_kernel(queue, kernel, items, group)
+        def launch(_alive: object = (stream, kernel, arguments)) -> None:
+            if code := enqueue(*call):
+                raise space.failure(code, f"the launch of {name} gave {cl.status_code.to_string(code, '%d')}")
 
         return launch
 
 
-def build_program(source: str, space: OpenClSpace, cache: CodeCache) -> Program:
+@cache
+def _enqueue() -> Any:
+    """The driver's own call. pyopencl asks for an event with each launch, which costs more than a small kernel."""
+    return CDLL("OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__).clEnqueueNDRangeKernel
+
+
+def build_program(source: str, space: OpenClSpace, code_cache: CodeCache) -> Program:
     """Compile with the device's driver, which lets other threads run."""
     options = "-w -cl-fp32-correctly-rounded-divide-sqrt" if space.device.rounds_division else "-w"
     key = fingerprint("opencl", source, options, space.device.identity)
-    if (binary := cache.get(key)) is not None:
+    if (binary := code_cache.get(key)) is not None:
         return Program(binary, options)
-    built = _built(cl.Program(space.context, source), options, space)
+    built = _built(space, options, source)
     program = Program(bytes(built.get_info(cl.program_info.BINARIES)[0]), options)
     program.loaded[space] = built
-    cache.put(key, program.binary)
+    code_cache.put(key, program.binary)
     return program
 
 
-def _built(program: Any, options: str, space: OpenClSpace) -> Any:
+def _built(space: OpenClSpace, options: str, *contents: Any) -> Any:
+    """`pyopencl.Program` would warn of whatever the driver logs, and NVIDIA's logs even a clean build."""
+    program = cl._cl._Program(space.context, *contents)
     try:
-        return program.build(options, cache_dir=False)
+        program._build(options.encode(), [space.device.native])
     except cl.Error as error:
-        raise Error(f"generated OpenCL source did not build on {space.device.name}: {error}") from None
+        log = program.get_build_info(space.device.native, cl.program_build_info.LOG)
+        raise Error(f"generated OpenCL source did not build on {space.device.name}: {error}\n{log}") from None
+    return program

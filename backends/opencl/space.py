@@ -32,7 +32,7 @@ class OpenClStream(Stream):
 
     def __exit__(self, kind: object = None, error: object = None, *traceback: object) -> None:
         if isinstance(error, cl.Error):
-            raise self.space.failure(error) from error
+            raise self.space.failure(error.code, error) from error
 
     def upload(self, target: Handle, source: NDArray) -> None:
         if not target.flags.c_contiguous:
@@ -98,8 +98,8 @@ class OpenClSpace(Space):
         self.context = cl.Context([device.native])
         self.queue = cl.CommandQueue(self.context)
 
-    def failure(self, error: Any) -> Error:
-        if error.code not in _EXHAUSTED:
+    def failure(self, code: int, error: object) -> Error:
+        if code not in _EXHAUSTED:
             return Error(f"OpenCL failed on {self.device.name}: {error}")
         return Error(
             f"{self.device.name} is out of memory ({error}). "
@@ -114,7 +114,7 @@ class OpenClSpace(Space):
         try:
             return cl.Buffer(self.context, flags, max(nbytes, 1), data)
         except cl.Error as error:
-            raise self.failure(error) from None
+            raise self.failure(error.code, error) from None
 
     def allocate(self, nbytes: int) -> Handle:
         return self.empty(TensorType((nbytes,), dtypes.uint8))

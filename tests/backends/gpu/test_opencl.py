@@ -112,7 +112,7 @@ def test_equal_sketches_share_code_and_binaries_are_cached(monkeypatch):
     assert first.code.function is second.code.function
     assert len(cache) == 1
 
-    monkeypatch.setattr("pyopencl.Program", None)
+    monkeypatch.setattr("rabbet.backends.opencl.programs._built", None)
     again, _ = TvmOpenCL(Resources(Options(), cache)).compile(graph)
     assert pickle.loads(pickle.dumps(again.code.module)) == first.code.module
 
