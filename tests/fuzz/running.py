@@ -28,8 +28,8 @@ class Way:
     """Whether the backends also decline at random, so that tensors cross between them."""
 
     def __str__(self):
-        names = " and ".join(self.backends) or "reference"
-        return f"split between {names}" if self.split else names if self.optimize else f"unoptimised {names}"
+        name = "/".join([*self.backends, "reference"]) + " at random" if self.split else "/".join(self.backends)
+        return ("" if self.optimize else "unoptimised ") + (name or "reference")
 
     def run(self, case, seed):
         network = rb.Network()
