@@ -38,14 +38,14 @@ def devices() -> tuple[Device, ...]:
     except cl.Error:
         return ()
     return tuple(
-        _describe(f"{number}:{position}", device)
+        describe(f"{number}:{position}", device)
         for number, platform in enumerate(platforms)
         for position, device in enumerate(platform.get_devices())
         if device.available and device.compiler_available and device.endian_little
     )
 
 
-def _describe(address: str, device: Any) -> Device:
+def describe(address: str, device: Any) -> Device:
     import pyopencl as cl
 
     return Device(

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import lru_cache
 from threading import Lock
 from typing import Any
 
@@ -93,10 +94,9 @@ class OpenClSpace(Space):
     name = "opencl"
     alignment = 128
 
-    def __init__(self, device: devices.Device) -> None:
+    def __init__(self, device: devices.Device, context: Any) -> None:
         self.device, self.shares_host = device, device.shares_host
-        self.context = cl.Context([device.native])
-        self.queue = cl.CommandQueue(self.context)
+        self.context, self.queue = context, cl.CommandQueue(context)
 
     def failure(self, code: int, error: object) -> Error:
         if code not in _EXHAUSTED:
@@ -137,6 +137,9 @@ class OpenClSpace(Space):
         array.finish()
         return array
 
+    def neighbour(self, array: Any) -> Space | None:
+        return _callers_space(array.context) if isinstance(array, Array) else None
+
     def obstacle(self, array: Handle, alignment: int, *, writable: bool) -> str | None:
         if not array.flags.c_contiguous:
             return "it is not dense and row-major"
@@ -148,6 +151,29 @@ class OpenClSpace(Space):
 
     def stream(self) -> OpenClStream:
         return OpenClStream(self)
+
+
+class _CallersSpace(OpenClSpace):
+    """A context of the caller's own. Kernels cannot reach its arrays, which are copied through the host."""
+
+    name = "another OpenCL context's"
+
+    def __init__(self, context: Any) -> None:
+        super().__init__(devices.describe("", context.devices[0]), context)
+        # The runtime tells a handle's space by its class.
+        self._array = type("Array", (Array,), {})
+
+    def handle(self, buffer: Any, offset: int, type: TensorType) -> Handle:
+        return self._array(self.queue, type.shape, type.dtype, data=buffer, offset=offset)
+
+    def adopt(self, array: Any) -> Handle | None:
+        if super().adopt(array) is None:
+            return None
+        place = {"data": array.base_data, "offset": array.offset, "strides": array.strides}
+        return self._array(self.queue, array.shape, array.dtype, **place)
+
+
+_callers_space = lru_cache(maxsize=8)(_CallersSpace)
 
 
 def _bytes_of(dense: NDArray) -> NDArray:
@@ -170,5 +196,5 @@ def opencl_space(device: int | str | None = None) -> OpenClSpace:
     found = devices.find(device)
     with _lock:
         if found.address not in _spaces:
-            _spaces[found.address] = OpenClSpace(found)
+            _spaces[found.address] = OpenClSpace(found, cl.Context([found.native]))
         return _spaces[found.address]

@@ -19,7 +19,7 @@ from rabbet.lowering.backend import Choice
 from rabbet.lowering.sketches import Sketch
 
 # Indices run past a tensor's end, by padding and by whole tiles, before they are found to be outside it.
-_MOST_FOR_INT32 = 2**30
+_MOST_FOR_INT32 = 2**29
 
 
 class Writer:
