@@ -1,5 +1,6 @@
 """Host memory, whose handles are NumPy arrays."""
 
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.backends.space import Space, Stream
-from rabbet.graph import NDArray, TensorType
+from rabbet.graph import NDArray, TensorType, dtypes
 
 
 class HostStream(Stream):
@@ -42,6 +43,11 @@ class HostSpace(Space):
         return handle
 
     def adopt(self, array: Any) -> NDArray | None:
+        if (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor):
+            # PyTorch exports neither a tensor that has a gradient nor, to NumPy, bfloat16.
+            if array.dtype == torch.bfloat16:
+                return np.asarray(array.detach().view(torch.int16)).view(dtypes.bfloat16)
+            return np.asarray(array.detach())
         if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
             return np.from_dlpack(array)
         return np.asarray(memoryview(array) if isinstance(array, bytes) else array)

@@ -97,6 +97,10 @@ class Space(ABC):
         The result has `shape` and `dtype`, and may have any strides.
         """
 
+    def neighbour(self, array: Any) -> "Space | None":
+        """For an array of its kind that it cannot adopt, a space that can. That one has a handle class of its own."""
+        return None
+
     @abstractmethod
     def obstacle(self, array: Handle, alignment: int, *, writable: bool) -> str | None:
         """Why kernels cannot use an adopted array in place; None if they can."""

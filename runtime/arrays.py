@@ -101,7 +101,9 @@ class Spaces(dict[str, Space]):
                 fits = dtype is not None and (data.dtype.kind == "i" or np.can_cast(data.dtype, dtype, "same_kind"))
                 return np.asarray(array, dtype) if fits and dtype != dtypes.bool_ else data
             space = self._by_handle_class.get(type(array)) or self._locate(array)
-            handle = space.adopt(array)
+            if (handle := space.adopt(array)) is None and (neighbour := space.neighbour(array)) is not None:
+                handle = neighbour.adopt(array)
+                self._by_handle_class[type(handle)] = neighbour
         except Error:
             raise
         except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from rabbet.backends import registry
 from rabbet.backends.base import Resources, Stack
-from rabbet.graph import Error, Graph, InputError, Program, UnsupportedError, fingerprint
+from rabbet.graph import Error, Graph, InputError, Program, fingerprint
 from rabbet.lowering.backend import Choice, Kernel, View
 from rabbet.lowering.pipeline import Lowered, lower
 from rabbet.lowering.placement import Seat, place
@@ -142,7 +142,7 @@ class _Job:
         if not (self._may_fall_back and later):
             if isinstance(error, Error):
                 raise error
-            raise UnsupportedError(f"backend {name!r} cannot be used for this model: {reason}") from error
+            raise Error(f"backend {name!r} cannot be used for this model: {reason}") from error
         self.problems.append(f"backend {name!r} was passed over, as {reason}")
         warnings.warn(self.problems[-1], RuntimeWarning, stacklevel=2)
         self._move(region, later, {name: reason})

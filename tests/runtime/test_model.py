@@ -221,7 +221,7 @@ def test_a_region_that_fails_to_compile_goes_to_the_next_default_backend(add_bac
 
 def test_a_region_that_fails_to_compile_is_an_error_where_backends_were_chosen(add_backends):
     add_backends(Broken)
-    with pytest.raises(rb.UnsupportedError, match=r"'broken'.*out of registers"):
+    with pytest.raises(rb.Error, match=r"'broken'.*out of registers"):
         rb.compile(accumulator(), ["broken", "reference"])
 
 

@@ -1,0 +1,168 @@
+"""What the runtime itself costs, against ONNX Runtime where it has a counterpart.
+
+python -m benchmarks.runtime [PART ...]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx.parser
+import onnxruntime
+import psutil
+from huggingface_hub import hf_hub_download
+
+import rabbet as rb
+from benchmarks import engines, harness, models
+
+Lines = Iterator[str]
+Inputs = Mapping[str, np.ndarray]
+
+_ONE_LAYER = """<ir_version: 10, opset_import: ["": 19]> relu (float[1, 64] x) => (float[1, 64] y) { y = Relu(x) }"""
+_FIRST_RESULT = {
+    "rabbet": "import rabbet as rb; rb.compile(rb.load(path)).run(inputs)",
+    "ONNX Runtime": "import onnxruntime as ort; ort.InferenceSession(path).run(None, inputs)",
+}
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _bound(model: models.Model) -> harness.Ready:
+    context = rb.compile(rb.load(model.path), ["tvm-cpu"], threads=1).context()
+    bound = context.bind({"x": model.inputs[0]}, {"y": rb.empty((1, 64))}, memory="import")
+    return harness.Ready(bound.run, lambda outputs: list(outputs.values()))
+
+
+def overhead(folder: Path) -> Lines:
+    """A call of a one-layer network."""
+    onnx.save(onnx.parser.parse_model(_ONE_LAYER), folder / "relu.onnx")
+    model = models.Model(folder / "relu.onnx", [x := np.linspace(-1, 1, 64, dtype="float32")[None]])
+    contestants = {
+        "model.run": engines.rabbet(model, 1, ["tvm-cpu"], True, None),
+        "bound": harness.Engine(partial(_bound, model)),
+        "ONNX Runtime": engines.peers(model, 1)["ONNX Runtime"],
+    }
+    results = harness.compare(contestants, lambda _, ys: None if np.array_equal(ys[0], x.clip(0)) else "wrong output")
+    for name, result in results.items():
+        yield f"{name}: {result.median * 1e6:.2f} us, {result.median / results['ONNX Runtime'].median:.2f}x"
+
+
+def threads(folder: Path) -> Lines:
+    """Two threads on one model, with a core each."""
+    resnet = models.load("resnet50")
+    model = rb.compile(rb.load(resnet.path), ["tvm-cpu"], threads=1)
+
+    def throughput(count: int) -> float:
+        with ThreadPoolExecutor(count) as pool:
+            return 10 * count / _seconds(lambda: list(pool.map(lambda _: model(*resnet.inputs), range(10 * count))))
+
+    throughput(2)
+    one, two = map(statistics.median, zip(*((throughput(1), throughput(2)) for _ in range(5)), strict=True))
+    yield f"ResNet-50: {one:.1f} calls a second from one thread, {two:.1f} from two, {two / one:.2f}x"
+
+
+def arena(folder: Path) -> Lines:
+    """How tightly working memory is packed."""
+    resnet = models.load("resnet50")
+    model = rb.compile(rb.load(resnet.path), ["tvm-cpu"])
+    model(*resnet.inputs)
+    used = model.memory["host"]
+    sizes = f"{used.working / 1e6:.2f} MB for {used.peak_live / 1e6:.2f} MB live at the peak"
+    yield f"ResNet-50: {sizes}, {used.working / used.peak_live:.3f}x; weights {used.weights / 1e6:.0f} MB"
+
+
+def start(folder: Path) -> Lines:
+    """A new process's whole life, up to its first result, with a warm cache."""
+    setup = (
+        f"import numpy as np; path = {str(models.load('resnet50').path)!r}; "
+        "inputs = {'pixel_values': np.ones((1, 3, 224, 224), 'float32')}; "
+    )
+    commands = [partial(subprocess.run, [sys.executable, "-c", setup + x], check=True) for x in _FIRST_RESULT.values()]
+    _, *rounds = ([_seconds(command) for command in commands] for _ in range(6))
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    yield f"ResNet-50: {ours:.2f} s, against ONNX Runtime's {theirs:.2f} s, {ours / theirs:.2f}x"
+
+
+def _new_shapes(name: str, path: Path, calls: Sequence[Inputs]) -> str:
+    load = statistics.median(_seconds(partial(onnxruntime.InferenceSession, path)) for _ in range(3))
+    with rb.compile(rb.load(path)) as model:
+        model.run(calls[0])
+        before = psutil.Process().memory_info().rss
+        first = statistics.median(_seconds(partial(model.run, inputs)) for inputs in calls[1:])
+        growth, weights = psutil.Process().memory_info().rss - before, model.memory["host"].weights
+        again = statistics.median(_seconds(partial(model.run, inputs)) for inputs in calls[1:])
+    return (
+        f"{name}: {first * 1e3:.0f} ms a first call ({again * 1e3:.0f} ms the second time), against ONNX Runtime's "
+        f"load of {load * 1e3:.0f} ms, {first / load:.2f}x; grew by {growth / 1e6:.0f} MB in {len(calls) - 1} shapes, "
+        f"with {weights / 1e6:.0f} MB of weights"
+    )
+
+
+def shapes(folder: Path) -> Lines:
+    """Calls with shapes that the model has not seen."""
+    lengths = [64, *np.random.default_rng(0).permutation(np.arange(9, 129, 6))]
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    texts = [dict(zip(names, models.tokens(length), strict=True)) for length in lengths]
+    yield _new_shapes("MiniLM", models.load("minilm").path, texts)
+    voice = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    scales, rng = np.float32([0, 1, 0]), np.random.default_rng(0)
+    phrases = [
+        {"input": rng.integers(1, 100, (1, length)), "input_lengths": np.array([length]), "scales": scales}
+        for length in [30, *range(10, 30)]
+    ]
+    yield _new_shapes("Piper", Path(voice), phrases)
+
+
+def leaks(folder: Path) -> Lines:
+    """Resident memory and threads over many runs, and over many models."""
+    weights, x = np.ones((256, 256), "float32"), np.ones((8, 256), "float32")
+    make = partial(rb.compile, rb.trace(lambda x: x @ weights), ["tvm-cpu"])
+
+    def cycle() -> None:
+        with make() as model:
+            model.submit({"x": x}).result()
+
+    process = psutil.Process()
+    works: dict[str, tuple[Callable[[], Any], int]] = {"runs": (partial(make(), x), 100_000), "models": (cycle, 200)}
+    for name, (work, count) in works.items():
+        readings = []
+        for rounds in (count // 10, count):
+            for _ in range(rounds):
+                work()
+            readings.append(np.array([process.memory_info().rss, process.num_threads()]))
+        gained, more_threads = readings[1] - readings[0]
+        yield f"{count:,} {name}: {gained / 1e6:+.1f} MB, {more_threads:+} threads"
+
+
+PARTS = {part.__name__: part for part in (overhead, threads, arena, start, shapes, leaks)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default, all")
+    if unknown := set(chosen := parser.parse_args().parts or PARTS) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["RABBET_CACHE_DIR"] = folder
+        for name in chosen:
+            print(f"{name}: {PARTS[name].__doc__}")
+            for line in PARTS[name](Path(folder)):
+                print(f"  {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
