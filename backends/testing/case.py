@@ -56,7 +56,9 @@ class Case:
         return True
 
     def _compare(self, got: NDArray, want: NDArray) -> None:
-        assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{got.dtype}{got.shape} for {want.dtype}{want.shape}"
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), (
+            f"{got.dtype}{got.shape} for {want.dtype}{want.shape}"
+        )
         if (tolerance := _TOLERANCES.get(want.dtype.name)) is None:
             np.testing.assert_array_equal(got, want)
             return

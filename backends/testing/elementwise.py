@@ -18,7 +18,9 @@ def _floats(dtype: Any) -> NDArray:
 
 def _integers(dtype: Any) -> NDArray:
     low, high = dtypes.extremes(np.dtype(dtype))
-    return np.array([n for n in (0, 1, 2, 3, 7, 8, 33, 100, -1, -2, -7, low, low + 1, high - 1, high) if n >= low], dtype)
+    return np.array(
+        [n for n in (0, 1, 2, 3, 7, 8, 33, 100, -1, -2, -7, low, low + 1, high - 1, high) if n >= low], dtype
+    )
 
 
 def _each(names: str) -> Callable[..., list[Any]]:
@@ -66,7 +68,10 @@ ELEMENTWISE = [
         for family, names in _INTEGER_BINARY.items()
         for dtype in ("int8", "uint16", "int32", "int64")
     ),
-    *(Case(f"unary-{t}", _each("abs negative sign bitwise_invert"), [_integers(t)]) for t in ("int8", "uint32", "int64")),
+    *(
+        Case(f"unary-{t}", _each("abs negative sign bitwise_invert"), [_integers(t)])
+        for t in ("int8", "uint32", "int64")
+    ),
     *(
         Case(f"half-{np.dtype(dtype).name}", _each("add multiply maximum less"), _pairs(_floats(dtype)), True)
         for dtype in (dtypes.float16, dtypes.bfloat16)

@@ -21,15 +21,26 @@ def _conv(name: str, image: Shape, window: Shape, dtype: Any = "float32", **opti
     return Case(f"conv-{name}", lambda x: nn.relu(nn.conv(x, w, bias, **options)), [sample(*image, dtype=dtype)])
 
 
-def _integer_conv(name: str, image: Shape, window: Shape, types: tuple[str, str], w_zero: Any = 0, **changes: Any) -> Case:
-    w, zeros = sample(*window, dtype=types[1], seed=1), (np.array(3 * (types[0] != "int16"), types[0]), np.array(w_zero, types[1]))
+def _integer_conv(
+    name: str, image: Shape, window: Shape, types: tuple[str, str], w_zero: Any = 0, **changes: Any
+) -> Case:
+    w, zeros = (
+        sample(*window, dtype=types[1], seed=1),
+        (np.array(3 * (types[0] != "int16"), types[0]), np.array(w_zero, types[1])),
+    )
     attrs = {"strides": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1), "groups": 1, **changes}
-    return Case(f"integer-conv-{name}", lambda x: nn.integer_conv(x, w, *zeros, **attrs) + 7, [sample(*image, dtype=types[0])])
+    return Case(
+        f"integer-conv-{name}", lambda x: nn.integer_conv(x, w, *zeros, **attrs) + 7, [sample(*image, dtype=types[0])]
+    )
 
 
-def _attention(name: str, queries: Shape, keys: Shape, mask: Any = None, dtype: Any = "float32", **options: Any) -> Case:
+def _attention(
+    name: str, queries: Shape, keys: Shape, mask: Any = None, dtype: Any = "float32", **options: Any
+) -> Case:
     inputs = [sample(*queries, dtype=dtype), sample(*keys, dtype=dtype, seed=1), sample(*keys, dtype=dtype, seed=2)]
-    return Case(f"attention-{name}", lambda *xs: nn.attention(*xs, **options), inputs if mask is None else [*inputs, mask])
+    return Case(
+        f"attention-{name}", lambda *xs: nn.attention(*xs, **options), inputs if mask is None else [*inputs, mask]
+    )
 
 
 _ONE = ((1, 1), (1, 1))

@@ -68,7 +68,9 @@ class Bfloat16Dot(Dot):
     def step(self, phase: Phase, total: Expr, left: Expr, right: Expr) -> Expr:
         # TVM cannot name LLVM's bfloat vectors, so the instruction is reached through a function that is inlined.
         name = f"rabbet_dot_bfloat16_{total.lanes}"
-        phase.imports.add(_BFLOAT16_DOT.format(name=name, lanes=total.lanes, pairs=2 * total.lanes, bits=32 * total.lanes))
+        phase.imports.add(
+            _BFLOAT16_DOT.format(name=name, lanes=total.lanes, pairs=2 * total.lanes, bits=32 * total.lanes)
+        )
         operands = (total.tir, left.tir, right.view("float32").tir)
         return Expr(tirx.call_pure_extern(vector_type("float32", total.lanes), name, *operands), "float32", total.lanes)
 

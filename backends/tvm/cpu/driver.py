@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.resources import files
 from typing import Any
 
 from rabbet.backends.tvm.builder import Buffer, Builder, pointer
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.team import LINE, State, Step
+from rabbet.backends.tvm.cpu.writer import importing
 from rabbet.backends.tvm.expr import Expr, Operand, literal
 from rabbet.backends.tvm.index import Index, IndexLike
 from rabbet.backends.tvm.stack import tirx
@@ -23,10 +25,13 @@ def driver_functions(machine: Machine) -> dict[str, Any]:
         "lead": _Driver.lead,
         "serve": _Driver.serve,
     }
-    functions = {}
+    atomics = files(__package__).joinpath("atomics.ll").read_text()
+    functions: dict[str, Any] = {}
     for name, write in bodies.items():
         write(driver := _Driver(machine))
-        functions[name] = tirx.PrimFunc([driver.first, driver.second.tir], driver.builder.body())
+        # The functions share a module, which imports the atomics once.
+        body = importing([] if functions else [atomics], driver.builder.body())
+        functions[name] = tirx.PrimFunc([driver.first, driver.second.tir], body)
     return functions
 
 

@@ -18,11 +18,11 @@ def _target() -> Any:
 
 
 class Library:
-    """Object code, linked against the process and against a module of LLVM's IR. It is unloaded when it is dropped."""
+    """Object code, linked against the process. It is unloaded when it is dropped."""
 
-    def __init__(self, code: bytes, support: str = "") -> None:
+    def __init__(self, code: bytes) -> None:
         self.code = code
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(support), _target().create_target_machine())
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target().create_target_machine())
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rabbet.backends.tvm.cpu import attention, lines, products, windows
+from rabbet.backends.tvm.cpu import attention, lines, products, windows, winograd
 from rabbet.backends.tvm.cpu.dots import integer_refusal
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.sweep import write_elementwise
@@ -14,7 +14,12 @@ from rabbet.lowering.sketches import Reads, Sketch
 
 
 def _write_conv(writer: Writer) -> None:
-    (windows.write_depthwise if windows.is_depthwise(writer.anchor) else products.write_conv)(writer)
+    if windows.is_depthwise(writer.anchor):
+        windows.write_depthwise(writer)
+    elif (size := writer.knob("winograd", winograd.tile_sizes(writer.anchor, writer.lanes("float32")))) > 1:
+        winograd.write_winograd(writer, size)
+    else:
+        products.write_conv(writer)
 
 
 def _product_reads(node: Node, position: int) -> Reads:

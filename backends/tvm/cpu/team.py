@@ -9,7 +9,6 @@ import os
 import threading
 import weakref
 from enum import IntEnum
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
@@ -57,7 +56,7 @@ class Driver:
     """The native functions that `driver.py` writes."""
 
     def __init__(self, code: bytes) -> None:
-        self._library = Library(code, files(__package__).joinpath("atomics.ll").read_text())
+        self._library = Library(code)
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
         self.alone, self.lead, self.serve = (
             signature(self._library.address(name)) for name in ("alone", "lead", "serve")

@@ -111,11 +111,12 @@ class Writer:
         self.phases.append(Written(phase.function(), items, work, phase.arguments))
 
 
-class _VectorBuilder(Builder):
+class _StoringBuilder(Builder):
     def let(self, value: Expr) -> Expr:
-        # TVM analyses the bounds of whatever is bound to a name. On vectors that fails, or takes exponential time.
-        if value.lanes == 1 or value.is_literal or value.is_named:
-            return super().let(value)
+        # TVM's LLVM generator analyses whatever is bound to a name, which fails on vectors and takes exponential time on
+        # long chains. It does not look into memory, which LLVM turns back into registers.
+        if value.is_literal or value.is_named:
+            return value
         if value.dtype == "bool":
             return self.let(value.astype("uint8")).astype("bool")
         cell, where = self.allocate(value.dtype, value.lanes).tir, [self.render(lane(value.lanes)).tir]
@@ -129,7 +130,7 @@ class Phase:
     item: Index
 
     def __init__(self, writer: Writer) -> None:
-        self.writer, self.builder = writer, _VectorBuilder("int64")
+        self.writer, self.builder = writer, _StoringBuilder("int64")
         self.math = VectorMath(self.builder)
         self.elements = Elements(writer.sketch, self.builder, self.math, lambda x: self.buffer(writer.stored(x)))
         self.arguments: list[int | Pointer] = []
