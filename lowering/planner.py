@@ -2,18 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
-from math import prod
 from typing import Protocol
 
 import numpy as np
 
 from rabbet.graph import Layer, Program, TensorType, Value, dtypes
-from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Backend, Fills, Kernel, View
 from rabbet.lowering.memory import Arena, Block, pack
 from rabbet.lowering.placement import Placement, Seat
 from rabbet.lowering.plan import HOST, Buffer, Edge, Launch, PlacedLayer, Plan, Port, Step, Strategy, Tensor, Transfer
+from rabbet.lowering.views import concatenation_offsets, split_offset
 
 CALLER = "caller"
 
@@ -33,7 +31,10 @@ class Planner:
 
     def __init__(self, program: Program, spaces: Mapping[str, Addressing], backends: Iterable[Backend]) -> None:
         self.kernels: dict[Launch, Kernel] = {}
-        self._program, self._spaces, self._backends = program, spaces, set(backends)
+        self._program, self._spaces = program, spaces
+        self._alignments: defaultdict[str, int] = defaultdict(lambda: 1)
+        for backend in backends:
+            self._alignments[backend.space_name] = max(self._alignments[backend.space_name], backend.alignment)
         self._steps: list[Step] = []
         self._edges: dict[tuple[Value, str], Edge] = {}
         self._entries: dict[Value, list[Port]] = {x: [] for x in program.graph.inputs}
@@ -49,6 +50,12 @@ class Planner:
 
     def add(self, item: Kernel | View, backend: Backend) -> None:
         space = backend.space_name
+        if (
+            isinstance(item, Kernel)
+            and (offset := split_offset(item.graph)) is not None
+            and self._allows(offset, space)
+        ):
+            item = View(item.graph, offset)
         if isinstance(item, View):
             base = self._read(item.base, backend)
             self._copies[item.value][space] = self._tensor(item.value, base.buffer, base.offset + item.offset)
@@ -77,6 +84,11 @@ class Planner:
             edges=tuple(self._edges.values()),
             warnings=tuple(warnings),
         )
+
+    def _allows(self, offset: int, space: str) -> bool:
+        """Whether every backend in a space could use a view that starts there."""
+        addressing = self._spaces[space]
+        return offset % (self._alignments[space] if addressing.free_views else addressing.alignment) == 0
 
     def _name(self, value: Value) -> str:
         if value not in self._names:
@@ -152,20 +164,17 @@ class Planner:
 
     def _concatenate_in_place(self, kernel: Kernel, backend: Backend) -> bool:
         """If a kernel only lays whole buffers end to end, have their writers fill its output instead."""
-        node, *others = kernel.graph.nodes
-        if others or node.op is not p.concat or prod(node.output.shape[: node.attrs["axis"]]) != 1:
+        space, offsets = backend.space_name, concatenation_offsets(kernel.graph)
+        if offsets is None or not all(self._allows(offset, space) for offset in offsets):
             return False
-        space, addressing = backend.space_name, self._spaces[backend.space_name]
+        (node,) = kernel.graph.nodes
         if any(space not in self._copies[x] or x in self._program.graph.outputs for x in node.inputs):
             return False
         parts = [self._copies[x][space] for x in node.inputs]
-        offsets = list(accumulate((part.type.nbytes for part in parts[:-1]), initial=0))
-        alignment = max(other.alignment for other in self._backends if other.space_name == space)
-        step = alignment if addressing.free_views else addressing.alignment
         movable = {part.buffer for part in parts if _fills_buffer(part) and part.buffer not in self._foreign}
-        if len(movable) < len(parts) or any(offset % step for offset in offsets):
+        if len(movable) < len(parts):
             return False
-        whole = Buffer(space, node.output.type, alignment=alignment, bound=True)
+        whole = Buffer(space, node.output.type, alignment=self._alignments[space], bound=True)
         self._copies[node.output][space] = self._tensor(node.output, whole)
         for value, part, offset in zip(node.inputs, parts, offsets, strict=True):
             self._read(value, backend)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from threading import RLock
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 from weakref import proxy
 
 from numpy import ndarray
@@ -48,6 +48,8 @@ class Context:
         self._dtypes = {spec.name: spec.dtype for spec in self._network.inputs}
         self._state: Handles = list(self._network.initial_state.values())
         self._closed = False
+        self._weak = cast(Context, proxy(self))
+        """For the functions that it holds. In a cycle, it would keep its memory until the next collection."""
         self._start()
         forks.watch(self)
 
@@ -108,7 +110,7 @@ class Context:
     def execute(self, inputs: Arrays, out: Arrays | None, memory: str) -> tuple[Plan, dict[str, Any]]:
         """`run`, which also tells the plan. Every call comes through here, so each statement counts."""
         inputs = self.adopt(inputs)
-        key: list[Hashable] = [memory]
+        key: list[Any] = [memory]
         for name, x in inputs.items():
             key += (name, type(x), x.shape, x.dtype)
         buffers = None if out is None else adopt_buffers(self.workspace.spaces, out, memory)
@@ -195,8 +197,7 @@ class Context:
             return plan, runner
         spaces = {self.workspace.spaces.of(x) for x in (*inputs.values(), *(buffers or {}).values())}
         if len(spaces) == 1 and (space := spaces.pop()).records and space.name in plan.arenas and mode is not Mode.COPY:
-            # Through a proxy, since a context in a cycle would keep its memory until the next collection.
-            record = partial(Context._record, proxy(self), plan, Mode.BOUND if mode is Mode.AUTO else mode)
+            record = partial(Context._record, self._weak, plan, Mode.BOUND if mode is Mode.AUTO else mode)
             runner = Recordings(space, len(plan.input_names), runner, record)
         return self._shortcuts.add(key, (plan, runner))
 
@@ -214,11 +215,11 @@ class Context:
         runner = self._record(plan, mode, operands, outputs)
         if not settled or (plan.state_names and plan.arenas.keys() != {HOST.name}):
             # The inputs' values decide the plan, or the state moves to a device: each run must look again.
-            return partial(Context.run, proxy(self), inputs, out=out, memory=memory)
+            return partial(Context.run, self._weak, inputs, out=out, memory=memory)
         if not plan.state_names and out.keys() == set(plan.output_names):
             named = {name: out[name] for name in plan.output_names}
             return partial(_run_into, runner, operands, outputs, named)
-        return partial(Context._finish, proxy(self), plan, runner, operands[: len(plan.input_names)], outputs, out)
+        return partial(Context._finish, self._weak, plan, runner, operands[: len(plan.input_names)], outputs, out)
 
 
 class Bound:

@@ -57,8 +57,8 @@ def _output(_earlier: list[Node], node: Node, position: int) -> Value:
 def _node(op: Any, inputs: Any, attrs: Any, layers: Any, outputs: list[tuple[TensorType, Any, bool, bool]]) -> Node:
     node = Node(op, inputs, attrs, [type for type, *_ in outputs])
     node.layers = layers
-    for value, (_, *details) in zip(node.outputs, outputs, strict=True):
-        value.name, value.is_constant, value.is_weight = details
+    for value, details in zip(node.outputs, outputs, strict=True):
+        _, value.name, value.is_constant, value.is_weight = details
     return node
 
 

@@ -28,12 +28,12 @@ def layers(backend, **options):
 @pytest.mark.parametrize("sharing", ["model", "context", "nothing"])
 def test_threads_get_their_serial_results(backend, sharing, cache_folder):
     shared = layers(backend)
-    runner = {"model": lambda: shared, "context": (lambda x=shared.context(): x), "nothing": lambda: layers(backend)}
+    common = {"model": shared, "context": shared.context(), "nothing": None}[sharing]
     barrier = threading.Barrier(8)
 
     def work(seed):
         barrier.wait()
-        run, inputs = runner[sharing](), random(200, 4, 16, seed=seed)
+        run, inputs = common or layers(backend), random(200, 4, 16, seed=seed)
         return inputs, [run(x) for x in inputs]
 
     with ThreadPoolExecutor(8) as pool:

@@ -195,6 +195,24 @@ def test_a_concatenation_is_written_in_place():
     assert sorted(kernels) == ["concat", "cos", "exp", "sin", "tan"]
 
 
+@pytest.mark.parametrize(
+    ("index", "is_view"),
+    [
+        (np.s_[1:3], True),
+        (np.s_[2, 1:], True),
+        (np.s_[2, 1, 2:4], True),
+        (np.s_[:, 1:], False),
+        (np.s_[::2], False),
+        (np.s_[1, 1, ::-1], False),
+    ],
+)
+def test_a_contiguous_split_is_a_view(index, is_view):
+    model = rb.compile(rb.trace(lambda x: xp.cos(xp.sin(x)[index])), ["watched"], optimize=False)
+    x = random(4, 3, 5)
+    np.testing.assert_array_equal(model(x), np.cos(np.sin(x)[index].copy()))
+    assert ([kernel.name for kernel in model.explain({"x": x}).plan.launches] == ["sin", "cos"]) == is_view
+
+
 def test_a_chain_needs_two_buffers_at_a_time():
     def chain(x):
         for _ in range(10):
