@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from rabbet.frontend.array import Array
 from rabbet.frontend.network import Built, Network
 from rabbet.frontend.onnx import operators as operators
+from rabbet.frontend.onnx import packed as packed
 from rabbet.frontend.onnx import quantized as quantized
 from rabbet.frontend.onnx.bodies import Body, Scope
 from rabbet.frontend.onnx.functions import local_functions

@@ -21,7 +21,8 @@ from rabbet.frontend.tflite.storage import PACKED_BITS
 from rabbet.frontend.tflite.table import OPERATORS, Entry
 from rabbet.graph import Error, ModelError, NDArray, Spec, UnsupportedError, fingerprint, require
 
-_MAX_NESTING = 16
+_MAX_NESTING = 8
+_MAX_LAYERS = 2**20
 _MAX_STATE_ELEMENTS = 2**28
 
 
@@ -78,13 +79,17 @@ def _reached(model: Model, start: int) -> list[Subgraph]:
             callees[index] = {callee for operator in model.subgraphs[index].operators for callee in operator.subgraphs}
             pending += callees[index]
     depths: dict[int, int] = {}
+    sizes: dict[int, int] = {}
     try:
         for index in TopologicalSorter(callees).static_order():
             depths[index] = 1 + max((depths[callee] for callee in callees[index]), default=0)
+            sizes[index] = sum(1 + sum(map(sizes.__getitem__, x.subgraphs)) for x in model.subgraphs[index].operators)
     except CycleError:
         raise ModelError("a subgraph calls itself") from None
     if depths[start] > _MAX_NESTING:
         raise UnsupportedError(f"its subgraphs nest {depths[start]} deep, and the limit is {_MAX_NESTING}")
+    if sizes[start] > _MAX_LAYERS:
+        raise UnsupportedError(f"it has {sizes[start]} layers, counting every call, and the limit is {_MAX_LAYERS}")
     return [model.subgraphs[index] for index in callees]
 
 
@@ -117,7 +122,7 @@ def _check_types(subgraphs: list[Subgraph]) -> None:
 
 
 def _initial_state(model: Model, subgraphs: list[Subgraph], entries: Mapping[str, Entry]) -> dict[str, NDArray]:
-    """What CALL_ONCE assigns; and zeros, as they are encoded, for the variables that it does not."""
+    """What CALL_ONCE assigns; and zeros for the variables that it does not."""
     builder = Builder(model, entries, {}, has_state=False)
     declared: dict[str, Tensor] = {}
     for subgraph in subgraphs:
@@ -139,10 +144,12 @@ def _initial_state(model: Model, subgraphs: list[Subgraph], entries: Mapping[str
 def _zeros(tensor: Tensor) -> NDArray:
     if tensor.data is not None:
         return tensor.data.data
-    return np.full(tensor.shape, 0 if tensor.encoding is None else tensor.encoding.zero_point).astype(tensor.dtype)
+    # As in LiteRT, only an int8 variable starts from its zero point.
+    start = tensor.encoding.zero_point if tensor.encoding is not None and tensor.dtype == np.int8 else 0
+    return np.full(tensor.shape, start, tensor.dtype)
 
 
 def _spec(name: str, tensor: Tensor, *, may_omit_shape: bool = False) -> Spec:
     shape = tuple(None if axis in tensor.open_axes else n for axis, n in enumerate(tensor.shape))
-    quantization = None if tensor.encoding is None else tensor.encoding.quantization
+    quantization = None if tensor.encoding is None else tensor.encoding.quantization(len(shape))
     return Spec(name, None if may_omit_shape and not shape else shape, tensor.dtype, quantization)

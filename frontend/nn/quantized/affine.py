@@ -10,7 +10,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import normalize_axis, widen
-from rabbet.graph import DType, Kind, Node, Op, dtypes, require
+from rabbet.graph import Composite, DType, Kind, Node, Op, Value, constant, dtypes, require
 
 
 def quantize(
@@ -32,12 +32,7 @@ def dequantize(x: Any, scale: Any, zero_point: Any = 0, *, axis: int = -1, block
     x, scale = as_array(x), xp.asarray(scale, dtype=getattr(scale, "dtype", dtypes.float32))
     require("int" in x.dtype.name and dtypes.is_float(scale.dtype), f"{x.dtype} cannot be dequantised by {scale.dtype}")
     operands = x, spread(scale, x, axis, block_size), spread(_int32(zero_point), x, axis, block_size)
-    if not all(operand.value.is_constant for operand in operands):
-        return _dequantize(*operands)
-    # The result is a constant that remembers its integers, so that lowering can go back to them.
-    node = Node(DEQUANTIZE, [v.value for v in operands], {}, [x.value.type.with_dtype(scale.dtype)])
-    node.output.is_constant = node.output.is_weight = True
-    return Array(node.output)
+    return Array(DEQUANTIZE(*(operand.value for operand in operands)))
 
 
 def fake_quantize(x: Any, scale: Any, zero_point: Any = 0, dtype: Any = "int8", **layout: int) -> Array:
@@ -68,9 +63,25 @@ def _quantize(x: Array, scale: Array, zero_point: Array, *, dtype: DType) -> Arr
     return _store(widen(x / scale), zero_point, dtype)
 
 
-@layer(Kind.ELEMENTWISE)
-def _dequantize(x: Array, scale: Array, zero_point: Array) -> Array:
-    return xp.astype(xp.astype(centred(x, zero_point), dtypes.accumulator(scale.dtype)) * widen(scale), scale.dtype)
+def _dequantize(*operands: Value) -> list[Value]:
+    x, scale, zero_point = map(Array, operands)
+    steps = xp.astype(centred(x, zero_point), dtypes.accumulator(scale.dtype))
+    return [xp.astype(steps * widen(scale), scale.dtype).value]
+
+
+class _Remembered(Composite):
+    """A layer whose constant results are deferred, however small, so that lowering can go back to its operands."""
+
+    def apply(self, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
+        if not all(x.is_constant for x in inputs):
+            return super().apply(*inputs, **attrs)
+        first = inputs[0] if inputs[0].is_weight else constant(inputs[0].data)
+        first.is_weight = True
+        types = [x.type for x in super().apply(first, *inputs[1:], **attrs)]
+        node = Node(self, (first, *inputs[1:]), attrs, types)
+        for output in node.outputs:
+            output.is_constant = output.is_weight = True
+        return node.outputs
 
 
 @layer(Kind.ELEMENTWISE)
@@ -79,7 +90,7 @@ def requantize(sums: Array, factor: Array, zero_point: Array, *, dtype: DType) -
     return _store(xp.astype(sums, dtypes.float32) * factor, zero_point, dtype)
 
 
-QUANTIZE, DEQUANTIZE = Op.by_name["quantize"], Op.by_name["dequantize"]
+QUANTIZE, DEQUANTIZE = Op.by_name["quantize"], _Remembered("dequantize", Kind.ELEMENTWISE, _dequantize)
 
 
 def centred(x: Array, zero_point: Array) -> Array:

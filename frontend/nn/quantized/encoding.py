@@ -46,13 +46,12 @@ class Encoding:
         """The scale, for arithmetic on float32 tensors."""
         return self.scale.astype(np.float32)
 
-    @property
-    def quantization(self) -> Quantization:
-        """The same, as a spec states it."""
+    def quantization(self, rank: int) -> Quantization:
+        """The same, as the spec of a tensor of this rank states it."""
         if not self.scale.ndim:
             return Quantization(float(self.scale), int(self.zero_point))
-        zero_points = np.broadcast_to(self.zero_point, self.scale.shape)
-        return Quantization(tuple(self.scale.ravel().tolist()), tuple(zero_points.ravel().tolist()), -self.scale.ndim)
+        scales, zero_points = (tuple(x.ravel().tolist()) for x in np.broadcast_arrays(self.scale, self.zero_point))
+        return Quantization(scales, zero_points, rank - self.scale.ndim)
 
     def matches(self, other: "Encoding") -> bool:
         """Whether the two read the same integers alike."""

@@ -194,17 +194,18 @@ def _rnn(
 def svdf(call: Call, x: Any, features: Any, times: Any, bias: Array | None, state: Any) -> Array:
     """Each filter weighs the last few values of one feature, and `rank` filters add up to an output."""
 
-    def filtered(newest: Array, held: Array, weights: Array) -> Array:
+    def filtered(newest: Array, held: Array, weights: Array, centred: Callable[[Array], Array]) -> Array:
         history = xp.concat([xp.reshape(held, (len(newest), *weights.shape))[..., 1:], newest[..., None]], axis=-1)
         call.assign(4, history)
-        terms = xp.reshape(history * weights, (len(newest), len(weights) // call.options.rank, -1))
+        terms = xp.reshape(centred(history) * weights, (len(newest), len(weights) // call.options.rank, -1))
         return products.with_bias(xp.sum(terms, axis=-1, dtype=weights.dtype), bias)
 
     if not isinstance(x, Quantized):
-        return activated(call, filtered(_rounding(call, features)(x) @ _real(features).mT, state, _real(times)))
+        newest = _rounding(call, features)(x) @ _real(features).mT
+        return activated(call, filtered(newest, state, _real(times), lambda history: history))
     sums = products.sums(products.matmul, x, _columns(features))
     newest = state.encoding.rescale(sums, x.scale * features.scale / state.scale)
-    total = filtered(newest, state.stored, times.steps())
+    total = filtered(newest, state.stored, times.steps(), lambda history: state.holding(history).steps())
     return call.encoding.rescale(total, state.scale * times.scale / call.encoding.scale)
 
 

@@ -143,7 +143,9 @@ def pad(call: Call, x: Array, amounts: Array, value: Array | None = None) -> Arr
 
 @operator("MIRROR_PAD", moves=True)
 def mirror_pad(call: Call, x: Array, amounts: Array) -> Array:
-    return nn.pad(x, _padding(call, x, amounts), mode="symmetric" if call.options.mode else "reflect")
+    given = _padding(call, x, amounts)
+    require(all(max(pair) <= n for pair, n in zip(given, x.shape, strict=True)), f"{given} mirrors more than there is")
+    return nn.pad(x, given, mode="symmetric" if call.options.mode else "reflect")
 
 
 def _padding(call: Call, x: Array, amounts: Array) -> list[tuple[int, int]]:

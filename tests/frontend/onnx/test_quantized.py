@@ -2,11 +2,15 @@
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import rabbet as rb
 from benchmarks import models
+from rabbet.frontend.onnx import from_proto
+from rabbet.frontend.onnx.packed import FORMATS
 from tests.support import BACKENDS, need_backend, random
 from tests.support.onnx_models import MICROSOFT, assert_agrees, compiled, judge, one_node, parse
+from tests.support.rewriting import rewritten
 
 f32, u8, i8 = np.float32, np.uint8, np.int8
 IMAGE = (random(2, 4, 7, 6, dtype=u8), f32(0.021), u8(117))
@@ -64,6 +68,29 @@ def test_a_zero_point_that_is_known_late(op):
     attributes = "<pads = [1, 1, 0, 2]>" if op == "ConvInteger" else ""
     graph = f"g (float{list(x.shape)} x) => (y) {{ q, s, z = DynamicQuantizeLinear(x) y = {op}{attributes}(q, w, z) }}"
     assert_agrees(parse(graph, w=w), {"x": random(*x.shape)})
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_packed_format_agrees_with_onnxs_reference(name):
+    elements, size, _ = FORMATS[name]
+    # With this bit clear in every other byte, all scales are finite.
+    blocks = random(3, size, dtype=u8) & u8([255, 191] * size)[:size]
+    model, feeds = one_node("DequantizePacked", blocks.ravel(), opset=29, format=name, shape=[3, elements])
+    np.testing.assert_array_equal(compiled(model)(blocks.ravel()), ReferenceEvaluator(model).run(None, feeds)[0])
+
+
+def test_a_qdq_model_gives_the_same_bits_after_saving(tmp_path):
+    graph = """g (uint8[2, 5, 32] x) => (y) {
+        a = DequantizeLinear(x, s, z)
+        b = DequantizeLinear(w, t, u)
+        c = MatMul(a, b)
+        y = QuantizeLinear(c, s, z)
+    }"""
+    network = from_proto(parse(graph, s=ROWS[1], z=ROWS[2], **dict(zip("wtu", COLUMNS, strict=True))))
+    network.save(tmp_path / "model.rabbet")
+    saved = rb.load(tmp_path / "model.rabbet")
+    assert "integer_matmul" in rewritten(lambda x: saved.build({"x": x}, {}).outputs["y"], ROWS[0]).ops
+    np.testing.assert_array_equal(*(rb.compile(each, backends=["reference"])(ROWS[0]) for each in (saved, network)))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
