@@ -6,6 +6,10 @@ import pytest
 import rabbet as rb
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail any test that skips, unless it needs a GPU")
+
+
 def pytest_configure(config):
     # One empty cache for the whole run, which the workers of pytest-xdist inherit.
     if not hasattr(config, "workerinput"):
@@ -17,3 +21,19 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and "tvm-cuda" not in rb.available_backends():
         pytest.skip("needs an NVIDIA GPU and rabbet[cuda]")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _without_skip((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _without_skip((yield), collector)
+
+
+def _without_skip(report, node):
+    if report.skipped and node.config.getoption("--no-skips") and not node.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"only tests that need a GPU may skip: {report.longrepr}"
+    return report

@@ -22,7 +22,9 @@ class Library:
 
     def __init__(self, code: bytes) -> None:
         self.code = code
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target().create_target_machine())
+        # With llvmlite's memory manager the sections lie together. Apart, they may be out of a relocation's reach.
+        module, machine = binding.parse_assembly(""), _target().create_target_machine()
+        self._engine = binding.create_mcjit_compiler(module, machine, use_lmm=True)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

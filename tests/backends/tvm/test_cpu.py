@@ -1,0 +1,108 @@
+"""What is particular to `tvm-cpu`: other processors, its math, its threads, and code that serves many lengths."""
+
+import gc
+import threading
+
+import numpy as np
+import pytest
+import scipy.special
+
+import rabbet as rb
+from rabbet import nn, xp
+from rabbet.backends.testing import CASES
+from rabbet.backends.tvm import cpu
+from rabbet.backends.tvm.cpu import codegen
+from rabbet.backends.tvm.cpu.driver import driver_functions
+from rabbet.backends.tvm.cpu.machine import Machine, host_machine
+from rabbet.backends.tvm.cpu.schedules import write_kernel
+from rabbet.lowering.sketches import Sketch
+from rabbet.runtime.steps import Walk
+from tests.support import random, relative_error
+
+BY_NAME = {case.name: case for case in CASES}
+AVX2 = frozenset({"ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
+NEON = Machine("aarch64-unknown-linux-gnu", "cortex-a76", frozenset({"neon", "dotprod", "fullfp16"}))
+
+
+def kernels_of(case):
+    model = rb.compile(case.network(), backends=["tvm-cpu"], threads=2)
+    inputs = {spec.name: x for spec, x in zip(model.inputs, case.inputs, strict=True)}
+    return Walk(model.context(), inputs).compiled.kernels.values()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "exponential-float32", "gates", "softmax-1001", "matmul-odd", "matmul-bfloat16", "conv-stem", "conv-3x3-deep",
+        "conv-depthwise", "integer-conv-stem", "integer-conv-uint8", "integer-conv-int16", "attention-key-mask",
+    ],
+)  # fmt: skip
+def test_kernels_for_a_lesser_processor(name, monkeypatch):
+    host = host_machine()
+    lesser = Machine(host.triple, "x86-64" if host.is_x86 else "generic", host.features & (AVX2 | {"neon"}))
+    monkeypatch.setattr(cpu, "host_machine", lambda: lesser)
+    assert BY_NAME[name].check("tvm-cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("matmul-tiles", "fmla"), ("conv-3x3-deep", "fmla"), ("attention-plain", "fmla"), ("integer-conv-uint8", "sdot")],
+)
+def test_kernels_cross_compile_for_neon(name, instruction):
+    (kernel,) = kernels_of(BY_NAME[name])
+    phases = write_kernel(Sketch.of(kernel.graph), NEON, 4, {}).phases
+    assert any(instruction in codegen.build_module({"kernel": x.function}, NEON).inspect_source("asm") for x in phases)
+
+
+def test_the_driver_cross_compiles_for_neon():
+    assert "yield" in codegen.build_module(driver_functions(NEON), NEON).inspect_source("asm")
+
+
+@pytest.mark.parametrize(
+    ("function", "exact", "low", "high", "ulps"),
+    [
+        (xp.exp, np.exp, -87, 88.7, 2),
+        (xp.log, np.log, 0.01, 9, 2),
+        (xp.tanh, np.tanh, -10, 10, 6),
+        (nn.erf, scipy.special.erf, -5, 5, 6),
+        (nn.sigmoid, scipy.special.expit, -80, 20, 3),
+    ],
+)
+def test_vector_math_is_within_a_few_ulp(function, exact, low, high, ulps):
+    x = np.concatenate([np.linspace(low, high, 400_000), np.geomspace(1e-30, high, 100_000)]).astype(np.float32)
+    got, want = rb.compile(rb.trace(lambda x: function(x)), backends=["tvm-cpu"])(x), exact(x.astype(np.float64))
+    assert np.max(np.abs(got - want) / np.spacing(np.abs(want).astype(np.float32))) <= ulps
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    network = rb.trace(lambda x: nn.softmax(nn.conv2d(nn.conv2d(x, random(3, 3, 32, 48)), random(1, 1, 48, 80))))
+    x = random(2, 30, 30, 32)
+    alone, *shared = (rb.compile(network, backends=["tvm-cpu"], threads=n)(x) for n in (1, 2, 7))
+    assert all(np.array_equal(alone, result) for result in shared)
+
+
+def test_workers_end_with_their_model():
+    gc.collect()
+    before = threading.active_count()
+    with rb.compile(rb.trace(lambda x: x @ random(256, 256)), backends=["tvm-cpu"], threads=3) as model:
+        model(random(256, 256))
+        assert threading.active_count() == before + 2
+    gc.collect()
+    assert threading.active_count() == before
+
+
+def test_new_lengths_reuse_the_code_for_earlier_ones(monkeypatch):
+    def block(x):
+        heads = xp.reshape(x @ random(64, 64), (1, -1, 2, 32))
+        return nn.layer_norm(xp.reshape(nn.attention(heads, heads, heads), x.shape) + x)
+
+    model, reference = (rb.compile(rb.trace(block), backends=[name]) for name in ("tvm-cpu", "reference"))
+    model(random(1, 239, 64))
+    monkeypatch.setattr(codegen, "object_code", None)
+    x = random(1, 237, 64)
+    assert relative_error(model(x), reference(x)) < 1e-5
+
+
+def test_a_kernel_shows_its_source():
+    (kernel,) = kernels_of(BY_NAME["matmul-tiles"])
+    assert "llvm.fmuladd" in kernel.code.source()
