@@ -1,10 +1,9 @@
 """OpenCL source to cached binaries, and launches of their kernels."""
 
-import sys
 from collections.abc import Callable, Sequence
-from ctypes import CDLL, byref, c_size_t, c_void_p
+from ctypes import byref, c_size_t, c_void_p
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import pyopencl as cl
@@ -40,32 +39,25 @@ class Program:
         kernel = cl.Kernel(program, name)
         for position, argument in enumerate(arguments):
             kernel.set_arg(position, argument)
-        enqueue, items, group = _enqueue(), byref(c_size_t(groups * size)), byref(c_size_t(size))
-        call = c_void_p(stream.queue.int_ptr), c_void_p(kernel.int_ptr), 1, None, items, group, 0, None, None
+        sizes = byref(c_size_t(groups * size)), byref(c_size_t(size))
+        enqueue = stream.command("NDRangeKernel", c_void_p(kernel.int_ptr), 1, None, *sizes)
 
-        def launch(_alive: object = (stream, kernel, arguments)) -> None:
-            if code := enqueue(*call):
-                raise space.failure(code, f"the launch of {name} gave {cl.status_code.to_string(code, '%d')}")
+        def launch(_alive: object = (kernel, arguments)) -> None:
+            enqueue()
 
         return launch
 
 
-@cache
-def _enqueue() -> Any:
-    """The driver's own call. pyopencl asks for an event with each launch, which costs more than a small kernel."""
-    return CDLL("OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__).clEnqueueNDRangeKernel
-
-
-def build_program(source: str, space: OpenClSpace, code_cache: CodeCache) -> Program:
+def build_program(source: str, space: OpenClSpace, cache: CodeCache) -> Program:
     """Compile with the device's driver, which lets other threads run."""
     options = "-w -cl-fp32-correctly-rounded-divide-sqrt" if space.device.rounds_division else "-w"
     key = fingerprint("opencl", source, options, space.device.identity)
-    if (binary := code_cache.get(key)) is not None:
+    if (binary := cache.get(key)) is not None:
         return Program(binary, options)
     built = _built(space, options, source)
     program = Program(bytes(built.get_info(cl.program_info.BINARIES)[0]), options)
     program.loaded[space] = built
-    code_cache.put(key, program.binary)
+    cache.put(key, program.binary)
     return program
 
 

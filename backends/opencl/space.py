@@ -1,8 +1,10 @@
 """An OpenCL device's memory, whose handles are pyopencl arrays, and command queues on it."""
 
+import sys
 import time
 from collections.abc import Callable
-from functools import lru_cache
+from ctypes import CDLL, c_size_t, c_void_p
+from functools import cache, lru_cache
 from threading import Lock
 from typing import Any
 
@@ -35,6 +37,20 @@ class OpenClStream(Stream):
         if isinstance(error, cl.Error):
             raise self.space.failure(error.code, error) from error
 
+    def command(self, name: str, *arguments: Any) -> Callable[[], None]:
+        """A function that calls the driver's `clEnqueue<name>`.
+
+        pyopencl asks for an event with each command, which doubles the time that NVIDIA's driver takes over it.
+        """
+        enqueue = getattr(_driver(), f"clEnqueue{name}")
+        arguments = (c_void_p(self.queue.int_ptr), *arguments, 0, None, None)
+
+        def run() -> None:
+            if code := enqueue(*arguments):
+                raise self.space.failure(code, f"clEnqueue{name} gave {cl.status_code.to_string(code, '%d')}")
+
+        return run
+
     def upload(self, target: Handle, source: NDArray) -> None:
         if not target.flags.c_contiguous:
             span, elements = self._span(target)
@@ -61,8 +77,8 @@ class OpenClStream(Stream):
         if not (target.flags.c_contiguous and source.flags.c_contiguous):
             self.upload(target, self._span(source)[1])
         elif source.size:
-            offsets = {"src_offset": source.offset, "dst_offset": target.offset}
-            cl.enqueue_copy(self.queue, target.base_data, source.base_data, byte_count=source.nbytes, **offsets)
+            buffers = (c_void_p(x.base_data.int_ptr) for x in (source, target))
+            self.command("CopyBuffer", *buffers, *map(c_size_t, (source.offset, target.offset, source.nbytes)))()
 
     def borrow(self, array: NDArray) -> Handle:
         access = cl.mem_flags.READ_WRITE if array.flags.writeable else cl.mem_flags.READ_ONLY
@@ -174,6 +190,12 @@ class _CallersSpace(OpenClSpace):
 
 
 _callers_space = lru_cache(maxsize=8)(_CallersSpace)
+
+
+@cache
+def _driver() -> CDLL:
+    """The OpenCL library that pyopencl is linked to."""
+    return CDLL("OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__)
 
 
 def _bytes_of(dense: NDArray) -> NDArray:

@@ -76,13 +76,19 @@ class Tiling:
         return sum(-(-extent * depth // (RUN * self.threads)) for extent in (rows, columns))
 
     def cycles(self, product: Product, target: Target) -> float:
-        """A model of the time: a round waits for its loads, or for the unit to issue all its blocks' instructions."""
-        rounds = -(-product.depth // self.block[2])
+        """A model of the time, with weights fitted on an H200. It only has to rank tilings.
+
+        In each round a unit waits for memory once for each wave of blocks, and issues all its threads' instructions.
+        """
+        sums, operands = self.rows * self.columns, self.rows + self.columns
+        registers = sums + RUN * (operands + self.fetches) + 24
+        resident = min(2**16 // (self.threads * registers), 200_000 // (self.shared_elements * product.itemsize))
         blocks = -(-prod(self.blocks(product)) // target.units)
-        sums = self.rows * self.columns
-        instructions = self.depth * (sums + 2 * (self.rows + self.columns)) + 40 * self.fetches + 20
-        issue = max(self.threads * blocks / 128, 1.5)
-        return rounds * (300 + issue * instructions) + issue * sums * (4 + 12 / self.slices)
+        waves, warps = -(-blocks // max(resident, 1)), self.threads * blocks / 128
+        # A narrow tile of the right operand wastes part of each sector that it loads.
+        instructions = self.depth * (sums + operands) + self.fetches * (20 + 30 / self.across) + 20
+        rounds = -(-product.depth // self.block[2])
+        return rounds * (300 * waves + (warps + waves / 2) * instructions) + 8 * warps * sums + 10 * self.slices * waves
 
 
 @lru_cache(maxsize=1024)

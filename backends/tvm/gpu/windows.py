@@ -6,6 +6,7 @@ its windows cover is loaded once.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from math import prod
 
 import numpy as np
@@ -17,7 +18,9 @@ from rabbet.backends.tvm.index import ZERO, Index, Position, unflatten
 from rabbet.graph import Shape
 
 _MOST_UNROLLED_TAPS = 9
-_BUSY = 1024
+_MOST_FUSED_NODES = 256
+"""Each result has its own copy of the epilogue."""
+_BUSY = 256
 
 
 def write_window_reduce(writer: Writer) -> None:
@@ -47,7 +50,7 @@ def write_depthwise(writer: Writer) -> None:
 
 def _slide(writer: Writer, window: Shape, initial: Expr, step: Callable[[Expr, Position, Position], Expr]) -> None:
     builder, held = writer.builder, "uint8" if initial.dtype == "bool" else initial.dtype
-    with writer.each_tile(writer.anchor.output.shape, _tile(writer)) as outputs:
+    with writer.each_tile(writer.anchor.output.shape, _tile(writer, window)) as outputs:
         cells = [builder.cell(held, 1, initial.astype(held)) for _ in outputs]
         for taps in _taps(writer, window):
             for cell, output in zip(cells, outputs, strict=True):
@@ -67,13 +70,38 @@ def _taps(writer: Writer, window: Shape) -> Iterator[Sequence[Position]]:
         yield [(*outer, *map(Index.of, inner)) for inner in np.ndindex(window[rolled:])]
 
 
-def _tile(writer: Writer) -> Shape:
-    """A run along the last axis, and two pixels along each of the two before it while the device stays busy."""
-    output = writer.anchor.output
+def _tile(writer: Writer, window: Shape) -> Shape:
+    """The patch of pixels that loads least for each result and still fills the device, and a run of channels.
+
+    A large patch of few channels beats a small one of many, as what bounds these kernels is instructions, not bytes.
+    """
+    output, attrs = writer.anchor.output, writer.anchor.attrs
     tile, last = [1] * output.ndim, last_long_axis(output.shape)
-    if last >= 0:
-        tile[last] = writer.run(output.shape[last], output.size // 2)
-    for axis in range(last - 1, max(last - 3, 0), -1):
-        if output.shape[axis] % 2 == 0 and writer.fills_device(output.size // prod(tile) // 2, _BUSY):
-            tile[axis] = 2
+    if last < 0:
+        return tuple(tile)
+    # A convolution's attributes leave out the first axis and the last.
+    outside = (1,) * ((output.ndim - len(window)) // 2)
+    spans, strides = ((*outside, *x, *outside) for x in (window, attrs["strides"]))
+    widest = writer.run(output.shape[last], output.size // 4)
+    narrowest, pixels = (2, 16) if max(strides) == 1 else (4, 7)
+    narrowest = min(widest, max(narrowest, 4 // writer.anchor.inputs[0].dtype.itemsize))
+    most = min(pixels * narrowest, _MOST_FUSED_NODES // len(writer.sketch.graph.nodes))
+    axes = range(max(last - 2, 0), last)
+
+    def fits(patch: Shape) -> bool:
+        results = prod(patch) * narrowest
+        return prod(patch) == 1 or (results <= most and writer.fills_device(output.size // results, _BUSY))
+
+    def loads(patch: Shape) -> float:
+        covered = prod((size - 1) * strides[axis] + spans[axis] for axis, size in zip(axes, patch, strict=True))
+        return (covered + prod(window)) / prod(patch)
+
+    sizes = ([size for size in range(1, 8) if output.shape[axis] % size == 0] for axis in axes)
+    patch = min(filter(fits, product(*sizes)), key=lambda patch: (loads(patch), patch[::-1]))
+    run = widest
+    while run > narrowest and (
+        run * prod(patch) > 16 or not writer.fills_device(output.size // run // prod(patch), _BUSY)
+    ):
+        run //= 2
+    tile[axes.start : last + 1] = *patch, run
     return tuple(tile)
