@@ -16,7 +16,6 @@ from rabbet.frontend.archive.schema import Json
 from rabbet.frontend.array import Array
 from rabbet.frontend.network import Built, Network
 from rabbet.graph import (
-    Composite,
     Graph,
     Layer,
     ModelError,
@@ -129,8 +128,6 @@ class _Reader:
         signature = schema.OPERATORS[name]
         require(len(operands) in signature.operands, f"a {name} node has {len(operands)} operands")
         require(set(given) == set(signature.attributes), f"a {name} node has the attributes {sorted(given)}")
-        # Such a node would be computed here and now, however large. Saving has folded it.
-        require(any(x.is_weight or not x.is_constant for x in operands), f"a {name} node reads only small constants")
         attributes = {
             key: (self._graph if field is fields.graph else field)(given[key])
             for key, field in signature.attributes.items()
@@ -160,11 +157,12 @@ class _Reader:
 
 
 def _apply(op: Op, operands: Sequence[Value], attributes: Json) -> Sequence[Value]:
-    """A layer's types come from its expansion on stand-ins, so that nothing is computed from the file's constants."""
-    if not isinstance(op, Composite):
-        return op.apply(*operands, **attributes)
+    """Types come from stand-ins, and work on constants is deferred, so that loading computes nothing."""
     types = [x.type for x in op.apply(*(Value(x.type) for x in operands), **attributes)]
-    return Node(op, operands, attributes, types).outputs
+    outputs = Node(op, operands, attributes, types).outputs
+    for output in outputs:
+        output.is_constant = output.is_weight = all(x.is_constant for x in operands)
+    return outputs
 
 
 def _copy(node: Node, inputs: list[Value]) -> Sequence[Value]:

@@ -92,5 +92,8 @@ OPERATORS = {
     "attention": _takes(range(3, 5), scale=real, nan_to_zero=flag),
     "integer_conv": _takes(4, **_WINDOW, groups=integer),
     "integer_matmul": _takes(4),
+    "quantize": _takes(3, dtype=dtype),
+    "dequantize": _takes(3),
+    "requantize": _takes(3, dtype=dtype),
     "fixed_point_multiply": _takes(3, roundings=one_of(1, 2)),
 }

@@ -125,7 +125,7 @@ class _Writer:
         graph = Graph(graph.inputs, tuple(graph.interpret(graph.inputs, _listed, lambda value: value)))
         nodes = _nodes(graph)
         operands = (*(x for node in nodes for x in node.inputs), *graph.outputs)
-        constants = list(dict.fromkeys(x for x in operands if x.is_constant and x.node is None))
+        constants = list(dict.fromkeys(x for x in operands if _is_stored(x)))
         values = (*graph.inputs, *constants, *(x for node in nodes for x in node.outputs))
         numbers = {value: number for number, value in enumerate(values)}
         return {
@@ -174,13 +174,21 @@ def _listed(node: Node, inputs: list[Value]) -> Sequence[Value]:
 def _nodes(graph: Graph) -> list[Node]:
     """With those behind deferred constants, so that weights are stored as small as they came."""
     inputs = set(graph.inputs)
+
+    def makers(values: Sequence[Value]) -> list[Node]:
+        return [x.node for x in values if x.node is not None and x not in inputs and not _is_stored(x)]
+
     sources: dict[Node, list[Node]] = {}
-    pending = [x.node for x in graph.outputs if x.node is not None and x not in inputs]
+    pending = makers(graph.outputs)
     for node in pending:
         if node not in sources:
-            sources[node] = [x.node for x in node.inputs if x.node is not None and x not in inputs]
+            sources[node] = makers(node.inputs)
             pending += sources[node]
     return list(TopologicalSorter(sources).static_order())
+
+
+def _is_stored(value: Value) -> bool:
+    return value.is_constant and (value.node is None or value.node.op.name not in OPERATORS)
 
 
 def _type(value: Value) -> Json:

@@ -29,7 +29,7 @@ def elementwise(x):
     """Each operator without attributes, on the first kind of operands that it takes."""
     integers = xp.astype(x * 7, dtypes.int32)
     for name, signature in schema.OPERATORS.items():
-        if Op.by_name[name].kind is Kind.ELEMENTWISE and not signature.attributes and name != "where":
+        if Op.by_name[name].kind is Kind.ELEMENTWISE and not signature.attributes and 3 not in signature.operands:
             for operand in (x + 1 if name == "acosh" else x, integers, xp.astype(x, dtypes.complex64) * (1 + 2j)):
                 try:
                     yield name, apply(name, *[operand, xp.flip(operand)][: signature.operands.start])
@@ -77,6 +77,10 @@ def structural(x, levels):
         "fixed_point_multiply": apply(
             "fixed_point_multiply", xp.astype(levels, dtypes.int32), np.int32([1583594044]), np.int32([-2]), roundings=2
         ),
+        "quantize": apply("quantize", x, np.float32([0.01]), np.int32([3]), dtype=dtypes.uint8),
+        "requantize": apply("requantize", xp.astype(levels, dtypes.int32), x, np.int32([3]), dtype=dtypes.int8),
+        "dequantize": apply("dequantize", levels, x, np.int32([3])),
+        "stored dequantize": [x * nn.dequantize(codes.reshape(3, 4), np.float32(0.5), 1)],
         "cond": [nn.cond(x[0] > 0.5, lambda: x * 2, lambda: x - 1)],
         "loop": [nn.while_loop(lambda y: xp.sum(y) < 20, lambda y: y * 2, x)],
     }

@@ -44,7 +44,6 @@ def write(path, manifest, tensors, compression=ZIP_STORED):
         (lambda m: m["graph"]["nodes"][0]["inputs"].append(0), "matmul node has 3 operands"),
         (lambda m: m["graph"]["nodes"][0].update(inputs=[0, 50]), "value or a layer that it does not define"),
         (lambda m: m["graph"]["nodes"][0].update(inputs=[0, 0]), "inner extents differ"),
-        (lambda m: m["graph"]["nodes"][0].update(inputs=[2, 2]), "reads only small constants"),
         (lambda m: m["graph"]["nodes"][1]["attributes"].update(axis="0); abort("), "where an integer belongs"),
         (lambda m: m["graph"]["nodes"][0]["outputs"][0].update(shape=[9]), "types that it declares"),
         (lambda m: m["graph"]["constants"][0].update(dtype="object"), "'object' where one of"),
