@@ -1,6 +1,8 @@
 """Object code, loaded into the process without a C compiler and without TVM."""
 
+from collections.abc import Sequence
 from functools import cache
+from itertools import count
 from threading import Lock
 from typing import Any
 from weakref import WeakValueDictionary
@@ -9,35 +11,34 @@ from llvmlite import binding
 
 ENTRY = "kernel"
 
+_numbers = count()
+
 
 @cache
-def _target() -> Any:
+def _linker() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return binding.Target.from_triple(binding.get_process_triple())
+    # JITLink keeps an object's sections together. The older linker may put them out of a relocation's reach.
+    return binding.create_lljit_compiler(use_jit_link=True)
 
 
 class Library:
     """Object code, linked against the process. It is unloaded when it is dropped."""
 
-    def __init__(self, code: bytes) -> None:
-        self.code = code
-        # With llvmlite's memory manager the sections lie together. Apart, they may be out of a relocation's reach.
-        module, machine = binding.parse_assembly(""), _target().create_target_machine()
-        self._engine = binding.create_mcjit_compiler(module, machine, use_lmm=True)
-        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
-
-    def address(self, name: str) -> int:
-        return int(self._engine.get_function_address(name))
+    def __init__(self, code: bytes, names: Sequence[str]) -> None:
+        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in names:
+            builder.export_symbol(name)
+        self.code, self._linked = code, builder.link(_linker(), f"rabbet-{next(_numbers)}")
+        self.addresses: list[int] = [self._linked[name] for name in names]
 
 
 class Routine(Library):
     """One phase of a kernel: `void kernel(const int64 *arguments, int64 first_item, int64 end_item, int64 thread)`."""
 
     def __init__(self, key: str, code: bytes) -> None:
-        super().__init__(code)
-        self.key, self.entry = key, self.address(ENTRY)
+        super().__init__(code, [ENTRY])
+        self.key, self.entry = key, self.addresses[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_routine, (self.key, self.code)

@@ -56,11 +56,9 @@ class Driver:
     """The native functions that `driver.py` writes."""
 
     def __init__(self, code: bytes) -> None:
-        self._library = Library(code)
+        self._library = Library(code, ["alone", "lead", "serve"])
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-        self.alone, self.lead, self.serve = (
-            signature(self._library.address(name)) for name in ("alone", "lead", "serve")
-        )
+        self.alone, self.lead, self.serve = map(signature, self._library.addresses)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_driver, (self._library.code,)
