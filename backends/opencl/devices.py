@@ -1,5 +1,6 @@
 """Finding OpenCL devices, and choosing one."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -27,6 +28,8 @@ class Device:
     parameter_bytes: int
     native: Any
     """pyopencl's device."""
+    process: int
+    """Where it was listed. That starts the driver's threads, which a forked process would wait for in vain."""
 
 
 @cache
@@ -61,6 +64,7 @@ def describe(address: str, device: Any) -> Device:
         local_bytes=device.local_mem_size,
         parameter_bytes=device.max_parameter_size,
         native=device,
+        process=os.getpid(),
     )
 
 
@@ -68,7 +72,13 @@ def problem() -> str | None:
     """What keeps OpenCL from being used on this machine."""
     if find_spec("pyopencl") is None:
         return "pyopencl is missing: pip install 'rabbet[opencl]'"
-    return None if devices() else "no OpenCL device was found: install the GPU's OpenCL driver"
+    if not devices():
+        return "no OpenCL device was found: install the GPU's OpenCL driver"
+    if devices()[0].process != os.getpid():
+        return (
+            "this process was forked after OpenCL was loaded; start workers with multiprocessing.get_context('spawn')"
+        )
+    return None
 
 
 def find(choice: int | str | None) -> Device:

@@ -55,6 +55,12 @@ def test_the_device_is_chosen_by_platform_and_number(device):
         doubler(device="9:9")
 
 
+def test_a_forked_process_gets_an_error_and_does_not_hang(monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(rb.BackendUnavailableError, match="forked"):
+        doubler()
+
+
 def test_float16_is_refused_where_the_device_lacks_it(device, monkeypatch):
     monkeypatch.setattr(devices, "devices", lambda: (replace(device, extensions=frozenset()),))
     model = rb.compile(rb.trace(lambda x: x @ random(7, 5)), backends=["tvm-opencl"], precision="float16")

@@ -89,10 +89,10 @@ def cuda_functions(function, *inputs):
 
 
 def test_large_tensors_are_read_sixteen_bytes_at_a_time():
-    (pool,) = cuda_functions(lambda x: nn.max_pool(x, 3, stride=2, padding=1), half(8, 112, 112, 64))
-    assert "((uint4*)tensor0)[" in pool.text
-    assert "((uint4*)tensor1)[" in pool.text
-    assert "tensor0[" not in pool.text
+    (norm,) = cuda_functions(nn.layer_norm, half(1024, 768))
+    assert "((uint4*)tensor0)[" in norm.text
+    assert "((uint4*)tensor1)[" in norm.text
+    assert "tensor0[" not in norm.text
 
 
 def test_indices_are_64_bit_only_where_they_must_be():
