@@ -162,6 +162,9 @@ def _after_anchor(region: Graph) -> set[Node]:
     found: set[Node] = set()
 
     def continues(reader: Node, value: Value) -> bool:
+        if reader.op is p.cast and reader.output.dtype.itemsize > value.dtype.itemsize == 1:
+            # If a tensor has to be stored hereabouts, let it be the bytes.
+            return False
         return reader.op in _LAYOUTS or (reader.op.kind is Kind.ELEMENTWISE and reader.output.shape == value.shape)
 
     for node in region.nodes:

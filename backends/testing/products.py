@@ -62,7 +62,11 @@ PRODUCTS = [
     _matmul("bfloat16", (9, 40), (40, 24), dtypes.bfloat16),
     Case("matmul-transposed", lambda x, y: (x.T @ y.T).T, [sample(12, 19), sample(33, 12)]),
     Case("matmul-constant-left", lambda x: sample(7, 12) @ x, [sample(12, 19)]),
-    Case("matmul-heads", lambda x: xp.permute_dims(xp.reshape(x @ sample(8, 96), (11, 3, 32)), (1, 0, 2)), [sample(11, 8)]),
+    Case(
+        "matmul-heads",
+        lambda x: xp.permute_dims(xp.reshape(x @ sample(8, 96), (11, 3, 32)), (1, 0, 2)),
+        [sample(11, 8)],
+    ),
     Case("matmul-is-not-tf32", lambda x: x @ np.eye(128, dtype="f") == 1024.5, [np.full((128, 128), 1024.5, "f")]),
     _conv("1x1", (2, 7, 7, 40), (1, 1, 40, 72)),
     _conv("1x1-strided", (1, 14, 13, 16), (1, 1, 16, 32), stride=2),
@@ -83,9 +87,17 @@ PRODUCTS = [
     _conv("depthwise-dilated", (1, 9, 9, 32), (3, 3, 1, 32), groups=32, dilation=4, padding="same"),
     _conv("depthwise-1d", (1, 700, 16), (3, 1, 16), groups=16, padding="same"),
     _conv("depthwise-multiplier", (1, 6, 6, 4), (3, 3, 1, 12), groups=4),
-    Case("conv-run-time-weights", lambda x, w: nn.conv(x, w, groups=2, padding=1), [sample(1, 5, 6, 8), sample(3, 3, 4, 10)]),
+    Case(
+        "conv-run-time-weights",
+        lambda x, w: nn.conv(x, w, groups=2, padding=1),
+        [sample(1, 5, 6, 8), sample(3, 3, 4, 10)],
+    ),
     Case("conv-residual", lambda x: nn.relu(nn.conv(x, sample(1, 1, 32, 32), sample(32)) + x), [sample(1, 5, 5, 32)]),
-    Case("conv-keeps-nan", lambda x: nn.relu(nn.conv(x, sample(3, 3, 64, 64), padding=1)), [np.where(sample(1, 16, 16, 64) > 3.6, np.nan, 1).astype("f")]),
+    Case(
+        "conv-keeps-nan",
+        lambda x: nn.relu(nn.conv(x, sample(3, 3, 64, 64), padding=1)),
+        [np.where(sample(1, 16, 16, 64) > 3.6, np.nan, 1).astype("f")],
+    ),
     Case("conv-transpose", lambda x: nn.conv_transpose(x, sample(4, 4, 6, 5), stride=2), [sample(1, 5, 4, 6)]),
     _integer_conv("1x1", (1, 7, 7, 24), (1, 1, 24, 40), _BYTES),
     _integer_conv("stem", (1, 15, 55, 3), (3, 3, 3, 8), _BYTES, strides=(2, 2), padding=_ONE),
@@ -112,4 +124,4 @@ PRODUCTS = [
     _attention("causal", (1, 20, 2, 8), (1, 20, 2, 8), causal=True),
     _attention("blind-rows", (1, 18, 1, 8), (1, 2, 1, 8), sample(18, 2) > 0, nan_to_zero=True),
     _attention("float16", (1, 32, 2, 32), (1, 32, 2, 32), dtype="float16"),
-]  # fmt: skip
+]

@@ -3,6 +3,8 @@
 Backends with integer dot-product instructions take these layers whole. Biases and requantising are their epilogues.
 """
 
+from typing import Any
+
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.layers import layer
@@ -16,7 +18,7 @@ def _centred(x: Array, zero_point: Array) -> Array:
 
 @layer(Kind.ANCHOR)
 def integer_conv(
-    x: Array, w: Array, x_zero: Array, w_zero: Array, *, strides: Shape, padding: Padding, dilation: Shape, groups: int
+    x: Any, w: Any, x_zero: Any, w_zero: Any, *, strides: Shape, padding: Padding, dilation: Shape, groups: int
 ) -> Array:
     """The `conv` primitive of `x - x_zero` and `w - w_zero`. `x_zero` is a scalar; `w_zero` is one, or is `[out]`."""
     operands = _centred(x, x_zero).value, _centred(w, w_zero).value
@@ -24,6 +26,6 @@ def integer_conv(
 
 
 @layer(Kind.ANCHOR)
-def integer_matmul(x: Array, w: Array, x_zero: Array, w_zero: Array) -> Array:
+def integer_matmul(x: Any, w: Any, x_zero: Any, w_zero: Any) -> Array:
     """The `matmul` primitive of `x - x_zero` and `w - w_zero`. Each zero point broadcasts against its operand."""
     return Array(primitives.matmul(_centred(x, x_zero).value, _centred(w, w_zero).value))

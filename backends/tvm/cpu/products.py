@@ -151,7 +151,7 @@ class _Right:
             return cls(memory, dot)
 
         def column_sums(w: NDArray, zero: NDArray) -> NDArray:
-            return arrange(w.astype(np.int16) - zero.astype(np.int16)).sum(axis=(1, 2), dtype=np.int32)
+            return np.asarray(arrange(w.astype(np.int16) - zero.astype(np.int16)).sum(axis=(1, 2), dtype=np.int32))
 
         def zero_points(zero: NDArray) -> NDArray:
             return np.broadcast_to(_right_zero(zero), columns)

@@ -30,7 +30,7 @@ def write_elementwise(writer: Writer) -> None:
 
 def cuts_of(sketch: Sketch, value: Value) -> dict[int, set[int]]:
     """The cuts of those of a sketch's nodes that have the value's shape."""
-    cuts = defaultdict(set)
+    cuts: dict[int, set[int]] = defaultdict(set)
     for node in sketch.graph.nodes:
         if node.op is p.concat and node.output.shape == value.shape:
             cuts[node.attrs["axis"]].update(accumulate(x.shape[node.attrs["axis"]] for x in node.inputs))

@@ -67,7 +67,7 @@ def write_depthwise(writer: Writer) -> None:
     dtype = "float32" if zeros else held_as(w.dtype)
 
     def centred(w: NDArray, *zero: NDArray) -> NDArray:
-        return w.astype(dtype) - (zero[0].astype(dtype) if zero else np.zeros((), dtype))
+        return np.asarray(w, dtype) - np.asarray(zero[0] if zero else 0, dtype)
 
     weights = writer.packed(f"centred {dtype}", dtype, centred, w, *zeros[1:]) if w.is_constant else None
     widest = min(width, writer.machine.registers // 4)
@@ -93,7 +93,7 @@ class _Depthwise:
 
     def column(self, pixel: Index, tap: int) -> Index:
         attrs = self.node.attrs
-        return pixel * attrs["strides"][-1] + (tap * attrs["dilation"][-1] - attrs["padding"][-1][0])
+        return pixel * int(attrs["strides"][-1]) + int(tap * attrs["dilation"][-1] - attrs["padding"][-1][0])
 
     def tiles(self, phase: Phase, part: Index, parts: int) -> Iterator[Index]:
         """The first pixel of each tile: a constant for those at the edges, and a loop for those between."""

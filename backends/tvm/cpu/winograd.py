@@ -1,4 +1,4 @@
-"""Winograd's algorithm for 3x3 convolutions: a tile of `m` by `m` results takes `(m + 2) ** 2` products, not `9 * m * m`.
+"""Winograd's algorithm for 3x3 convolutions: `m` by `m` results take `(m + 2) ** 2` products, not `9 * m * m`.
 
 Three phases: each tile of the input is transformed; each of the tile's points is one matrix product over the channels;
 and the products are transformed back. The transforms mix a tile's pixels, and would spread a NaN or an infinity to
@@ -173,7 +173,7 @@ def _transform_weights(w: NDArray, size: int) -> NDArray:
     points = _finite_points(size)
     divisors = [np.prod(point - np.delete(points, number)) for number, point in enumerate(points)]
     matrix = np.vstack([np.vander(points, 3, increasing=True) / np.c_[divisors], [0, 0, 1]])
-    return (np.kron(matrix, matrix).astype(w.dtype) @ w.reshape(9, -1)).reshape(-1, 1, *w.shape[2:])
+    return np.reshape(np.kron(matrix, matrix).astype(w.dtype) @ w.reshape(9, -1), (-1, 1, *w.shape[2:]))
 
 
 def _weighted(phase: Phase, values: Sequence[Expr], weights: Sequence[float]) -> Expr:
@@ -187,7 +187,7 @@ def _weighted(phase: Phase, values: Sequence[Expr], weights: Sequence[float]) ->
 
 
 def _to_points(phase: Phase, pixels: Sequence[Expr]) -> list[Expr]:
-    """Each point weighs the pixels by the polynomial whose roots are the other points. Opposite points share the work."""
+    """Each point weighs the pixels by the polynomial whose roots are the others. Opposite points share the work."""
     points = _finite_points(len(pixels) - 2)
     weights = [list(np.poly(np.delete(points, number))[::-1]) for number in range(len(points))]
     values = [_weighted(phase, pixels, weights[0])]

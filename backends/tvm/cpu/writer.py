@@ -113,8 +113,8 @@ class Writer:
 
 class _StoringBuilder(Builder):
     def let(self, value: Expr) -> Expr:
-        # TVM's LLVM generator analyses whatever is bound to a name, which fails on vectors and takes exponential time on
-        # long chains. It does not look into memory, which LLVM turns back into registers.
+        # TVM's LLVM generator analyses whatever is bound to a name, which fails on vectors and takes exponential time
+        # on long chains. It does not look into memory, which LLVM turns back into registers.
         if value.is_literal or value.is_named:
             return value
         if value.dtype == "bool":
