@@ -88,7 +88,7 @@ def _settle(editor: Editor, phase: Phase, log: Log | None) -> None:
     stack: list[Node] = []
     waiting: set[Node] = set()
     while (stack or editor.pending) and not (log and log.is_full):
-        for node in reversed(editor.pending):
+        for node in reversed(dict.fromkeys(editor.pending)):
             if node not in waiting:
                 waiting.add(node)
                 stack.append(node)

@@ -1,14 +1,12 @@
 """Moving elementwise nodes ahead of reshapes and transposes, to where they join an anchor's epilogue."""
 
-from math import prod
-
-from rabbet.graph import Kind, Node, Shape, Value
+from rabbet.graph import Kind, Node, Value
 from rabbet.graph import primitives as p
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
 from rabbet.lowering.rewrites.matching import reshaped
 from rabbet.lowering.rewrites.movement import moves_nothing
-from rabbet.lowering.rewrites.reshapes import blocks, inverse
+from rabbet.lowering.rewrites.reshapes import inverse, reshaped_operand
 
 LONGEST_EPILOGUE = 24
 """How far back an anchor is looked for, which keeps the time linear."""
@@ -26,26 +24,12 @@ def _follows_anchor(value: Value, editor: Editor) -> bool:
     return False
 
 
-def _before_reshape(operand: Value, source: Shape, target: Shape) -> Value | None:
-    """An operand that stretches to `target`, as one that stretches to `source`."""
-    shape = [1] * len(source)
-    for old, new in blocks(source, target):
-        extent = prod(operand.shape[axis] for axis in new)
-        if extent == 1:
-            continue
-        if extent != prod(target[axis] for axis in new):
-            return None
-        for axis in old:
-            shape[axis] = source[axis]
-    return reshaped(operand, tuple(shape))
-
-
 def _before(move: Node, operand: Value) -> Value | None:
     """What stands for an operand ahead of a reshape or a transpose, if that takes no work at run time."""
     if operand is move.output:
         return move.inputs[0]
     if move.op is p.reshape:
-        return _before_reshape(operand, move.inputs[0].shape, move.output.shape)
+        return reshaped_operand(operand, move.output.shape, move.inputs[0].shape)
     back, twin = inverse(move.attrs["axes"]), operand.made_by(p.transpose)
     free = operand.is_constant or moves_nothing(operand.shape, back) or (twin and twin.attrs == move.attrs)
     return p.transpose(operand, axes=back) if free else None

@@ -32,7 +32,7 @@ def _biased_product(value: Value, editor: Editor) -> tuple[Node, Value | None] |
         if y.shape == value.shape and _is_per_channel(bias) and (product := _product(y, editor)):
             return product, bias
     product = _product(value, editor)
-    return product and (product, None)
+    return (product, None) if product else None
 
 
 def _operands(node: Node) -> tuple[Value, Value] | None:
@@ -75,9 +75,9 @@ def fold_transpose_into_weights(node: Node, editor: Editor) -> Value | None:
     if (transpose := editor.private(reshape.inputs[0], p.transpose)) is None:
         return None
     (x,), axes, shape = transpose.inputs, transpose.attrs["axes"], transpose.output.shape
-    kept = next(position for position, axis in enumerate(axes) if axis != position)
-    kept = next((start for start in range(kept + 1) if prod(shape[start:]) == flat.shape[-1]), -1)
-    if kept < 0:
+    # The leading axes that are not features must stay where they are.
+    kept = next((start for start in range(x.ndim) if prod(shape[start:]) == flat.shape[-1]), None)
+    if kept is None or axes[:kept] != tuple(range(kept)):
         return None
     rows = reshaped(weights, (prod(weights.shape[:-2]), *shape[kept:], weights.shape[-1]))
     order = (0, *(1 + axes.index(axis) - kept for axis in range(kept, x.ndim)), rows.ndim - 1)

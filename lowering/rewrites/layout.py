@@ -16,7 +16,7 @@ from rabbet.lowering.rewrites.movement import moves_nothing
 from rabbet.lowering.rewrites.reshapes import Axes, inverse, permuted, reshape_first, transpose_first
 
 _ANY_ORDER = {
-    "arg_reduce", "broadcast", "concat", "cumulative", "log_softmax", "pad", "reduce", "slice", "softmax", "sort",
+    "arg_reduce", "broadcast", "concat", "cumulative", "pad", "reduce", "slice", "softmax", "sort",
     "window_reduce",
 }  # fmt: skip
 

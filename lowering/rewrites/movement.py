@@ -30,20 +30,23 @@ def drop_idle_movement(node: Node, editor: Editor) -> Value | None:
 
 @rule(p.reshape)
 def merge_reshapes(node: Node, editor: Editor) -> Value | None:
-    inner = node.inputs[0].made_by(p.reshape)
-    return inner and reshaped(inner.inputs[0], node.output.shape)
+    if (inner := node.inputs[0].made_by(p.reshape)) is None:
+        return None
+    return reshaped(inner.inputs[0], node.output.shape)
 
 
 @rule(p.broadcast)
 def merge_broadcasts(node: Node, editor: Editor) -> Value | None:
-    inner = node.inputs[0].made_by(p.broadcast)
-    return inner and stretched_to(inner.inputs[0], node.output.shape)
+    if (inner := node.inputs[0].made_by(p.broadcast)) is None:
+        return None
+    return stretched_to(inner.inputs[0], node.output.shape)
 
 
 @rule(p.transpose)
 def merge_transposes(node: Node, editor: Editor) -> Value | None:
-    inner = node.inputs[0].made_by(p.transpose)
-    return inner and p.transpose(inner.inputs[0], axes=tuple(inner.attrs["axes"][axis] for axis in node.attrs["axes"]))
+    if (inner := node.inputs[0].made_by(p.transpose)) is None:
+        return None
+    return p.transpose(inner.inputs[0], axes=tuple(inner.attrs["axes"][axis] for axis in node.attrs["axes"]))
 
 
 @rule(p.transpose)
@@ -62,6 +65,19 @@ def merge_slices(node: Node, editor: Editor) -> Value | None:
     starts = tuple(first + gap * start for first, gap, start, _ in axes)
     steps = tuple(gap * step for _, gap, _, step in axes)
     return p.slice(inner.inputs[0], starts=starts, steps=steps, shape=node.output.shape)
+
+
+@rule(p.slice)
+def slice_of_one_part(node: Node, editor: Editor) -> Value | None:
+    if (concat := node.inputs[0].made_by(p.concat)) is None:
+        return None
+    axis, starts = concat.attrs["axis"], node.attrs["starts"]
+    first, span = starts[axis], node.attrs["steps"][axis] * (node.output.shape[axis] - 1)
+    for part in concat.inputs:
+        if 0 <= first < part.shape[axis] and 0 <= first + span < part.shape[axis]:
+            return node.rebuild([part], starts=replaced(starts, axis, first))[0]
+        first -= part.shape[axis]
+    return None
 
 
 @rule(p.concat)
@@ -109,6 +125,7 @@ RULES = (
     merge_transposes,
     transpose_as_reshape,
     merge_slices,
+    slice_of_one_part,
     drop_empty_parts,
     pad_of_nothing,
     drop_empty_scatter,

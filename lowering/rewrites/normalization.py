@@ -32,7 +32,15 @@ def _reduced(statistic: Value, reducer: str, shape: Shape) -> Value | None:
 
 
 def _averaged(statistic: Value, shape: Shape) -> Value | None:
-    """The tensor whose mean a statistic is."""
+    """The tensor whose mean a statistic is. A half-precision mean is taken between casts."""
+    if narrowing := _step(statistic, p.cast):
+        wide = _averaged_as_is(narrowing.inputs[0], shape)
+        widening = wide.made_by(p.cast) if wide and wide.dtype == dtypes.accumulator(statistic.dtype) else None
+        return widening.inputs[0] if widening and widening.inputs[0].dtype == statistic.dtype else None
+    return _averaged_as_is(statistic, shape)
+
+
+def _averaged_as_is(statistic: Value, shape: Shape) -> Value | None:
     if (found := scaling(_plain(statistic))) is None or (x := _reduced(found[0], "sum", shape)) is None:
         return None
     tolerance = 1e-7 if x.dtype.itemsize == 4 else 1e-15

@@ -1,13 +1,14 @@
-"""Rules that swap a transpose with a reshape, so that the transposes of a shuffle or a head split meet."""
+"""Rules that take transposes and broadcasts past reshapes, to where they merge: in shuffles and head splits."""
 
 from collections.abc import Sequence
 from itertools import pairwise
+from math import prod
 
 from rabbet.graph import Node, Shape, Value
 from rabbet.graph import primitives as p
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import reshaped
+from rabbet.lowering.rewrites.matching import reshaped, stretched_to
 
 Axes = tuple[int, ...]
 
@@ -55,6 +56,28 @@ def transpose_first(shape: Shape, target: Shape, axes: Axes) -> Axes | None:
     return undone and inverse(undone[1])
 
 
+def reshaped_operand(operand: Value, source: Shape, target: Shape) -> Value | None:
+    """What stretches to the elements of an operand that is stretched to `source` and then reshaped to `target`."""
+    shape = [1] * len(target)
+    for old, new in blocks(source, target):
+        extent = prod(operand.shape[axis] for axis in old)
+        if extent == 1:
+            continue
+        if extent != prod(source[axis] for axis in old):
+            return None
+        for axis in new:
+            shape[axis] = target[axis]
+    return reshaped(operand, tuple(shape))
+
+
+@rule(p.reshape)
+def sink_broadcast_below_reshape(node: Node, editor: Editor) -> Value | None:
+    if (broadcast := node.inputs[0].made_by(p.broadcast)) is None:
+        return None
+    small = reshaped_operand(broadcast.inputs[0], broadcast.output.shape, node.output.shape)
+    return None if small is None else stretched_to(small, node.output.shape)
+
+
 @rule(p.reshape)
 def sink_transpose_below_reshape(node: Node, editor: Editor) -> Value | None:
     if (inner := editor.private(node.inputs[0], p.transpose)) is None:
@@ -74,4 +97,4 @@ def merge_transposes_across_reshape(node: Node, editor: Editor) -> Value | None:
     return reshaped(p.transpose(first.inputs[0], axes=permuted(first.attrs["axes"], second)), node.output.shape)
 
 
-RULES = (sink_transpose_below_reshape, merge_transposes_across_reshape)
+RULES = (sink_broadcast_below_reshape, sink_transpose_below_reshape, merge_transposes_across_reshape)

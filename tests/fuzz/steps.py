@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from rabbet import nn, xp
+from rabbet.frontend.nn.quantized.affine import requantize
 from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized
 from tests.fuzz.drawing import ANY, FLOATS, INTEGERS, NUMBERS, Draw
 
@@ -182,6 +183,14 @@ def linear(draw):
 
 
 @step(1)
+def flatten(draw):
+    x = draw.tensor(FLOATS, (3, 4))
+    x = xp.permute_dims(x, tuple(draw.sample(range(x.ndim), x.ndim)))
+    features = math.prod(x.shape[(axis := draw.axis(x)) :])
+    return xp.reshape(x, (*x.shape[:axis], features)) @ draw.weights((features, 3), x.dtype)
+
+
+@step(1)
 def batched_matmul(draw):
     x = draw.tensor(FLOATS, (2, 3, 4))
     batch = tuple(n if draw.chance(0.7) else 1 for n in x.shape[:-2])
@@ -210,21 +219,43 @@ def _channels_last(draw, x, function):
     return xp.moveaxis(function(xp.moveaxis(x, 1, -1)), -1, 1) if draw.chance() else function(x)
 
 
+def _perhaps_padded(draw, x):
+    amounts = [(0, 0), *[(1, draw.randrange(2))] * (x.ndim - 2), (0, 0)]
+    return nn.pad(x, amounts, value=draw.choice([0, 0, 1])) if draw.chance(0.2) else x
+
+
 @step(6)
 def conv(draw):
     def layer(x):
-        if draw.chance(0.15):
-            x = nn.pad(x, [(0, 0), *[(1, draw.randrange(2))] * (x.ndim - 2), (0, 0)], value=draw.choice([0, 0, 1]))
+        x = _perhaps_padded(draw, x)
         window, options = _windows(draw, x)
         weights, groups = _filters(draw, x, window, x.dtype)
-        return _epilogue(draw, nn.conv(x, weights, groups=groups, **options))
+        y = _epilogue(draw, nn.conv(x, weights, groups=groups, **options))
+        return y[:, 1:] if draw.chance(0.1) else y
 
     return _channels_last(draw, draw.tensor(FLOATS, (3, 4, 4, 4, 4, 5)), layer)
+
+
+@step(0.5)
+def dilate_by_batches(draw):
+    x = draw.tensor(FLOATS, (3, 4), filled=True)
+    block = [draw.randint(1, 3) for _ in x.shape[1:-1]]
+    x = nn.space_to_batch(x, block, [(size, -n % size) for n, size in zip(x.shape[1:-1], block, strict=True)])
+    weights, groups = _filters(draw, x, [2] * len(block), x.dtype)
+    return nn.batch_to_space(_epilogue(draw, nn.conv(x, weights, groups=groups, padding=draw.randrange(2))), block)
+
+
+@step(0.5)
+def embed(draw):
+    codes, rows = draw.tensor(("int32", "int64"), (1, 2)), draw.randint(1, 9)
+    one_hot = xp.astype(codes[..., None] == np.arange(rows, dtype=codes.dtype), xp.float32)
+    return _epilogue(draw, one_hot @ draw.weights((rows, draw.extent()), "float32"))
 
 
 @step(2)
 def pool(draw):
     def layer(x):
+        x = _perhaps_padded(draw, nn.relu(x) if draw.chance(0.3) else x)
         window, options = _windows(draw, x)
         options["padding"] = [
             [min(n, size - 1) for n in pair] for pair, size in zip(options["padding"], window, strict=True)
@@ -275,7 +306,9 @@ def quantized_chain(draw):
     """Floats are quantised, go through integer layers, and may come back."""
     if draw.chance():
         x = draw.tensor(("float32",), (4,), exact=True)
-        x = Quantized((encoding := _encoding(draw)).quantize(x), encoding)
+        encoding = _encoding(draw)
+        as_in_onnx = nn.quantize(x, encoding.scale, encoding.zero_point.astype(encoding.dtype))
+        x = Quantized(draw.choice([as_in_onnx, encoding.quantize(x)]), encoding)
     else:
         x = Quantized(stored := draw.tensor(("int8", "uint8"), (4,)), _encoding(draw, stored.dtype))
     for _ in range(draw.randint(1, 2)):
@@ -289,7 +322,9 @@ def quantized_chain(draw):
             sums = nn.integer_matmul(x.stored, draw.weights((1, 1, x.shape[-1], draw.extent()), "int8"), x_zero, w_zero)
         bias = draw.numpy.integers(-999, 999, sums.shape[-1], np.int32)
         factors = draw.numpy.uniform(1e-3, 3e-2, sums.shape[-1] if draw.chance() else ())
-        x = Quantized((encoding := _encoding(draw, x.dtype)).rescale(sums + bias, factors), encoding)
+        encoding = _encoding(draw, x.dtype)
+        as_in_onnx = requantize(sums + bias, np.float32(factors), encoding.zero_point, dtype=x.dtype)
+        x = Quantized(draw.choice([as_in_onnx, encoding.rescale(sums + bias, factors)]), encoding)
     return x.real() if draw.chance(0.3) else x.stored
 
 

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from rabbet.graph import dtypes
-from rabbet.graph.primitives import elementwise
 from rabbet.lowering.rewrites import arithmetic
 from tests.fuzz.judging import expect
 from tests.fuzz.running import Way, failures, ways
@@ -31,9 +30,10 @@ def test_graphs_that_are_split_between_backends_agree_with_reference():
 
 def test_a_wrong_rewrite_is_caught_and_shrunk_to_its_node(monkeypatch):
     monkeypatch.setitem(arithmetic._POWERS, 2, lambda x: x * x * 1.0001)
-    report = next(report for seed in range(300) for report in failures(seed, [Way()]))
+    seeds = (seed for seed in range(1000) if "= pow(" in str(generate(seed).graph))
+    report = next(report for seed in seeds for report in failures(seed, [Way()]))
     assert report.count(" = ") == 1
-    assert f"= {elementwise.pow.name}(" in report
+    assert "= pow(" in report
 
 
 def test_the_slack_is_tight_for_most_single_precision_results():

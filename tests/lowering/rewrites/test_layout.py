@@ -108,3 +108,11 @@ def test_elementwise_nodes_stay_after_a_reshape(function):
 @pytest.mark.parametrize(("shift", "left"), [(1, ["add"]), (random(2), ["reshape", "add", "reshape"])])
 def test_reshapes_around_an_elementwise_node_cancel(shift, left):
     assert rewritten(lambda x: xp.reshape(xp.reshape(x, (10, 2)) + shift, x.shape), random(5, 4)).ops == left
+
+
+@pytest.mark.parametrize(("shape", "stays"), [((6, 4), False), ((2, 12), True)])
+def test_a_broadcast_passes_a_reshape_that_keeps_its_axes_apart(shape, stays):
+    result = rewritten(
+        lambda x, y: xp.reshape(xp.broadcast_to(x, (2, 3, 4)), shape) + y, random(1, 1, 4), random(*shape)
+    )
+    assert ("broadcast" in result.ops) == stays

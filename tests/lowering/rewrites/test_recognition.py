@@ -157,3 +157,7 @@ def test_log_softmax(summed, recognised):
         return shifted - xp.log(xp.sum(xp.exp(shifted), axis=summed, keepdims=True))
 
     assert ("recognize_log_softmax" in rewritten(function, X).rules) == recognised
+
+
+def test_layer_norm_in_half_precision():
+    assert rewritten(lambda x: xp.astype(torch_norm(x), x.dtype), X.astype("float16")).ops[0] == "layer_norm"

@@ -39,6 +39,8 @@ CASES = {
     "transposes that cancel": (lambda x: x.T.T, []),
     "transpose of extents of 1": (lambda x: xp.permute_dims(x[:1], (1, 0, 2)), ["slice", "reshape"]),
     "slices": (lambda x: x[:, ::-1, 1:][:, 1:, ::2], ["slice"]),
+    "slice of one part": (lambda x: xp.concat([x, -x], axis=1)[:, 5:2:-2], ["negative", "slice"]),
+    "slice of two parts": (lambda x: xp.concat([x, -x], axis=1)[:, 2:4], ["negative", "concat", "slice"]),
     "reversal": (lambda x: x[::-1], ["slice"]),
     "reversals that cancel": (lambda x: x[::-1][::-1], []),
     "broadcasts": (lambda x: xp.broadcast_to(xp.broadcast_to(x[:1, :1], (2, 1, 4)), x.shape), ["slice", "broadcast"]),
