@@ -11,8 +11,14 @@ from rabbet.frontend.onnx.registry import Operator
 from rabbet.frontend.onnx.tensors import MOST_ELEMENTS
 from rabbet.graph import Error, Layer, ModelError, Spec, UnsupportedError, Value, origin, require
 
-# What an operator raises when a file gives it operands or attributes of the wrong kind.
-_MISUSE = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, MemoryError)
+FAULTS = (Error, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, MemoryError)
+"""Our errors, and what Python raises when a file gives an operator operands or attributes of the wrong kind."""
+
+
+def blame(layer: Layer, error: Exception) -> Error:
+    """The error as one of ours that names the layer."""
+    kind = type(error) if isinstance(error, Error) else ModelError
+    return kind(f"layer {layer.name!r} ({layer.op}): {error}")
 
 
 @dataclass(frozen=True)
@@ -72,9 +78,8 @@ class Call:
         try:
             with origin([self.layer]):
                 return self._apply(scope)
-        except (Error, *_MISUSE) as error:
-            kind = type(error) if isinstance(error, Error) else ModelError
-            raise kind(f"layer {self.layer.name!r} ({self.layer.op}): {error}") from error
+        except FAULTS as error:
+            raise blame(self.layer, error) from error
 
     def _apply(self, scope: Scope) -> None:
         keywords = {**self.attributes, **{name: Subgraph(body, scope) for name, body in self.graphs.items()}}

@@ -46,8 +46,8 @@ def schedule(
             ) from None
     needed, kept = set(outputs), []
     for node, names in reversed(entries):
-        if not needed.isdisjoint(node.output):
-            needed.difference_update(node.output)
+        if made := needed.intersection(filter(None, node.output)):
+            needed -= made
             needed |= names
             kept.append(node)
     return kept[::-1], needed

@@ -14,14 +14,14 @@ from rabbet.frontend.onnx.registry import operator
 from rabbet.frontend.onnx.tensors import dtype_of
 from rabbet.graph import UnsupportedError, dtypes, primitives, require
 
-_NON_LINEAR = np.int32([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
-_FLOAT4 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_NON_LINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int32)
+_FLOAT4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
 def _fields(b: Array, bits: int, run: int) -> Array:
-    """Narrow unsigned numbers, as int32. Each run of bytes gives all its lowest fields, then all the next, and so on."""
+    """Narrow unsigned numbers, as int32. Each run of bytes gives all its lowest fields, then the next, and so on."""
     runs = xp.reshape(xp.astype(b, dtypes.int32), (len(b), -1, 1, run))
-    return xp.reshape((runs >> np.arange(0, 8, bits, np.int32)[:, None]) & (2**bits - 1), (len(b), -1))
+    return xp.reshape((runs >> np.arange(0, 8, bits, dtype=np.int32)[:, None]) & (2**bits - 1), (len(b), -1))
 
 
 def _half(b: Array, start: int) -> Array:
@@ -55,7 +55,7 @@ def _q3_k(b: Array) -> Array:
 
 
 def _with_six_bit_scales(b: Array, steps: Array) -> Array:
-    """Eight scales and eight minima lie in twelve bytes. The last four of each borrow the top bits of the first four."""
+    """Eight scales and eight minima lie in twelve bytes. The last four of each use the top bits of the first four."""
     scales, minima = (
         _scaled(xp.concat([first & 63, rest | (first >> 6) << 4], axis=1), _half(b, start))
         for start, first, rest in [(0, b[:, 4:8], b[:, 12:16] & 15), (2, b[:, 8:12], b[:, 12:16] >> 4)]

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -15,12 +15,14 @@ import onnx
 from rabbet.frontend import custom
 from rabbet.frontend.array import Array
 from rabbet.frontend.onnx import functions, registry
-from rabbet.frontend.onnx.bodies import Body, Call, Declared
+from rabbet.frontend.onnx.bodies import FAULTS, Body, Call, Declared, blame
 from rabbet.frontend.onnx.names import Names
 from rabbet.frontend.onnx.ordering import schedule, stored_names
 from rabbet.frontend.onnx.registry import Operator
-from rabbet.frontend.onnx.tensors import decode, dtype_of, spec_of
-from rabbet.graph import Error, Layer, ModelError, UnsupportedError, Value, weight
+from rabbet.frontend.onnx.tensors import decode, spec_of
+from rabbet.graph import Layer, ModelError, UnsupportedError, Value, weight
+
+Attributes: TypeAlias = Mapping[str, onnx.AttributeProto]
 
 _CONSTANT_DTYPES = {
     "value_float": np.float32,
@@ -55,7 +57,7 @@ class Parser:
     opsets: Mapping[str, int]
     local: Mapping[functions.FunctionName, onnx.FunctionProto] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
-    arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    arguments: Attributes = field(default_factory=dict)
     """The attributes of the node that called the function."""
     prefix: str | None = ""
     """What its layers' names start with; None where nodes are not layers of the user's."""
@@ -64,9 +66,7 @@ class Parser:
         stored = {x.name: x for x in graph.initializer} | {x.values.name: x for x in graph.sparse_initializer}
         return self._body(graph.node, inputs, [x.name for x in graph.output], stored)
 
-    def function(
-        self, function: onnx.FunctionProto, arguments: Mapping[str, onnx.AttributeProto], prefix: str | None
-    ) -> Body:
+    def function(self, function: onnx.FunctionProto, arguments: Attributes, prefix: str | None) -> Body:
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         opsets = {**self.opsets, **opsets_of(function.opset_import)}
         inner = replace(self, opsets=opsets, arguments={**defaults, **arguments}, prefix=prefix)
@@ -88,33 +88,31 @@ class Parser:
         return Body(tuple(inputs), tuple(outputs), constants, calls, frozenset(needed - {*inputs, *constants}))
 
     def _call(self, node: onnx.NodeProto) -> Call:
-        layer = None
-        if self.prefix is not None:
-            name = node.name or next(filter(None, node.output))
-            layer = Layer(self.findings.layers.unique(f"{self.prefix}{name}"), str(node.op_type))
+        if self.prefix is None:
+            return self._resolve(node, None)
+        name = node.name or next(filter(None, node.output))
+        layer = Layer(self.findings.layers.unique(self.prefix + name), node.op_type)
         try:
             return self._resolve(node, layer)
-        except Error as error:
-            raise type(error)(f"layer {layer.name!r} ({layer.op}): {error}") if layer else error from None
+        except FAULTS as error:
+            raise blame(layer, error) from error
 
     def _resolve(self, node: onnx.NodeProto, layer: Layer | None) -> Call:
         domain, name = _domain(node.domain), node.op_type
         opset = self.opsets.get(domain, 1)
-        inputs, outputs = _trimmed(node.input), _trimmed(node.output)
         given = {x.name: self.arguments.get(x.ref_attr_name) if x.ref_attr_name else x for x in node.attribute}
         attributes = {key: x for key, x in given.items() if x is not None}
+        call = Call(layer, functions.call, _trimmed(node.input), _trimmed(node.output), {})
 
         if (function := custom.find(name, domain)) is not None:
-            self.findings.is_customised = True
-            return self._bind(layer, function, inputs, outputs, attributes)
+            return self._customised(call, function, attributes)
         if (local := self.local.get((node.domain, name, node.overload))) is not None:
             body = self.function(local, attributes, layer and f"{layer.name}/")
-            return Call(layer, functions.call, inputs, outputs, {}, {"body": _closed(body)})
+            return replace(call, graphs={"body": _closed(body)})
         if (domain, name) == ("", "Constant"):
-            return Call(layer, _constant, (), outputs, {"value": Array(self._constant(attributes))})
+            return replace(call, operator=_constant, attributes={"value": Array(self._constant(attributes))})
         if (function := registry.find(domain, name, opset)) is not None:
-            attributes.pop("consumed_inputs", None)  # A hint about memory, in the oldest opsets.
-            return self._bind(layer, function, inputs, outputs, attributes)
+            return self._built_in(call, function, attributes)
         if functions.is_standard(domain, name, opset):
             plain = onnx.helper.make_node(name, node.input, node.output, domain=domain)
             for key, attribute in attributes.items():
@@ -122,34 +120,34 @@ class Parser:
                 plain.attribute[-1].name = key
             opsets = {**self.opsets, domain: opset}
             standard = functions.StandardFunction(opsets, plain.SerializeToString(), partial(_standard_body, opsets))
-            return Call(layer, functions.call, inputs, outputs, {}, {"body": standard})
+            return replace(call, graphs={"body": standard})
         if (function := custom.find(name)) is not None:
-            self.findings.is_customised = True
-            return self._bind(layer, function, inputs, outputs, attributes)
+            return self._customised(call, function, attributes)
         self.findings.missing[f"{domain}.{name}" if domain else name] += 1
-        return Call(layer, functions.call, inputs, outputs, {})
+        return call
 
-    def _bind(
-        self,
-        layer: Layer | None,
-        function: Operator,
-        inputs: tuple[str, ...],
-        outputs: tuple[str, ...],
-        attributes: Mapping[str, onnx.AttributeProto],
-    ) -> Call:
-        signature = _signature(function)
+    def _customised(self, call: Call, function: Operator, attributes: Attributes) -> Call:
+        self.findings.is_customised = True
+        return self._bind(call, function, attributes)
+
+    def _built_in(self, call: Call, function: Operator, attributes: Attributes) -> Call:
+        wanted = _signature(function).parameters
+        if "outputs" in wanted:
+            call = replace(call, attributes={"outputs": len(call.outputs)})
+        if "noise" in wanted:
+            self.findings.is_random = True
+            call = replace(call, stream=zlib.crc32(repr((call.layer, call.outputs)).encode()))
+        # The oldest opsets have a hint about memory.
+        return self._bind(call, function, {key: x for key, x in attributes.items() if key != "consumed_inputs"})
+
+    def _bind(self, call: Call, function: Operator, attributes: Attributes) -> Call:
         graphs = {key: self._subgraph(x.g) for key, x in attributes.items() if x.type == x.GRAPH}
-        values = {key: self._attribute(x) for key, x in attributes.items() if key not in graphs}
-        if "outputs" in signature.parameters:
-            values["outputs"] = len(outputs)
-        stream = None
-        if "noise" in signature.parameters and "noise" not in values:
-            self.findings.is_random, stream = True, zlib.crc32(repr((layer, outputs)).encode())
-        if (
-            unknown := _check(function, len(inputs), (*values, *graphs, *["noise"] * (stream is not None)))
-        ) is not None:
-            self.findings.missing[f"{layer.op if layer else function.__name__} with the attribute {unknown!r}"] += 1
-        return Call(layer, function, inputs, outputs, values, graphs, stream)
+        values = {key: self._attribute(x) for key, x in attributes.items() if key not in graphs} | {**call.attributes}
+        keywords = (*values, *graphs, *(() if call.stream is None else ["noise"]))
+        if (unknown := _check(function, len(call.inputs), keywords)) is not None:
+            op = call.layer.op if call.layer else function.__name__
+            self.findings.missing[f"{op} with the attribute {unknown!r}"] += 1
+        return replace(call, operator=function, attributes=values, graphs=graphs)
 
     def _subgraph(self, graph: onnx.GraphProto) -> Body:
         inputs = fed_inputs(graph)
@@ -157,10 +155,7 @@ class Parser:
         return replace(body, declared=Declared([*map(spec_of, inputs)], [*map(spec_of, graph.output)]))
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
-        try:
-            return self._plain(onnx.helper.get_attribute_value(attribute))
-        except ValueError as error:
-            raise ModelError(f"attribute {attribute.name!r} cannot be read: {error}") from None
+        return self._plain(onnx.helper.get_attribute_value(attribute))
 
     def _plain(self, value: Any) -> Any:
         match value:
@@ -174,10 +169,10 @@ class Parser:
                 return value
         return None
 
-    def _constant(self, attributes: Mapping[str, onnx.AttributeProto]) -> Value:
+    def _constant(self, attributes: Attributes) -> Value:
         for key, attribute in attributes.items():
             if key.startswith("value_string"):
-                dtype_of(onnx.TensorProto.STRING)
+                return self._strings()
             value = self._attribute(attribute)
             if isinstance(value, Array):
                 return value.value
@@ -186,11 +181,18 @@ class Parser:
         raise ModelError("it has no value")
 
     def _weight(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
-        value = weight(decode(tensor, self.path))
         parts = [tensor] if isinstance(tensor, onnx.TensorProto) else [tensor.values, tensor.indices]
+        if parts[0].data_type == onnx.TensorProto.STRING:
+            return self._strings()
+        value = weight(decode(tensor, self.path))
         if any(part.external_data for part in parts):
             self.findings.external.append(value)
         return value
+
+    def _strings(self) -> Value:
+        """A stand-in, so that parsing goes on to find whatever else is missing."""
+        self.findings.missing["tensors of strings"] += 1
+        return weight(np.zeros(0))
 
 
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -225,9 +227,7 @@ def _closed(body: Body) -> Body:
     return body
 
 
-def _standard_body(
-    opsets: Mapping[str, int], function: onnx.FunctionProto, arguments: Mapping[str, onnx.AttributeProto]
-) -> Body:
+def _standard_body(opsets: Mapping[str, int], function: onnx.FunctionProto, arguments: Attributes) -> Body:
     parser = Parser(None, opsets)
     body = parser.function(function, arguments, None)
     parser.findings.refuse_missing()
