@@ -58,11 +58,7 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 
 @operator("Reshape")
 def reshape(x: Array, shape: Any, *, allowzero: int = 0) -> Array:
-    extents = [n if n or allowzero else x.shape[axis] for axis, n in enumerate(numbers(shape))]
-    if 0 in extents and extents.count(-1) == 1:
-        # Any extent would fit no elements, as when nothing was detected. The one meant is that of a single item.
-        extents[extents.index(-1)] = prod(filter(None, x.shape)) // -prod(filter(None, extents))
-    return xp.reshape(x, extents)
+    return xp.reshape(x, [n if n or allowzero else x.shape[axis] for axis, n in enumerate(numbers(shape))])
 
 
 @operator("Flatten")

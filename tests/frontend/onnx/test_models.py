@@ -35,7 +35,7 @@ def test_a_small_model(name, backends):
 
 def test_silero_at_its_other_rate():
     (audio, state, rate), _ = next(shared_samples("silero_vad"))
-    samples = [([audio[:, :288], state, rate // 2], None), ([audio, state, rate], None)]
+    samples = [([audio[:, :288], state, np.array(8000)], None), ([audio, state, rate], None)]
     assert_runs(shared_model("silero_vad"), ["xla"], samples)
 
 

@@ -131,7 +131,6 @@ def old_opsets():
 def others():
     whole = random(3, 5, dtype="int32")
     yield case("Div", whole, np.int32([-7, 7, 3, -1, 200]))
-    yield case("Reshape", IMAGE[:0], ints(0, 2, -1), fed=2)
     yield case("ReduceMean", whole, ints(1))
     yield case("TopK", whole // 64, ints(3), outputs=2, largest=0)
     yield case("Slice", IMAGE, ints(-100, 100), ints(-(2**63), -100), ints(2, 3), ints(-1, -2))
