@@ -1,7 +1,7 @@
 """Where a call's time goes. A profile takes a plan's steps itself, so ordinary calls carry no probes."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -137,8 +137,8 @@ class Profile:
         lines = [table(["time", "share", "arithmetic", "traffic", "backend", "kernel", "layers"], rows)]
         if rest := len(self.timings) - len(shown):
             lines.append(f"and {counted(rest, 'quicker step')}: {duration(total - sum(x.seconds for x in shown))}")
-        wholes = Counter(x.backend for x in self.timings if x.whole)
-        lines += ["", *(f"{name} has {counted(n, 'region')}, each {_WHOLE}." for name, n in wholes.items())]
+        wholes = dict.fromkeys(x.backend for x in self.timings if x.whole)
+        lines += ["", *(f"A region on {name} is {_WHOLE}." for name in wholes)]
         lines.append(
             f"The steps add up to {duration(total)}, which is {total / self.call_seconds:.0%} of an unprofiled call's "
             f"{duration(self.call_seconds)} (medians of {counted(self.runs, 'run')})."

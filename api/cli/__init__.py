@@ -6,6 +6,7 @@ import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from importlib.metadata import version
+from io import TextIOWrapper
 
 from rabbet.cli import backends, bench, cache, explain, profile, run, tune, verify
 from rabbet.cli.terminal import Result, without_nans
@@ -17,6 +18,9 @@ _COMMANDS = (run, bench, explain, profile, verify, tune, backends, cache)
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A name that the terminal's encoding lacks is spelt out.
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = sys.argv[1:] if argv is None else list(argv)
     parser, commands = _parsers()
     # Only a parser without subcommands can take files and options in any order.

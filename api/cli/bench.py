@@ -39,7 +39,7 @@ class Timing:
 def add_arguments(parser: ArgumentParser) -> None:
     job.add_arguments(parser)
     add = parser.add_argument_group("timing").add_argument
-    add("--seconds", type=job.amount, default=3.0, help="how long to go on calling; default: 3")
+    add("--seconds", type=job.seconds, default=3.0, help="how long to go on calling; default: 3")
     add("--runs", type=job.count, metavar="N", help="make this many calls for each caller instead")
     add("--warmup", type=job.count, default=3, metavar="N", help="calls that are not timed; default: 3")
     add("--callers", type=job.count, default=1, metavar="N", help="threads that call at once; default: 1")

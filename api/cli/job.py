@@ -14,6 +14,8 @@ from rabbet.cli.terminal import optional, working
 from rabbet.graph import NDArray
 from rabbet.lowering.options import Precision
 
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [INPUT ...] [options]"
@@ -81,6 +83,12 @@ def amount(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise ArgumentTypeError(f"{text!r} is not a number from 0 up")
     return float(text)
+
+
+def seconds(text: str) -> float:
+    """A time such as 90, 90s, 5m or 1h."""
+    unit = _SECONDS.get(text[-1:])
+    return amount(text) if unit is None else amount(text[:-1]) * unit
 
 
 def destination(text: str) -> Path:

@@ -1,6 +1,6 @@
 """Search for faster kernels for a model on this machine, and keep them for later compiles.
 
-rabbet tune model.onnx --budget 300
+rabbet tune model.onnx --budget 5m
 rabbet tune model.onnx --level exhaustive --export records.json
 rabbet cache import records.json        on another machine of the same kind
 """
@@ -16,7 +16,7 @@ from rabbet.runtime.tuning.run import LEVELS
 def add_arguments(parser: ArgumentParser) -> None:
     job.add_arguments(parser)
     add = parser.add_argument_group("tuning").add_argument
-    add("--budget", type=job.amount, default=60.0, metavar="SECONDS", help="how long to search; default: 60")
+    add("--budget", type=job.seconds, default=60.0, metavar="TIME", help="how long to search: 90s, 5m; default: 60s")
     add("--level", choices=LEVELS, default="normal", help="how many variants of each kernel to try; default: normal")
     add("--export", type=job.destination, metavar="FILE", help="afterwards, write all tuning records to a file")
 

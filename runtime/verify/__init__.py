@@ -60,7 +60,13 @@ def verify(
         log = Log()
         rewritten = optimize(whole.graph, log) if settings.optimize else whole.graph
         fault = _wrong_rewrite(oracle, rewritten, log) or _wrong_kernel(walk, settings, limits(settings.precision))
-        outputs = {name: walk.read(x) for name, x in context.run(inputs).items()}
+        try:
+            outputs = {name: walk.read(x) for name, x in context.run(inputs).items()}
+        except InputError:
+            # The reference found every index in range, so it is the fault that put one outside.
+            if fault is None:
+                raise
+            outputs = {}
 
     got = list(outputs.values())
     if settings.precision != "float32":

@@ -46,7 +46,7 @@ def test_a_region_that_is_compiled_whole_is_not_split(clock):
     (region,) = (x for x in profile.timings if x.backend == "xla")
     assert region.whole
     assert {"hidden", "head"} <= set(region.layers)
-    assert "xla has 1 region, each compiled whole" in str(profile)
+    assert "A region on xla is compiled whole" in str(profile)
 
 
 def test_the_trace_has_a_track_for_each_backend(clock):

@@ -128,7 +128,12 @@ def test_integers_get_no_tolerance():
     assert verdict.fault.cause is Cause.KERNEL
 
 
-def test_the_tolerance_can_be_raised():
+def test_a_fault_is_named_though_it_puts_an_index_out_of_range():
+    network = rb.trace(lambda x, i: xp.take(x, named("index", xp.negative, i)))
+    assert rb.verify(network, {"x": random(4), "i": np.int64([-3])}, backends=["off-by-one"]).fault.layers == ("index",)
+
+
+def test_the_tolerance_can_be_changed():
     x = {"x": np.full(100, 1000, np.float32)}
     model = rb.compile(rb.trace(lambda x: x + x), ["off-by-one"])
     assert rb.verify(model, x)

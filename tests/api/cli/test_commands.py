@@ -14,7 +14,7 @@ COMMANDS = ["run", "bench", "explain", "profile", "verify", "tune", "backends", 
 def test_each_command_has_help_text_and_json(rabbet, command):
     assert command in rabbet("--help").out
     assert "--json" in rabbet(f"{command} --help").out
-    options = {"bench": "--runs 2", "profile": "--runs 1", "tune": "--budget 1"}.get(command, "")
+    options = {"bench": "--runs 2", "profile": "--runs 1", "tune": "--budget 0.02m"}.get(command, "")
     line = command if command in ("backends", "cache") else f"{command} two.rabbet -b reference {options}"
     assert rabbet(line).out.strip()
     assert rabbet(f"{line} --json").data

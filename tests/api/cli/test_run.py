@@ -1,4 +1,6 @@
+import io
 import re
+from contextlib import redirect_stdout
 
 import huggingface_hub
 import numpy as np
@@ -83,6 +85,13 @@ def test_labels_are_read_however_they_were_saved(rabbet, folder, text):
 def test_labels_that_do_not_fit_are_refused(rabbet, folder, contents, problem):
     (folder / "labels.txt").write_bytes(contents)
     assert re.search(f"labels.txt.*{problem}", rabbet("run identity.rabbet --labels labels.txt").err)
+
+
+def test_a_label_that_the_terminal_cannot_show_is_spelt_out(rabbet, folder):
+    (folder / "labels.txt").write_text("cat\nGroßer Hund\nfox\nowl", "utf-8")
+    with redirect_stdout(screen := io.TextIOWrapper(io.BytesIO(), "ascii")):
+        assert rabbet("run identity.rabbet --labels labels.txt").status == 0
+    assert rb"Gro\xdfer Hund" in screen.buffer.getvalue()
 
 
 def test_keep_gives_an_inner_tensor(rabbet):
