@@ -1,5 +1,6 @@
 """Finding backends: the built-in ones, and those that other packages add. None is imported before it is wanted."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -54,6 +55,10 @@ def _load(name: str) -> Entry:
         return Entry(name, stack, stack.status())
     except Exception as error:
         return Entry(name, None, Status(False, f"{location} failed to load: {type(error).__name__}: {error}"))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_load.cache_clear)
 
 
 def _breach(name: str, stack: object) -> str | None:

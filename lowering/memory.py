@@ -1,7 +1,7 @@
 """Packing buffers into an arena by their lifetimes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -28,26 +28,26 @@ class Arena:
     """The most bytes that are live at once, which no packing can go below."""
 
 
-# No one order packs every network best.
-_ORDERS: tuple[Callable[[Block], tuple[int, int]], ...] = (
-    lambda block: (-block.size, block.first),
-    lambda block: (-block.size, -block.last),
-    lambda block: (-block.size * len(block.steps), block.first),
-    lambda block: (block.first, -block.size),
-)
+# An arena this close to its peak is good enough. The search for one ends after placing this many blocks, or sooner.
+_SLACK, _MOST_PLACEMENTS, _MOST_ATTEMPTS = 0.02, 5000, 50
 
 
 def pack(blocks: Sequence[Block], alignment: int) -> tuple[Arena, list[int]]:
-    """An arena, and an aligned offset in it for each block."""
+    """An arena, and an aligned offset in it for each block.
+
+    Large blocks are placed first. Where that leaves some above the peak, those move up the order for the next attempt.
+    """
     blocks = [block._replace(size=-(-block.size // alignment) * alignment) for block in blocks]
     peak = max((sum(blocks[i].size for i in live) for live in _live_sets(blocks)), default=0)
+    urgency = [float(block.size) for block in blocks]
     attempts = []
-    for order in _ORDERS:
-        offsets = _fit(blocks, sorted(range(len(blocks)), key=lambda i: order(blocks[i])))
-        size = max((offset + block.size for offset, block in zip(offsets, blocks, strict=True)), default=0)
-        attempts.append((size, offsets))
-        if size == peak:
+    for _ in range(min(_MOST_ATTEMPTS, 3 + _MOST_PLACEMENTS // (len(blocks) or 1))):
+        offsets = _fit(blocks, sorted(range(len(blocks)), key=lambda i: -urgency[i]))
+        ends = [offset + block.size for offset, block in zip(offsets, blocks, strict=True)]
+        attempts.append((max(ends, default=0), offsets))
+        if attempts[-1][0] <= peak * (1 + _SLACK):
             break
+        urgency = [old * 2 if end > peak else old for old, end in zip(urgency, ends, strict=True)]
     size, offsets = min(attempts)
     validate(blocks, offsets)
     return Arena(size, peak), offsets

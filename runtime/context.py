@@ -144,19 +144,19 @@ class Context:
         """What a plan reads: adopted inputs in the network's order, and then the state."""
         return [*(inputs[name] for name in self.types(inputs)), *self._state]
 
-    def observe(self, operands: Handles, stage: Stage) -> NDArray:
+    def observe(self, operands: Handles, stage: Stage, mode: Mode = Mode.AUTO) -> NDArray:
         """What a stage gives for a call."""
         if stage.plan is None:
             return self.workspace.to_host(operands[stage.position])
-        (result,) = self._runner(stage.plan, operands, (), Mode.AUTO)(operands, ())
+        (result,) = self._runner(stage.plan, operands, (), mode if mode is Mode.COPY else Mode.AUTO)(operands, ())
         return self.workspace.to_host(result)
 
-    def resolve(self, inputs: Arrays, buffers: Arrays | None = None) -> Resolved:
+    def resolve(self, inputs: Arrays, buffers: Arrays | None = None, mode: Mode = Mode.AUTO) -> Resolved:
         """Find or compile the plan for adopted arrays, running its stages if it has any."""
         with self.lock:
             types = self.types(inputs)
             operands = [*(inputs[name] for name in types), *self._state]
-            plan, seen = self.plans.find(types, partial(self.observe, operands))
+            plan, seen = self.plans.find(types, partial(self.observe, operands, mode=mode))
         return Resolved(plan, operands, in_order(plan, buffers) if buffers else (), not seen)
 
     def call(self, plan: Plan, operands: Handles, outputs: Handles, mode: Mode, *, pin: bool = False) -> Call:
@@ -191,7 +191,7 @@ class Context:
 
     def _prepare(self, key: Hashable, inputs: Arrays, buffers: Arrays | None, memory: str) -> tuple[Plan, Runner]:
         mode = Mode.named(memory)
-        plan, operands, outputs, settled = self.resolve(inputs, buffers)
+        plan, operands, outputs, settled = self.resolve(inputs, buffers, mode)
         runner = self._runner(plan, operands, outputs, mode)
         if not settled:
             return plan, runner
@@ -211,7 +211,8 @@ class Context:
     def _pin(self, inputs: Arrays, out: Arrays, memory: str) -> Callable[[], dict[str, Any]]:
         """A function that runs on these very arrays."""
         mode = Mode.BOUND if memory == "auto" else Mode.named(memory)
-        plan, operands, outputs, settled = self.resolve(inputs, adopt_buffers(self.workspace.spaces, out, memory))
+        buffers = adopt_buffers(self.workspace.spaces, out, memory)
+        plan, operands, outputs, settled = self.resolve(inputs, buffers, mode)
         runner = self._record(plan, mode, operands, outputs)
         if not settled or (plan.state_names and plan.arenas.keys() != {HOST.name}):
             # The inputs' values decide the plan, or the state moves to a device: each run must look again.

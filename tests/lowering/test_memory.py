@@ -21,3 +21,12 @@ def test_the_validator_finds_an_overlap():
     validate([Block(8, 0, 1), Block(8, 2, 3)], [0, 4])
     with pytest.raises(AssertionError, match="overlaps"):
         validate([Block(8, 0, 2), Block(8, 2, 3)], [0, 4])
+
+
+def test_a_residual_network_packs_to_its_peak_though_largest_first_would_not():
+    blocks = [Block(32, 0, 1), Block(8, 1, 5), Block(8, 2, 3), Block(8, 3, 4), Block(36, 3, 3), Block(32, 4, 5)]
+    for start in (5, 8):
+        bottleneck = [Block(8, start + 1, start + 2), Block(8, start + 2, start + 3), Block(36, start + 2, start + 2)]
+        blocks += [Block(32, start, start + 3), *bottleneck]
+    arena, _ = pack([*blocks, Block(32, 11, 12)], 1)
+    assert arena.size == arena.peak == 84

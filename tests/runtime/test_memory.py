@@ -51,6 +51,12 @@ def test_each_mode_does_what_explain_says(events, memory, shape, imported):
     assert {edge["bytes"] for edge in report.to_dict()["edges"]} == {x.nbytes}
 
 
+def test_copy_keeps_stages_away_from_the_callers_memory_too():
+    x = aligned(random(*LARGE))
+    rb.compile(rb.trace(lambda x: x[x > 3]), ["watched"]).run({"x": x}, memory="copy")
+    assert HOST.address(x) not in {address for _, inputs, _ in launches for address in inputs}
+
+
 def test_a_large_output_is_written_where_the_caller_gets_it():
     y = sine().run({"x": random(*LARGE)})["y"]
     assert launches[0][2] == [HOST.address(y)]
