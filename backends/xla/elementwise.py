@@ -63,6 +63,11 @@ def _pow(x: Array, y: Array) -> Array:
     return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, power)
 
 
+def _log1p(x: Array) -> Array:
+    # XLA's polynomial loses two digits of a float64 near the ends of its range, where the plain logarithm is good.
+    return jnp.where(jnp.abs(x) < 0.25, jnp.log1p(x), jnp.log(1 + x)) if x.dtype == dtypes.float64 else jnp.log1p(x)
+
+
 def _round(x: Array) -> Array:
     return lax.complex(jnp.rint(x.real), jnp.rint(x.imag)) if x.dtype.kind == "c" else jnp.rint(x)
 
@@ -82,8 +87,8 @@ def cast(x: Array, source: DType, target: DType) -> Array:
 
 
 _AS_IN_JAX = """
-    abs negative sign real imag conj ceil floor trunc sqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan
-    sinh cosh tanh asinh acosh atanh add subtract divide maximum minimum atan2 hypot copysign logaddexp
+    abs negative sign real imag conj ceil floor trunc sqrt exp expm1 log log2 log10 sin cos tan asin acos atan
+    sinh cosh tanh asinh acosh add subtract divide maximum minimum atan2 hypot copysign logaddexp
     bitwise_invert bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
     equal not_equal less less_equal isnan isinf signbit
 """
@@ -91,6 +96,8 @@ _AS_IN_JAX = """
 _ARITHMETIC: dict[str, Emitter] = {
     **{name: getattr(jnp, name) for name in _AS_IN_JAX.split()},
     "erf": lax.erf,
+    "log1p": _log1p,
+    "atanh": lambda x: jnp.atanh(x) if x.dtype.kind == "c" else (_log1p(x) - _log1p(-x)) / 2,
     "round": _round,
     "multiply": _multiply,
     "pow": _pow,

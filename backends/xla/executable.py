@@ -19,6 +19,10 @@ from rabbet.lowering.backend import Returns
 _OPTIONS: dict[str, Any] = {
     # The algebraic simplifier treats floats as real numbers: it makes `x / s` a product, and `(x + c) - c` just `x`.
     "xla_disable_hlo_passes": "algsimp",
+    # YNNPACK gets only single products. Its fused reductions skip NaN, and misread broadcasts that were not simplified.
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    ),
     "xla_allow_excess_precision": False,
     "xla_cpu_enable_fast_math": False,
     "xla_cpu_enable_fast_min_max": False,

@@ -32,9 +32,6 @@ def _scatter(x: Array, updates: Array, *indices: Array, axis: int, mode: Scatter
 def _reduce(x: Array, *, reducer: Reducer, axes: Shape) -> Array:
     x = widened(x)
     total = lax.reduce(x, np.array(identity(reducer, x.dtype), x.dtype), COMBINE[reducer], axes)
-    if reducer in ("max", "min") and dtypes.is_float(x.dtype):
-        # XLA hands large reductions to a library that skips NaN. A sum cannot skip it, and is as fast.
-        total = jnp.where(jnp.isnan(jnp.abs(x).sum(axes)), jnp.nan, total)
     return jnp.expand_dims(total, axes)
 
 

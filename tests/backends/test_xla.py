@@ -63,6 +63,14 @@ def test_a_large_maximum_keeps_nan():
     assert_same_as_eager(lambda x: (xp.max(x, axis=1), xp.min(x, axis=0), xp.max(x), nn.relu(x)), x)
 
 
+def test_a_large_sum_reads_broadcast_operands_rightly():
+    def pooled(x):
+        return xp.sum(x + bias, axis=(1, 2)), xp.sum(nn.relu(nn.conv2d(x, w, bias) + x), axis=(1, 2))
+
+    x, w, bias = (np.rint(normal(*shape)) for shape in [(1, 7, 7, 256), (1, 1, 256, 256), (256,)])
+    assert_same_as_eager(pooled, x)
+
+
 def test_the_last_of_repeated_indices_wins():
     def assign(x, indices, updates):
         x[indices] = updates
