@@ -302,5 +302,5 @@ def gather_block_quantized(
 def _unpacked(packed: Array, bits: int) -> Array:
     """The fields of each byte along the last axis, lowest first."""
     require(bits in (2, 4, 8) and packed.dtype == dtypes.uint8, f"{packed.dtype} does not hold fields of {bits} bits")
-    fields = (packed[..., None] >> np.arange(0, 8, bits, np.uint8)) & (2**bits - 1)
+    fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
     return xp.reshape(fields, (*packed.shape[:-1], -1))

@@ -100,7 +100,7 @@ class _Reader:
             if kind and found is not None and kind in _names(union):
                 table = getattr(tflite, _names(union)[kind])()
                 table.Init(found.Bytes, found.Pos)
-                return Options({name: self.plain(get(table)) for name, get in _fields(type(table)).items()})
+                return Options({name: self.plain(get(table)) for name, get in _fields(table.__class__).items()})
         return Options()
 
     def tensor(self, table: Any) -> Tensor:

@@ -47,7 +47,9 @@ def decode(contents: NDArray, type_name: str, dtype: DType, shape: Shape, sparsi
     if type_name in PACKED_BITS:
         bits = PACKED_BITS[type_name]
         # Each field is moved to the top of its byte and back, which extends its sign.
-        elements = (contents[:, None] << np.arange(8 - bits, -1, -bits, np.uint8)).view(dtype).ravel() >> (8 - bits)
+        elements = (contents[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)).view(dtype).ravel() >> (
+            8 - bits
+        )
     elif dtype == dtypes.bool_:
         elements = contents != 0
     else:
@@ -57,7 +59,7 @@ def decode(contents: NDArray, type_name: str, dtype: DType, shape: Shape, sparsi
         require(fits, f"its {contents.size} bytes of sparse data are too few for the shape {shape}")
         return _densify(elements, shape, sparsity)
     require(elements.size >= prod(shape), f"its {contents.size} bytes are too few for {type_name} of shape {shape}")
-    return elements[: prod(shape)].reshape(shape)
+    return np.reshape(elements[: prod(shape)], shape)
 
 
 def _densify(elements: NDArray, shape: Shape, sparsity: Sparsity) -> NDArray:

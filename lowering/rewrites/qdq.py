@@ -4,7 +4,6 @@ A dequantisation sinks: a product or a sum of dequantised tensors is the dequant
 quantisation rises through what only moves or clamps. Where the two meet, they become one `requantize`, or nothing.
 """
 
-from collections.abc import Callable
 from math import ceil, log2, prod
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ _BYTES = (dtypes.int8, dtypes.uint8)
 _MOST_TERMS = 2**31 // 255**2
 """How many products of bytes an int32 is sure to hold."""
 _LONGEST_FUNCTION = 16
+_LIMITS = {"relu": (0, np.inf), "relu6": (0, 6)}
 
 
 class _Stored(NamedTuple):
@@ -156,9 +156,8 @@ def cancel_round_trip(node: Node, editor: Editor) -> Value | None:
     if (inner := x.made_by(DEQUANTIZE)) is None or inner.inputs[0].type != node.output.type:
         return None
     is_exact = x.dtype == dtypes.float32 and node.output.dtype.itemsize <= 2 and _is_increasing(node)
-    return (
-        inner.inputs[0] if is_exact and list(map(scalar, inner.inputs[1:])) == list(map(scalar, parameters)) else None
-    )
+    are_same = list(map(scalar, inner.inputs[1:])) == list(map(scalar, parameters))
+    return inner.inputs[0] if is_exact and are_same else None
 
 
 def _is_increasing(quantization: Node) -> bool:
@@ -186,12 +185,6 @@ def integer_add(node: Node, editor: Editor) -> Value | None:
     return xp.astype(xp.clip(steps + zero_point, *dtypes.extremes(node.output.dtype)), node.output.dtype).value
 
 
-_CLAMPS: dict[str, Callable[[Callable[[float], Value], Value], Value]] = {
-    "relu": lambda level, x: e.maximum(x, level(0)),
-    "relu6": lambda level, x: e.minimum(e.maximum(x, level(0)), level(6)),
-}
-
-
 @rule(QUANTIZE)
 def hoist_quantize(node: Node, editor: Editor) -> Value | None:
     """Quantising keeps the order of numbers, so it can be done before whatever only picks among them."""
@@ -202,13 +195,10 @@ def hoist_quantize(node: Node, editor: Editor) -> Value | None:
     def quantized(value: Value) -> Value:
         return node.rebuild([value, *(reshaped(v, (1,) * value.ndim) for v in node.inputs[1:])])[0]
 
-    def level(real: float) -> Value:
-        return quantized(constant(np.full((1,) * x.ndim, real, x.dtype)))
-
     inner, (first, *others) = x.node, x.node.inputs
-    if inner.op.name in _CLAMPS:
-        stored = quantized(first)
-        return _CLAMPS[inner.op.name](level, stored)
+    if inner.op.name in _LIMITS:
+        low, high = (quantized(constant(limit, x.dtype)) for limit in _LIMITS[inner.op.name])
+        return xp.clip(Array(quantized(first)), Array(low), Array(high)).value
     picks = inner.op in (p.reduce, p.window_reduce) and inner.attrs["reducer"] in ("max", "min")
     if picks or inner.op in (p.slice, p.gather):
         # These drop elements, which it would be a waste to quantise unless they were integers already.
@@ -218,21 +208,27 @@ def hoist_quantize(node: Node, editor: Editor) -> Value | None:
     return None
 
 
+def _argument(node: Node) -> Value | None:
+    """The one dequantised tensor that a quantised value is a short elementwise function of, with scalar constants."""
+    arguments, steps = set[Value](), [node]
+    for step in steps:
+        if step.op.kind is not Kind.ELEMENTWISE or len(steps) > _LONGEST_FUNCTION:
+            return None
+        operands = list(step.inputs)
+        if step.op is DEQUANTIZE:
+            arguments.add(operands.pop(0))
+        for x in operands:
+            if x.size > 1 if x.is_constant else x.node is None:
+                return None
+            if not x.is_constant and x.node is not None and x.node not in steps:
+                steps.append(x.node)
+    return arguments.pop() if len(arguments) == 1 and len(steps) > 2 else None
+
+
 @rule(QUANTIZE)
 def tabulate(node: Node, editor: Editor) -> Value | None:
     """A function of one byte is worked out for all 256, and looked up."""
-    sources, inner, pending = set[Node](), set[Node](), [node]
-    while pending:
-        if (step := pending.pop()).op.kind is not Kind.ELEMENTWISE or len(inner) > _LONGEST_FUNCTION:
-            return None
-        inner.add(step)
-        for x in step.inputs[step.op is DEQUANTIZE :]:
-            if x.size > 1 if x.is_constant else x.node is None:
-                return None
-            pending += [x.node] if x.node and not x.is_constant and x.node not in inner else []
-        sources |= {step} if step.op is DEQUANTIZE else set()
-    stored = {source.inputs[0] for source in sources}
-    if len(stored) != 1 or len(inner) <= 2 or (x := stored.pop()).dtype not in _BYTES or not x.ndim:
+    if (x := _argument(node)) is None or x.dtype not in _BYTES or not x.ndim:
         return None
     every = xp.reshape(tables.every(x.dtype), (256,) + (1,) * (x.ndim - 1))
     (table,) = Graph((x,), node.outputs).inline([every.value])

@@ -1,7 +1,7 @@
 """Activations, and other functions of one quantised tensor."""
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,17 +9,18 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.quantized import fixed_point, tables
 from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized
-from rabbet.frontend.nn.quantized.fixed_point import Multiplier, fixed_point_multiply
+from rabbet.frontend.nn.quantized.fixed_point import Multiplier
 from rabbet.frontend.nn.quantized.tables import RealFunction
 from rabbet.graph import NDArray, dtypes
 
 
-def _rounded_once(function: Callable[[NDArray], NDArray]) -> RealFunction:
+def _rounded_once(function: RealFunction) -> RealFunction:
     """A float32 function whose last bit does not depend on the processor, as that of NumPy's own may."""
     return lambda x: function(x.astype(np.float64)).astype(np.float32)
 
 
-_exp, _expm1, _log, _tanh, _erfc = map(_rounded_once, (np.exp, np.expm1, np.log, np.tanh, np.vectorize(math.erfc)))
+_exp, _expm1, _log, _tanh = map(_rounded_once, (np.exp, np.expm1, np.log, np.tanh))
+_erfc = _rounded_once(np.vectorize(math.erfc))
 
 
 def relu(x: Quantized, result: Encoding) -> Array:
@@ -74,7 +75,7 @@ def elu(x: Quantized, result: Encoding) -> Array:
 
 
 def gelu(x: Quantized, result: Encoding, *, approximate: bool) -> Array:
-    def function(real: NDArray) -> NDArray:
+    def function(real: NDArray) -> Any:
         if approximate:
             return 0.5 * real * (1 + _tanh(math.sqrt(2 / math.pi) * (real + 0.044715 * real * real * real)))
         return 0.5 * real * _erfc(real * -math.sqrt(0.5))
@@ -100,10 +101,8 @@ def rsqrt(x: Quantized, result: Encoding) -> Array:
     """`1 / sqrt(x)`, which is greatest where `x` is not positive."""
 
     def function(x: Quantized) -> Array:
-        multiplier, shift = fixed_point.inverse_root(x.steps())
-        root = fixed_point_multiply(np.int32(1), multiplier, shift + 20, roundings=2)
-        scaling = Multiplier.of(1 / (np.sqrt(x.scale) * result.scale))
-        stored = result.store(Multiplier(scaling.mantissa, scaling.shift - 20).times(root))
+        root = fixed_point.inverse_root(x.steps()).shifted(20).times(xp.ones((), dtype=dtypes.int32))
+        stored = result.store(Multiplier.of(1 / (np.sqrt(x.scale) * result.scale)).shifted(-20).times(root))
         return xp.where(x.steps() > 0, stored, result.high)
 
     if x.dtype == dtypes.int16:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from rabbet.frontend import xp
@@ -99,7 +98,7 @@ def centred(x: Array, zero_point: Array) -> Array:
 
 
 def _store(steps: Array, zero_point: Array, dtype: DType) -> Array:
-    limits = ml_dtypes.iinfo(dtype)
+    limits = xp.iinfo(dtype)
     held = xp.clip(_unless_zero(xp.add, xp.round(steps), xp.astype(zero_point, steps.dtype)), limits.min, limits.max)
     return xp.astype(_int32(held), dtype)
 

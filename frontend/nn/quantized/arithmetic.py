@@ -1,7 +1,7 @@
 """Arithmetic, comparisons and reductions of quantised tensors."""
 
 from collections.abc import Callable, Sequence
-from math import prod
+from math import log2, prod
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from rabbet.frontend.array import Array
 from rabbet.frontend.nn.control import scan
 from rabbet.frontend.nn.quantized import fixed_point
 from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized
-from rabbet.frontend.nn.quantized.fixed_point import Multiplier, fixed_point_multiply
+from rabbet.frontend.nn.quantized.fixed_point import Multiplier
 from rabbet.graph import dtypes
 
 Combine = Callable[[Array, Array], Array]
@@ -24,7 +24,7 @@ def add(x: Quantized, y: Quantized, result: Encoding, combine: Combine = xp.add)
 
 def add_by_shifts(x: Quantized, y: Quantized, result: Encoding, combine: Combine = xp.add) -> Array:
     """The same, where all scales are powers of two and the result's is the greatest: each operand is rounded."""
-    first, second = (fixed_point.shift_right(t.steps(), round(np.log2(result.scale / t.scale))) for t in (x, y))
+    first, second = (fixed_point.shift_right(t.steps(), round(log2(result.scale / t.scale))) for t in (x, y))
     return result.store(combine(first, second))
 
 
@@ -72,7 +72,7 @@ def total(x: Quantized, axes: Sequence[int], result: Encoding, *, mean: bool = F
         extra = min(count.bit_length() - 1, 31 + shift)
         mantissa, shift = (mantissa << extra) // count, shift - extra
     centred = steps - x.zero_point * np.int32(count)
-    return result.store(fixed_point_multiply(centred, np.int32(mantissa), np.int32(shift), roundings=2))
+    return result.store(Multiplier(np.int32(mantissa), np.int32(shift)).times(centred))
 
 
 def product(x: Quantized, axes: Sequence[int], result: Encoding) -> Array:

@@ -62,7 +62,7 @@ class Encoding:
         """This encoding, storing only real numbers from `low` to `high`: a fused activation."""
         if (low, high) == (-np.inf, np.inf):
             return self
-        ends = np.asarray(self.quantize(np.float32([low, high])))
+        ends = np.asarray(self.quantize(np.array([low, high], np.float32)))
         return replace(self, low=int(ends[0]), high=int(ends[1]))
 
     def clamp(self, stored: Array) -> Array:

@@ -11,16 +11,16 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.layers import layer
-from rabbet.graph import Kind, NDArray, dtypes, require
+from rabbet.graph import Kind, dtypes, primitives, require
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 
 class Multiplier(NamedTuple):
-    """The real numbers `mantissa * 2 ** (shift - 31)`, both int32."""
+    """The real numbers `mantissa * 2 ** (shift - 31)`, both int32. They are NumPy's, unless they are known late."""
 
-    mantissa: NDArray
-    shift: NDArray
+    mantissa: Any
+    shift: Any
 
     @classmethod
     def of(cls, real: Any) -> "Multiplier":
@@ -31,10 +31,14 @@ class Multiplier(NamedTuple):
         mantissa, shift = np.where(carried, 2**30, mantissa), shift + carried
         return cls(np.where(vanishes, 0, mantissa).astype(np.int32), np.where(vanishes, 0, shift).astype(np.int32))
 
-    def times(self, x: Array) -> Array:
+    def shifted(self, bits: int) -> "Multiplier":
+        """These numbers times `2 ** bits`."""
+        return Multiplier(self.mantissa, self.shift + bits)
+
+    def times(self, x: Array, roundings: Literal[1, 2] = 2) -> Array:
         """`x` scaled, as int32. An int64 sum is scaled by the mantissa's top 16 bits, so that the product fits."""
         if x.dtype != dtypes.int64:
-            return fixed_point_multiply(x, self.mantissa, self.shift, roundings=2)
+            return fixed_point_multiply(x, self.mantissa, self.shift, roundings=roundings)
         mantissa, right = np.minimum((self.mantissa.astype(np.int64) + 2**15) >> 16, 2**15 - 1), 15 - self.shift
         return xp.astype((x * mantissa + (np.int64(1) << (right - 1))) >> right, dtypes.int32)
 
@@ -88,10 +92,9 @@ def divide_towards_zero(x: Array, y: Any) -> Array:
 
 def leading_zeros(x: Array) -> Array:
     """How many of a positive int32's bits lie above its highest set one."""
-    count = xp.zeros_like(x)
-    for step in (16, 8, 4, 2, 1):
-        count = count + xp.where(x >> count >= 1 << step, np.int32(step), np.int32(0))
-    return 31 - count
+    # That bit gives a float's exponent. With the bit below it cleared, the conversion cannot round up to the next.
+    bits = primitives.bitcast(xp.astype(x & ~(x >> 1), dtypes.float32).value, dtype=dtypes.int32)
+    return 127 + 31 - (Array(bits) >> 23)
 
 
 def constant(real: float, integer_bits: int = 0, bits: int = 32) -> Array:
@@ -136,8 +139,8 @@ def reciprocal(x: Array, integer_bits: int) -> tuple[Array, Array]:
     return shift_left(two_over_one_plus((x << zeros) & INT32_MAX), 1), integer_bits - zeros
 
 
-def inverse_root(x: Array) -> tuple[Array, Array]:
-    """`1 / sqrt(x)` for an integer `x`, as a multiplier and a shift, by five Newton steps. Up to 1 it is 1."""
+def inverse_root(x: Array) -> Multiplier:
+    """`1 / sqrt(x)` for an integer `x`, by five Newton steps. Up to 1 it is 1."""
     pairs = ((leading_zeros(xp.maximum(x, 1)) - 1) >> 1) - 1
     normal = (x << 2 * xp.maximum(pairs, 0)) >> 2 * xp.maximum(-pairs, 0)
     half, root = shift_right(normal >> 1, 1), constant(1, 3)
@@ -145,7 +148,8 @@ def inverse_root(x: Array) -> tuple[Array, Array]:
         cube = shift_left(multiply(multiply(root, root), root), 6)
         root = shift_left(multiply(constant(1.5, 3), root) - multiply(half, cube), 3)
     root, shift = multiply(root, constant(math.sqrt(0.5))), pairs - 11
-    return xp.where(x <= 1, INT32_MAX, root << xp.maximum(shift, 0)), xp.where(x <= 1, 0, xp.minimum(shift, 0))
+    mantissa = xp.where(x <= 1, INT32_MAX, root << xp.maximum(shift, 0))
+    return Multiplier(mantissa, xp.where(x <= 1, 0, xp.minimum(shift, 0)))
 
 
 def log(x: Array, integer_bits: int, result_bits: int) -> Array:

@@ -8,8 +8,8 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.quantized import fixed_point, tables
 from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized
-from rabbet.frontend.nn.quantized.fixed_point import INT32_MAX, INT32_MIN, Multiplier, fixed_point_multiply
-from rabbet.graph import dtypes, weight
+from rabbet.frontend.nn.quantized.fixed_point import INT32_MIN, Multiplier
+from rabbet.graph import Value, dtypes, weight
 
 # The integer bits of an exponent, and of a sum of powers.
 _EXPONENT_BITS, _SUM_BITS = 5, 12
@@ -18,30 +18,30 @@ _EXPONENT_BITS, _SUM_BITS = 5, 12
 def softmax(x: Quantized, beta: float, result: Encoding) -> Array:
     if x.dtype == dtypes.int16:
         return _softmax16(x, beta)
-    powers = tables.look_up(_powers(*_exponent_step(x, beta)), _below_top(x))
+    powers = tables.look_up(_powers(_exponent_step(x, beta)), _below_top(x))
     inverse, shift = fixed_point.reciprocal(_sum_of(powers), _SUM_BITS)
     shares = fixed_point.shift_right(fixed_point.multiply(inverse, powers), shift + 31 - 8 * result.dtype.itemsize)
     return result.clamp(shares + result.low)
 
 
 def log_softmax(x: Quantized, result: Encoding) -> Array:
-    mantissa, shift = _exponent_step(x, 1)
+    step = _exponent_step(x, 1)
     below = _below_top(x)
-    log_sum = fixed_point.log(_sum_of(tables.look_up(_powers(mantissa, shift), below)), _SUM_BITS, _EXPONENT_BITS)
+    log_sum = fixed_point.log(_sum_of(tables.look_up(_powers(step), below)), _SUM_BITS, _EXPONENT_BITS)
     # Further below the top than this, the result would leave its fixed-point range.
-    lowest = xp.maximum(Multiplier.of(2 ** (31 - shift) / mantissa).times(log_sum + INT32_MIN), -_reach(shift) - 1)
+    inverse = Multiplier.of(2.0 ** (31 - step.shift) / step.mantissa)
+    lowest = xp.maximum(inverse.times(log_sum + INT32_MIN), -_reach(step) - 1)
     steps = -xp.astype(below, dtypes.int32)
-    exponents = fixed_point_multiply(steps, np.int32(mantissa), np.int32(shift), roundings=1)
-    logs = fixed_point.shift_right(exponents - log_sum, 31 - _EXPONENT_BITS - 4)
+    logs = fixed_point.shift_right(step.times(steps, roundings=1) - log_sum, 31 - _EXPONENT_BITS - 4)
     return result.clamp(xp.where(steps > lowest, logs + result.high, result.low))
 
 
 def l2_normalize(x: Quantized, result: Encoding) -> Array:
     steps = x.steps()
-    multiplier, shift = fixed_point.inverse_root(xp.sum(steps * steps, axis=-1, dtype=dtypes.int32, keepdims=True))
+    inverse = fixed_point.inverse_root(xp.sum(steps * steps, axis=-1, dtype=dtypes.int32, keepdims=True))
     if x.dtype == dtypes.uint8:
-        return result.clamp(fixed_point_multiply(steps << 7, multiplier, shift, roundings=2) + 128)
-    return result.clamp(fixed_point_multiply(steps, multiplier, shift + 7, roundings=2))
+        return result.clamp(inverse.times(steps << 7) + 128)
+    return result.clamp(inverse.shifted(7).times(steps))
 
 
 def _below_top(x: Quantized) -> Array:
@@ -50,22 +50,21 @@ def _below_top(x: Quantized) -> Array:
     return xp.astype(top - xp.astype(x.stored, dtypes.int32), np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
-def _exponent_step(x: Quantized, beta: float) -> tuple[int, int]:
+def _exponent_step(x: Quantized, beta: float) -> Multiplier:
     """The multiplier that turns steps of `x` into exponents."""
-    mantissa, shift = Multiplier.of(min(beta * float(x.scale) * 2 ** (31 - _EXPONENT_BITS), 2**30 - 1))
-    return int(mantissa), int(shift)
+    return Multiplier.of(min(beta * float(x.scale) * 2 ** (31 - _EXPONENT_BITS), 2**30 - 1))
 
 
-def _reach(shift: int) -> int:
+def _reach(step: Multiplier) -> int:
     """How many steps below the top still have an exponent that fits."""
-    return int((2**_EXPONENT_BITS - 1) * 2.0 ** (31 - _EXPONENT_BITS - shift))
+    return int((2**_EXPONENT_BITS - 1) * 2.0 ** (31 - _EXPONENT_BITS - step.shift))
 
 
-def _powers(mantissa: int, shift: int) -> Array:
+def _powers(step: Multiplier) -> Array:
     """The power, in Q0, of an element that is 0 to 255 steps below the top."""
     below = xp.arange(256, dtype=dtypes.int32)
-    exponents = fixed_point_multiply(-below, np.int32(mantissa), np.int32(shift), roundings=1)
-    return xp.where(below <= min(_reach(shift), INT32_MAX), fixed_point.exp_of_negative(exponents, _EXPONENT_BITS), 0)
+    exponents = step.times(-below, roundings=1)
+    return xp.where(below <= min(_reach(step), 255), fixed_point.exp_of_negative(exponents, _EXPONENT_BITS), 0)
 
 
 def _sum_of(powers: Array) -> Array:
@@ -74,7 +73,7 @@ def _sum_of(powers: Array) -> Array:
 
 
 def _softmax16(x: Quantized, beta: float) -> Array:
-    exp, inverse = (Array(table.value) for table in _tables16())
+    exp, inverse = map(Array, _tables16())
     exponents = Multiplier.of(x.scale * beta / (10 / 65535)).times(-xp.astype(_below_top(x), xp.int32))
     powers = xp.astype(tables.look_up(exp, _int16(exponents + 32767)), dtypes.int32)
     total = xp.sum(powers, axis=-1, dtype=dtypes.int32, keepdims=True)
@@ -85,12 +84,12 @@ def _softmax16(x: Quantized, beta: float) -> Array:
 
 
 @cache
-def _tables16() -> tuple[Array, Array]:
+def _tables16() -> tuple[Value, Value]:
     """`exp(x)` from -10 to 0, and `1 / (1 + x)` from 0 to 1."""
     steps, image = np.arange(2) * 65535.0, np.array([-32768, 32767]) * (2 / 65535)
     exp = tables.segments(np.exp, (steps - 65535) * (10 / 65535), image)
     inverse = tables.segments(lambda x: 1 / (1 + x), steps * (1 / 65535), image)
-    return Array(weight(np.asarray(exp))), Array(weight(np.asarray(inverse)))
+    return weight(np.asarray(exp)), weight(np.asarray(inverse))
 
 
 def _int16(x: Array) -> Array:

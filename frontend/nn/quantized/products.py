@@ -54,7 +54,7 @@ def _bytes(x: Quantized) -> list[tuple[Array, Array, int]]:
     """Each byte of the elements and of the zero point, lowest first, with its place value."""
     zero_point = x.zero_point
     if x.dtype.itemsize == 1:
-        return [(x.stored, as_array(zero_point.astype(x.dtype)), 1)]
+        return [(x.stored, _simplest(as_array(zero_point), x.dtype), 1)]
     high = dtypes.int8 if x.dtype.kind == "i" else dtypes.uint8
     return [
         (xp.astype(x.stored & 255, dtypes.uint8), as_array((zero_point & 255).astype(np.uint8)), 1),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 from math import log2
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from rabbet.frontend.array import Array
 from rabbet.frontend.nn.control import scan
 from rabbet.frontend.nn.quantized import fixed_point, products, tables
 from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized
-from rabbet.frontend.nn.quantized.fixed_point import Multiplier, fixed_point_multiply, saturate, shift_right
+from rabbet.frontend.nn.quantized.fixed_point import Multiplier, saturate, shift_right
 from rabbet.graph import Value, dtypes, require, weight
 
 _ONE = 2**15 - 1
@@ -66,7 +67,9 @@ def quantized_lstm(
         admitted = (_ONE - forget if input_gate is None else logistic(opening(3, memory))) * tanh(opening(1, memory), 3)
         memory = saturate(shift_right(forget * memory, 15) + shift_right(admitted, 15 + cell_bits), 16)
         memory = _clipped(memory, cell_clip, cell.encoding)
-        shown = encoding.rescale(logistic(opening(2, memory)) * tanh(memory, cell_bits), 2.0**-30 / encoding.scale)
+        shown = encoding.rescale(
+            logistic(opening(2, memory)) * tanh(memory, cell_bits), _ratio(2.0**-30, encoding.scale)
+        )
         if projection is not None:
             sums = _scaled_sums(Quantized(shown, encoding), projection, projection_bias, float(output.scale))
             shown = _clipped(output.encoding.store(sums), projection_clip, output.encoding)
@@ -79,14 +82,19 @@ def quantized_lstm(
 
 def _scaled_sums(x: Quantized, w: Quantized, bias: Array | None, scale: float) -> Array:
     sums = products.with_bias(products.sums(products.matmul, x, w), bias)
-    return Multiplier.of(w.scale * x.scale / scale).times(sums)
+    return Multiplier.of(_ratio(w.scale * x.scale, scale)).times(sums)
+
+
+def _ratio(scale: Any, result_scale: Any) -> Any:
+    """Unlike other layers, an LSTM works out its multipliers in float32."""
+    return np.float32(scale) / np.float32(result_scale)
 
 
 def _gate_sum(gate: QuantizedGate, fed: Array, last: Quantized, memory: Array, memory_scale: float) -> Array:
     total = saturate(fed + _scaled_sums(last, gate.recurrent, None, gate.scale), 16)
     if gate.peephole is not None:
-        peeped = Multiplier.of(memory_scale * gate.peephole.scale / gate.scale).times(gate.peephole.steps() * memory)
-        total = saturate(total + peeped, 16)
+        peeped = Multiplier.of(_ratio(memory_scale * gate.peephole.scale, gate.scale))
+        total = saturate(total + peeped.times(gate.peephole.steps() * memory), 16)
     return total if gate.norm is None else _normalized(total, gate.norm, gate.bias)
 
 
@@ -96,12 +104,12 @@ def _normalized(x: Array, gain: Quantized, bias: Array) -> Array:
     mean = fixed_point.divide_towards_zero(xp.sum(wide, axis=-1, keepdims=True) * 1024, count)
     variance = xp.astype((xp.sum(wide * wide, axis=-1, keepdims=True) * (2**20 // count) - mean * mean) >> 20, xp.int32)
     inverse = fixed_point.inverse_root(xp.where(variance < 1, max(1, int(10000 * gain.scale)), variance))
-    normal = fixed_point_multiply(1024 * x - xp.astype(mean, dtypes.int32), *inverse, roundings=2)
+    normal = inverse.times(1024 * x - xp.astype(mean, dtypes.int32))
     return saturate(Multiplier.of(gain.scale * 4096).times(shift_right(normal * gain.steps() + bias, 10)), 16)
 
 
 def _clipped(stored: Array, clip: float, encoding: Encoding) -> Array:
-    bound = int(min(clip / encoding.scale32, encoding.high))
+    bound = int(min(float(clip / encoding.scale32), encoding.high))
     return xp.clip(stored, -bound, bound) if bound > 0 else stored
 
 

@@ -1,7 +1,7 @@
 """Functions of one 8-bit or 16-bit number, worked out for every such number and then looked up."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,9 +9,9 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized, round_away
-from rabbet.graph import DType, NDArray, dtypes, weight
+from rabbet.graph import DType, NDArray, Value, dtypes, weight
 
-RealFunction: TypeAlias = Callable[[NDArray], NDArray]
+RealFunction: TypeAlias = Callable[[NDArray], Any]
 
 _INT16_MIN, _INT16_MAX = dtypes.extremes(dtypes.int16)
 
@@ -37,7 +37,7 @@ def apply(function: RealFunction, x: Quantized, result: Encoding) -> Array:
         if x.dtype.itemsize == 1:
             real = function(np.asarray(x.holding(every(x.dtype)).real()))
             return look_up(result.round(as_array(real * (1 / result.scale32))), x.stored)
-        ends = np.float32([_INT16_MIN, _INT16_MAX])
+        ends = np.array([_INT16_MIN, _INT16_MAX], np.float32)
         spans = ((ends - e.zero_point.astype(np.float32)) * e.scale32 for e in (x.encoding, result))
         return look_up(segments(function, *spans), x.stored)
 
@@ -61,18 +61,18 @@ def segments(function: RealFunction, domain: NDArray, image: NDArray) -> Array:
     return as_array((knots[segment] + ((np.diff(knots).astype(np.int16)[segment] * offset + 64) >> 7)).astype(np.int16))
 
 
-def logistic16(x: Array, multiplier: int = 3, shift: int = 0) -> Array:
+def logistic16(x: Array, multiplier: int, shift: int) -> Array:
     """The logistic function in Q0.15 of int16 `x`, where `x * multiplier >> shift` counts steps of 1 / (3 * 4096)."""
-    return look_up(Array(_s_curve(multiplier, shift, is_tanh=False).value), x)
+    return look_up(Array(_s_curve(multiplier, shift, is_tanh=False)), x)
 
 
-def tanh16(x: Array, multiplier: int = 3, shift: int = 0) -> Array:
+def tanh16(x: Array, multiplier: int, shift: int) -> Array:
     """The same for tanh."""
-    return look_up(Array(_s_curve(multiplier, shift, is_tanh=True).value), x)
+    return look_up(Array(_s_curve(multiplier, shift, is_tanh=True)), x)
 
 
-@cache
-def _s_curve(multiplier: int, shift: int, *, is_tanh: bool) -> Array:
+@lru_cache(maxsize=64)
+def _s_curve(multiplier: int, shift: int, *, is_tanh: bool) -> Value:
     """Both functions interpolate one table of 256 knots, 1/24 apart, as `tanh(x) = 2 * logistic(2 * x) - 1`."""
     exact = 65536 / (1 + np.exp(-np.arange(513) / 48))
     lift = (exact[1::2] - (exact[:-1:2] + exact[2::2]) / 2) / 2
@@ -86,4 +86,4 @@ def _s_curve(multiplier: int, shift: int, *, is_tanh: bool) -> Array:
     else:
         height = np.where(knot == 255, 32767 << 10, height)
         result = np.where(x >= 0, height + 512, 2**25 - height + 511) >> 10
-    return Array(weight(result.astype(np.int16)))
+    return weight(result.astype(np.int16))

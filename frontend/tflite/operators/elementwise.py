@@ -136,7 +136,7 @@ def bitcast(call: Call, x: Array) -> Array:
     source, target = (np.dtype(f"uint{8 * dtype.itemsize}") for dtype in (x.dtype, call.dtype))
     bits: Any = Array(primitives.bitcast(x.value, dtype=source))
     narrow, wide = sorted((source, target), key=lambda dtype: dtype.itemsize)
-    places = np.arange(0, 8 * wide.itemsize, 8 * narrow.itemsize, wide)
+    places = np.arange(0, 8 * wide.itemsize, 8 * narrow.itemsize, dtype=wide)
     if source.itemsize > target.itemsize:
         bits = xp.astype(bits[..., None] >> places, target)
     elif source.itemsize < target.itemsize:

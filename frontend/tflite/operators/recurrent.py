@@ -1,7 +1,7 @@
 """Recurrent operators, whose state is in variables: float, hybrid and integer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rabbet.frontend import nn, xp
@@ -31,13 +31,17 @@ class _Weights:
 
     @classmethod
     def of(cls, operands: Sequence[Any], norms: Sequence[Any] = ()) -> "_Weights":
-        # Some converters leave an operand out by making it empty.
-        given = [None if x is None or 0 in x.shape else x for x in (*operands, *norms)]
+        gates = _by_gate(operands), _by_gate(operands[4:]), _by_gate(operands[8:], "ifo"), _by_gate(operands[11:])
+        return cls(*gates, _given(operands[15]), _given(operands[16]), _by_gate(norms))
 
-        def by_gate(start: int, gates: str = _GATES) -> dict[str, Any]:
-            return {gate: x for gate, x in zip(gates, given[start:], strict=False) if x is not None}
 
-        return cls(by_gate(0), by_gate(4), by_gate(8, "ifo"), by_gate(11), given[15], given[16], by_gate(17))
+def _given(operand: Any) -> Any:
+    """Some converters leave an operand out by making it empty."""
+    return None if operand is None or 0 in operand.shape else operand
+
+
+def _by_gate(operands: Sequence[Any], gates: str = _GATES) -> dict[str, Any]:
+    return {gate: x for gate, x in zip(gates, operands, strict=False) if _given(x) is not None}
 
 
 @quantized("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
@@ -59,10 +63,10 @@ def bidirectional_lstm(call: Call, x: Array, *operands: Any) -> list[Array]:
     second, outputs = operands[38], []
     for side in (0, 1):
         weights, fed = _Weights.of(operands[17 * side :][:17]), x
-        if extra := _Weights.of([*operands[39 + 4 * side :][:4], *[None] * 13]).input:
+        if extra := _by_gate(operands[39 + 4 * side :]):
             weights.input.update({gate: _side_by_side(weights.input[gate], w) for gate, w in extra.items()})
             fed = xp.concat([x, second], axis=-1)
-        elif side and second is not None and second.size:
+        elif side and _given(second) is not None:
             fed = second
         y, *last = _float_lstm(call, fed, weights, *operands[34 + 2 * side :][:2], reverse=bool(side))
         call.assign(35 + 2 * side, last[0])
@@ -85,7 +89,7 @@ def _float_lstm(
         columns(weights.input),
         columns(weights.recurrent),
         xp.concat([weights.bias[gate] for gate in weights.input]),
-        tuple(xp.reshape(part, (sequence.shape[1], -1)) for part in (output, cell)),
+        (xp.reshape(output, (sequence.shape[1], -1)), xp.reshape(cell, (sequence.shape[1], -1))),
         gates="".join(weights.input),
         peephole={gate: _real(w) for gate, w in weights.peephole.items()},
         layer_norm=weights.norm,
@@ -109,13 +113,16 @@ def _integer_lstm(
 
     def gate(name: str) -> Any:
         return QuantizedGate(
-            *(_columns(matrices[name]) for matrices in (weights.input, weights.recurrent)),
+            input=_columns(weights.input[name]),
+            recurrent=_columns(weights.recurrent[name]),
             bias=weights.bias[name],
             peephole=weights.peephole.get(name),
             norm=weights.norm.get(name),
             scale=float(inner[_GATES.index(name)].scale) if weights.norm else 2**-12,
         )
 
+    # Before a projection LiteRT negates this zero point, which moves the limits at which the numbers saturate.
+    hidden = inner[4] if weights.projection is None else replace(inner[4], zero_point=-inner[4].zero_point)
     sequence = _by_time(call, x.stored)
     outputs, *last = quantized_lstm(
         x.holding(sequence),
@@ -124,7 +131,7 @@ def _integer_lstm(
         forget_gate=gate("f"),
         cell_gate=gate("g"),
         output_gate=gate("o"),
-        hidden=inner[4],
+        hidden=hidden,
         projection=None if weights.projection is None else _columns(weights.projection),
         projection_bias=weights.projection_bias,
         cell_clip=call.options.cell_clip,
@@ -162,12 +169,12 @@ def bidirectional_rnn(call: Call, x: Array, *operands: Any) -> list[Array]:
     """A second input is used as in `bidirectional_lstm`."""
     second, outputs = operands[8], []
     for side in (0, 1):
-        (w, *others), extra, fed = operands[4 * side :][:4], operands[9 + side], x
+        (w, recurrent, bias, h), extra, fed = operands[4 * side :][:4], operands[9 + side], x
         if extra is not None:
             w, fed = _side_by_side(w, extra), xp.concat([x, second], axis=-1)
         elif side and second is not None:
             fed = second
-        outputs.append(_rnn(call, fed, 4 + 4 * side, w, *others, reverse=bool(side)))
+        outputs.append(_rnn(call, fed, 4 + 4 * side, w, recurrent, bias, h, reverse=bool(side)))
     return [xp.concat(outputs, axis=-1)] if call.options.merge_outputs else outputs
 
 

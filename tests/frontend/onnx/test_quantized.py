@@ -21,6 +21,7 @@ FILTERS = (random(6, 2, 3, 3, dtype=i8) // 2, *COLUMNS[1:])
 RESULT = (f32(0.04703), u8(125))
 BIAS = random(6, dtype="int32") * 9
 WINDOW = {"group": 2, "pads": [1, 0, 2, 1], "strides": [2, 1], "dilations": [1, 2]}
+NIBBLES = (random(3, 32), random(6, 2, 8, dtype=u8))
 PACKED = {"K": 32, "N": 6, "block_size": 16}
 
 CASES = [
@@ -42,10 +43,10 @@ CASES = [
     (MICROSOFT, "QGemm", [ROWS[0][0], *ROWS[1:], *COLUMNS], {"alpha": 0.5}),
     (MICROSOFT, "DynamicQuantizeMatMul", [random(2, 5, 32), *COLUMNS, random(6)], {}),
     (MICROSOFT, "MatMulIntegerToFloat", [ROWS[0], COLUMNS[0], ROWS[1], COLUMNS[1], ROWS[2], COLUMNS[2]], {}),
-    (MICROSOFT, "MatMulNBits", [random(3, 32), random(6, 2, 8, dtype=u8), random(12)], PACKED),
-    (MICROSOFT, "MatMulNBits", [random(3, 32), random(6, 2, 8, dtype=u8), random(6, 2), random(6, 1, dtype=u8)], PACKED),
-    (MICROSOFT, "MatMulNBits", [random(3, 32), random(6, 2, 8, dtype=u8), random(6, 2), random(6, 2), None, random(6)], PACKED),
-    (MICROSOFT, "GatherBlockQuantized", [random(5, 16, dtype=u8), np.array([[4, 0]]), random(5, 2)], {"block_size": 16}),
+    (MICROSOFT, "MatMulNBits", [*NIBBLES, random(12)], PACKED),
+    (MICROSOFT, "MatMulNBits", [*NIBBLES, random(6, 2), random(6, 1, dtype=u8)], PACKED),
+    (MICROSOFT, "MatMulNBits", [*NIBBLES, random(6, 2), random(6, 2), None, random(6)], PACKED),
+    (MICROSOFT, "GatherBlockQuantized", [random(5, 16, dtype=u8), [[4, 0]], random(5, 2)], {"block_size": 16}),
 ]  # fmt: skip
 
 

@@ -81,7 +81,7 @@ def integer_lstms(draw):
             cell,
             *(each("int16", 4e-5) if normalises else [None] * 4),
         ]
-        hidden = draw.encoding("int8", 3) if projects else output
+        hidden = draw.encoding("int8", 0.5) if projects else output
         inner = [*(Tensor("int16", scale=draw.rng.uniform(5e-4, 1e-3)) for _ in range(4)), Tensor("int8", **hidden)]
         options = TANH | {"cellClip": draw.pick(0, 0.8), "projClip": draw.pick(0, 0.5)}
         result = [Tensor("int8", **output)]

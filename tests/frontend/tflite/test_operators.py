@@ -106,7 +106,7 @@ def test_an_index_out_of_range_is_refused(index, tmp_path):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_cases_that_other_engines_got_wrong(backend, tmp_path):
     need_backend(backend)
-    # These scales give the multiplier 1583594044, to 24 bits, and the shift -9. One rounding of 7984 times that gives 11.
+    # The sum is 7984, the multiplier 1583594044 (to 24 bits) and the shift -9. One rounding would give 11.
     x, w = (
         fed(np.full((1, 1, 1, 1), 16, "int8"), scale=0.5),
         stored(np.full((1, 1, 1, 1), 100, "int8"), scale=1583594044 * 2.0**-39),

@@ -11,6 +11,7 @@ from tests.support import BACKENDS, need_backend, random
 from tests.support.rewriting import graph_of, rewritten
 
 IMAGE = random(1, 4, 8, 8, dtype="int8")
+FILTERS = random(2, 2, 8, 3, dtype="int8")
 SCALES = np.linspace(0.002, 0.004, 4, dtype="float32")
 
 
@@ -22,7 +23,7 @@ def stored(x, scale=0.03719):
     return nn.quantize(x, scale, -7)
 
 
-def conv(x, bias_scale=SCALES * np.float32(0.0213)):
+def conv(x, bias_scale=SCALES * 0.0213):
     """As ONNX has it: channels first, with a scale for each filter."""
     w = xp.permute_dims(nn.dequantize(random(4, 4, 3, 3, dtype="int8"), SCALES, axis=0), (2, 3, 1, 0))
     bias = nn.dequantize(random(4, dtype="int32") * 50, bias_scale)
@@ -44,7 +45,8 @@ def residual_network(x):
 PATTERNS = {
     "conv": lambda x: stored(conv(x)),
     "clipped conv": lambda x: stored(xp.clip(conv(x), -1, 2)),
-    "padded conv": lambda x: stored(nn.conv2d(nn.pad(real(x), [(0, 0), (1, 0), (0, 1), (0, 0)]), real(random(2, 2, 8, 3, dtype="int8")))),
+    "conv and relu6": lambda x: stored(nn.relu6(conv(x)), 0.05003),
+    "padded conv": lambda x: stored(nn.conv2d(nn.pad(real(x), [(0, 0), (1, 0), (0, 1), (0, 0)]), real(FILTERS))),
     "product of activations": lambda x: stored(real(x) @ real(x, 0.01).mT),
     "add": lambda x: stored(real(x) + real(x[:, :1], 0.05)),
     "subtract a constant": lambda x: stored(real(x) - real(IMAGE[0, 0, 0], 0.05)),
