@@ -46,7 +46,8 @@ class PreparedModel(BackendRep):
             None if self._outputs[name] and isinstance(x, list) and not x else x
             for name, x in zip(self._order, results if len(self._order) > 1 else [results], strict=True)
         ]
-        outputs: tuple[Any, ...] = namedtupledict("Outputs", self._order)(*values)
+        named: Any = namedtupledict("Outputs", self._order)
+        outputs: tuple[Any, ...] = named(*values)
         return outputs
 
     def _parts(self, name: str, x: Any) -> dict[str, Any]:

@@ -17,22 +17,22 @@ Amounts: TypeAlias = Sequence[Sequence[int]]
 
 def pad(x: Any, amounts: Amounts, mode: PadMode = "constant", value: Any = 0) -> Array:
     """Add `(before, after)` elements along each axis. The modes are NumPy's, and a negative amount crops first."""
-    x, pairs = as_array(x), [per_axis(pair, 2, "padding") for pair in amounts]
+    y, pairs = as_array(x), [per_axis(pair, 2, "padding") for pair in amounts]
     require(mode in get_args(PadMode), f"unknown padding mode {mode!r}: use one of {get_args(PadMode)}")
-    require(len(pairs) == x.ndim, f"the padding {pairs} does not fit the shape {x.shape}")
-    fill = xp.reshape(xp.asarray(value, dtype=x.dtype), ())
-    kept = [slice(max(-low, 0), n - max(-high, 0)) for n, (low, high) in zip(x.shape, pairs, strict=True)]
+    require(len(pairs) == y.ndim, f"the padding {pairs} does not fit the shape {y.shape}")
+    fill = xp.reshape(xp.asarray(value, dtype=y.dtype), ())
+    kept = [slice(max(-low, 0), n - max(-high, 0)) for n, (low, high) in zip(y.shape, pairs, strict=True)]
     if any(part.start > part.stop for part in kept):
-        require(mode == "constant", f"the padding {pairs} leaves nothing of the shape {x.shape}")
-        return xp.full([n + sum(pair) for n, pair in zip(x.shape, pairs, strict=True)], fill)
-    x, padding = x[*kept], tuple((max(low, 0), max(high, 0)) for low, high in pairs)
+        require(mode == "constant", f"the padding {pairs} leaves nothing of the shape {y.shape}")
+        return xp.full([n + sum(pair) for n, pair in zip(y.shape, pairs, strict=True)], fill)
+    y, padding = y[*kept], tuple((max(low, 0), max(high, 0)) for low, high in pairs)
     if mode == "constant" and any(map(any, padding)):
-        return Array(primitives.pad(x.value, fill.value, padding=padding))
+        return Array(primitives.pad(y.value, fill.value, padding=padding))
     for axis, pair in enumerate(padding):
         if any(pair):
-            require(x.shape[axis], f"an empty axis has nothing to {mode}-pad with")
-            x = xp.take(x, np.pad(np.arange(x.shape[axis]), pair, mode), axis=axis)
-    return x
+            require(y.shape[axis], f"an empty axis has nothing to {mode}-pad with")
+            y = xp.take(y, np.pad(np.arange(y.shape[axis]), pair, mode), axis=axis)
+    return y
 
 
 def interleaved(first: Sequence[int], second: Sequence[int]) -> Shape:

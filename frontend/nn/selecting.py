@@ -21,7 +21,7 @@ def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Array:
         spaced = xp.expand_dims(x, tuple(range(batch_dims, indices.ndim - 1)))
         return xp.broadcast_to(spaced, indices.shape[:-1] + x.shape[batch_dims:])
     batches = np.indices(x.shape[:batch_dims] + (1,) * (indices.ndim - 1 - batch_dims), sparse=True)[:batch_dims]
-    return x[*batches, *coordinates]
+    return as_array(x)[*batches, *coordinates]
 
 
 def scatter_nd(x: Any, indices: Any, updates: Any, mode: Combine = "update") -> Array:

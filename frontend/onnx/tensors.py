@@ -77,7 +77,7 @@ def _external(tensor: onnx.TensorProto, model: Path | None, most: int) -> bytes:
         raise ModelError("its data is in another file; load the model by its path")
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    path = (model.parent / location).resolve()
+    path: Path = (model.parent / location).resolve()
     # In a download cache, the model and its data are both links into one folder of blobs.
     linked = (model.parent / location).is_symlink() and path.parent == model.resolve().parent
     stays = not Path(location).is_absolute() and ".." not in Path(location).parts

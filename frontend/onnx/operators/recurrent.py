@@ -13,7 +13,7 @@ from rabbet.frontend.onnx.registry import choose, operator
 from rabbet.graph import require
 
 # Each with how many of the parameters alpha and beta it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Array], int]] = {
+_ACTIVATIONS: dict[str, tuple[Any, int]] = {
     "relu": (nn.relu, 0),
     "tanh": (xp.tanh, 0),
     "sigmoid": (nn.sigmoid, 0),
