@@ -40,6 +40,9 @@ const isCopied = ({ kind, name }) => kind === "copy" || (kind !== "kernel" && (c
 const tint = (station) =>
   `--colour: ${isCopied(station) ? plan.copyColour : plan.colours[station.backend] ?? PORT_COLOUR};`;
 
+// A layer that is split over backends has refusals that do not apply to all of its kernels.
+const refusalsOf = (name, station) => (refusals.get(name) ?? []).filter(([backend]) => backend !== station.backend);
+
 function select(position, scroll = true) {
   selected = Math.max(0, Math.min(position, stations.length - 1));
   for (const watch of watchers) watch(selected, scroll);
@@ -101,7 +104,7 @@ function drawArenas() {
       y: 1000 - (slot.offset + slot.bytes) * scale, height: slot.bytes * scale,
     }));
     byId("arenas").append(
-      html("h2", {}, `Arena (${space}): ${size(arena.size)}, with at most ${size(arena.peak)} in use`),
+      html("h2", {}, `Arena (${space}): ${size(arena.size)}; peak use ${size(arena.peak)}`),
       chart(stations.length, 1000, blocks, (position) => ({ x: position, width: 1 })));
   }
   byId("arenas").append(faint("Steps run from left to right; addresses rise."));
@@ -138,7 +141,7 @@ function drawRails() {
 
 function drawRow(station, position, slowest) {
   const chips = station.layers.slice(0, MOST_CHIPS).map(({ name, op }) =>
-    html("span", { class: refusals.get(name)?.length ? "chip refused" : "chip", title: `${name} (${op})` }, name));
+    html("span", { class: refusalsOf(name, station).length ? "chip refused" : "chip", title: `${name} (${op})` }, name));
   if (station.layers.length > MOST_CHIPS) chips.push(faint(`+${station.layers.length - MOST_CHIPS}`));
   if (["input", "output"].includes(station.kind)) chips.push(faint(station.kind + (isCopied(station) ? ", copied" : "")));
   const hasTime = station.seconds !== undefined;
@@ -195,12 +198,13 @@ function showDetails(position) {
   }).filter(([, value]) => value);
   const layer = ({ name, op }) => [
     html("p", {}, name, faint(` ${op}`)),
-    ...(refusals.get(name) ?? []).map(([backend, why]) => html("p", { class: "refusal" }, `not ${backend}: ${why}`)),
+    ...refusalsOf(name, station).map(([backend, why]) => html("p", { class: "refusal" }, `not ${backend}: ${why}`)),
   ];
-  const tensor = ({ name, type }) => [
+  const tensor = (end) => ({ name, type, bytes }) => [
     html("p", {}, name, faint(` ${type}`)),
-    ...(crossings.get(name) ?? []).map((edge) =>
-      html("p", { class: "faint" }, `↳ ${edge.strategy}, ${edge.source} → ${edge.target}: ${edge.reason}`)),
+    ...(crossings.get(name) ?? [])
+      .filter((edge) => edge.bytes === bytes && (!station.backend || edge[end] === station.backend))
+      .map((edge) => html("p", { class: "faint" }, `↳ ${edge.strategy}, ${edge.source} → ${edge.target}: ${edge.reason}`)),
   ];
   const list = (title, items, show) => (items.length ? [html("h2", {}, title), ...items.flatMap(show)] : []);
   byId("details").replaceChildren();
@@ -208,8 +212,8 @@ function showDetails(position) {
     html("h3", {}, station.name),
     html("dl", {}, facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
     list("Layers", station.layers, layer),
-    list("Reads", station.reads, tensor),
-    list("Writes", station.writes, tensor),
+    list("Reads", station.reads, tensor("target")),
+    list("Writes", station.writes, tensor("source")),
     station.source && html("details", {}, html("summary", {}, "Generated source"), html("pre", {}, station.source)),
   ]);
 }

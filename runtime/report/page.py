@@ -67,5 +67,5 @@ def _station(flow: Flow, position: int, measured: Mapping[Station, Measurement])
     return common | {"kind": "kernel", "backend": station.backend, "layers": layers, "source": source}
 
 
-def _tensor(tensor: Tensor) -> dict[str, str]:
-    return {"name": printable(tensor.name), "type": str(tensor.type)}
+def _tensor(tensor: Tensor) -> dict[str, Any]:
+    return {"name": printable(tensor.name), "type": str(tensor.type), "bytes": tensor.type.nbytes}
