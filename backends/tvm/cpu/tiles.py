@@ -17,27 +17,31 @@ _LATENCY = 4
 
 
 def tile_shapes(
-    row_runs: int, columns: int, steps: int, registers: int, *, most_rows: int = 12, spare: int = 0
+    rows: int, columns: int, steps: int, registers: int, *, most_rows: int = 12, spare: int = 0
 ) -> list[list[int]]:
-    """Tiles as [rows, vectors], fastest first, for a run of `row_runs` rows by `columns` vectors.
+    """Tiles as [rows, vectors], best first, for a result of `rows` by `columns` vectors.
 
     A tile needs a register for each sum, for each vector of the right operand, and for one element of the left.
-    `spare` more sums are kept for each row.
+    `spare` more sums are kept for each row. The first tile's width does not depend on `rows`, so that weights which
+    were packed for one length or batch size serve all.
     """
 
-    def cycles(shape: list[int]) -> float:
-        rows, vectors = shape
-        loads = rows + vectors + spare
+    def cycles_a_row(shape: list[int]) -> float:
+        height, vectors = shape
+        loads = height + vectors + spare
         # Wide tiles stream the right operand faster than the second-level cache delivers it.
-        step = max(rows * (vectors + spare) / 2, loads / 2, _LATENCY, 2 * vectors) + loads / 16
-        return -(-row_runs // rows) * -(-columns // vectors) * (steps * step + 3 * rows * vectors + 10)
+        step = max(height * (vectors + spare) / 2, loads / 2, _LATENCY, 2 * vectors) + loads / 16
+        return -(-columns // vectors) * (steps * step + 3 * height * vectors + 10) / height
 
     shapes = [
-        [rows, vectors]
-        for rows, vectors in product(range(1, min(row_runs, most_rows) + 1), range(1, min(columns, 8) + 1))
-        if (rows + 1) * (vectors + spare) + 1 <= registers
+        [height, vectors]
+        for height, vectors in product(range(1, most_rows + 1), range(1, min(columns, 8) + 1))
+        if (height + 1) * (vectors + spare) + 1 <= registers
     ]
-    return sorted(shapes, key=cycles)[:8]
+    width = min(shapes, key=cycles_a_row)[1]
+    ranked = sorted((x for x in shapes if x[0] <= rows), key=lambda x: cycles_a_row(x) * -(-rows // x[0]) * x[0])
+    first = next(shape for shape in ranked if shape[1] == width)
+    return [first, *(shape for shape in ranked[:8] if shape != first)]
 
 
 @dataclass(frozen=True)
