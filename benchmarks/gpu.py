@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
@@ -25,6 +26,7 @@ from benchmarks import agreement, gpu_engines, gpu_models, harness
 from benchmarks.harness import Engine, Result
 
 _PEERS = ("torch.compile", "JAX")
+_MODELS = [*gpu_models.MODULES, f"resnet50{gpu_models.QDQ}"]
 _TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 1e-1}
 _PACKAGES = ["apache-tvm", "torch", "jax"]
 _RESTART = "from benchmarks.gpu_engines import _rabbet; import os; _rabbet(*{!r}).run(); os._exit(0)"
@@ -50,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         "python -m benchmarks.gpu", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("--models", nargs="+", choices=gpu_models.MODULES, default=list(gpu_models.MODULES), help="what to run")
+    add("--models", nargs="+", choices=_MODELS, default=list(gpu_models.MODULES), help="the int8 one has no peers")
     add("--batches", type=int, nargs="+", default=[1, 64], help="batch sizes")
     add("--precision", choices=_TOLERANCES, default="float16", help="for every engine")
     add("--peers", nargs="*", choices=_PEERS, default=list(_PEERS), help="whom to time beside rabbet")
@@ -93,13 +95,15 @@ def _measure(path: Path, name: str, batch: int, options: argparse.Namespace, tur
         case, errors = (path, name, batch, options.precision), {}
         peers = gpu_engines.peers(*case, Path(empty))
         engines = {"rabbet": gpu_engines.ours(*case, None if options.tuned else Path(empty))}
-        engines |= {peer: peers[peer] for peer in options.peers}
+        is_float = not name.endswith(gpu_models.QDQ)
+        engines |= {peer: peers[peer] for peer in options.peers if is_float}
+        agrees = partial(agreement.close, tolerance=_TOLERANCES[options.precision]) if is_float else agreement.aligned
 
         def check(engine: str, outputs: Sequence[np.ndarray]) -> str | None:
             errors[engine] = agreement.relative_error(outputs[0], right)
             if len(errors) == len(engines):
                 wait()
-            return agreement.close(outputs, [right], _TOLERANCES[options.precision]) if engine == "rabbet" else None
+            return agrees(outputs, [right]) if engine == "rabbet" else None
 
         results = harness.compare(engines, check, rounds=options.rounds, seconds=options.seconds)
         return Row(name, batch, results, errors, int(operations), _restart(engines["rabbet"], (str(path), *case[1:])))
@@ -150,8 +154,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     console.print(
         f"{card}, {options.precision}: {operations_a_second / 1e12:.0f} TFLOP/s, {bytes_a_second / 1e9:.0f} GB/s"
     )
-    if rows and _PEERS[0] in options.peers:
-        ratios = [row.ratio("rabbet") for row in rows]
+    if ratios := [row.ratio("rabbet") for row in rows if _PEERS[0] in row.results]:
         console.print(f"rabbet over {_PEERS[0]}: geometric mean {geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
     for case, problem in failures.items():
         console.print(f"{case} FAILED: {problem}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from benchmarks import models
 from benchmarks.agreement import Arrays
 
 TOKENS = 128
+QDQ = "_qdq"
 
 
 def _resnet50() -> Any:
@@ -58,7 +60,7 @@ def module(name: str) -> Any:
     import torch
 
     torch.manual_seed(0)
-    made = MODULES[name]().eval().requires_grad_(False)
+    made = MODULES[name.removesuffix(QDQ)]().eval().requires_grad_(False)
     for parameter in made.parameters():
         if parameter.ndim == 1:
             parameter += 0.02 * torch.randn_like(parameter)
@@ -86,6 +88,16 @@ def _export(name: str, path: Path) -> None:
     torch.onnx.export(module(name), examples, path, dynamic_shapes=shapes, external_data=False, verbose=False)
 
 
+def _quantize(name: str, path: Path) -> None:
+    from onnxruntime.quantization import QuantFormat, quantize_static
+
+    samples = iter([{"x": inputs(name, 8)[0]}])
+    reader = SimpleNamespace(get_next=lambda: next(samples, None))
+    quantize_static(onnx_file(name), path, reader, QuantFormat.QDQ, per_channel=True)
+
+
 def onnx_file(name: str) -> Path:
-    """In float32, with an open batch."""
+    """In float32, or as ONNX Runtime quantises that to int8; with an open batch."""
+    if name.endswith(QDQ):
+        return models.cached(f"random_{name}", partial(_quantize, name.removesuffix(QDQ)))
     return models.cached(f"random_{name}", partial(_export, name))

@@ -130,12 +130,17 @@ class CudaStream(Stream):
         end.synchronize()
         return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
 
-    def close(self) -> None:
+    def release_memory(self) -> None:
+        """Give the device back the blocks that CuPy's pool keeps for this stream alone."""
         with self.space.current():
             self.synchronize()
-            self._owned.clear()
-            self._staging = np.empty(0, np.uint8)
             cupy.get_default_memory_pool().free_all_blocks(self._stream)
+
+    def close(self) -> None:
+        self.release_memory()
+        with self.space.current():
+            self._owned.clear()
+        self._staging = np.empty(0, np.uint8)
 
 
 class CudaSpace(Space):

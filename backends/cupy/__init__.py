@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import chain
 
 from rabbet.backends import cuda
 from rabbet.backends.base import Resources, Status
@@ -21,8 +22,7 @@ from rabbet.lowering.groups import subgraph
 from rabbet.lowering.transform import expand_layers
 
 _FUSED_LAYERS = ("relu", "relu6", "gelu", "sigmoid", "silu")
-_PLANS_TO_TRY = {"quick": 4}
-_MOST_PLANS_TO_TRY = 16
+_PLANS_TO_TRY = {"rapid": 4, "normal": 8, "exhaustive": 32}
 
 
 class Cupy(cuda.CudaStack):
@@ -70,6 +70,8 @@ class Cupy(cuda.CudaStack):
         taken = len(Product.of(group).nodes) if self.resources.options.fusion else 1
         if node.op is p.conv and matching.is_depthwise(node):
             return Claim(Fit.CAN, "cuDNN does not fuse a depthwise convolution with its epilogue", taken)
+        if node.op is p.conv and node.output.dtype not in HALVES and self.planner.precision != "tf32":
+            return Claim(Fit.CAN, "the libraries' convolutions are slow without tensor cores", taken)
         if node.op is p.conv and not self.planner.has_call_for(node):
             return Claim(Fit.CAN, "cuDNN is missing, or has no convolution of this rank", taken)
         return Claim(Fit.WELL, nodes=taken)
@@ -88,7 +90,7 @@ class Cupy(cuda.CudaStack):
     def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
         (unit,) = matching.split(kernel.graph)
         recipes = list(self.planner.recipes(unit, kernel.graph))
-        for rank in range(_PLANS_TO_TRY.get(level, _MOST_PLANS_TO_TRY)):
+        for rank in range(_PLANS_TO_TRY[level]):
             for recipe in recipes:
                 if plans := self._builder.plans(recipe, rank):
                     yield {"recipe": recipe.name, "plan": rank}, self._routine(unit, kernel.graph, recipe, plans)
@@ -101,8 +103,8 @@ class Cupy(cuda.CudaStack):
         # True float32 is not raced, so that it rounds alike whenever it is compiled.
         if choice is None and unit.group[0].outputs[0].dtype in HALVES:
             choice = self._builder.winner(key, recipes)
-        chosen = [(x, choice.get("plan")) for x in recipes if choice and x.name == choice.get("recipe")]
-        for recipe, rank in [*chosen, *((x, None) for x in recipes)]:
+        chosen = [(x, choice["plan"]) for x in recipes if choice and x.name == choice.get("recipe")]
+        for recipe, rank in chain(chosen, self._builder.in_order(recipes)):
             if plans := self._builder.plans(recipe, rank):
                 return self._routine(unit, graph, recipe, plans)
         return Kernel(f"{_title(unit)} (CuPy)", graph, self._interpreter(graph))

@@ -4,13 +4,14 @@ import json
 import pickle
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from rabbet.backends.cuda import CudaStack
 from rabbet.backends.cuda.modules import compile_module
-from rabbet.backends.cupy import cublaslt, cudnn, racing
+from rabbet.backends.cupy import cublaslt, cudnn, trials
 from rabbet.backends.cupy.calls import Call, Fusion, Gemm, Loop, Plan, Recipe
 from rabbet.backends.cupy.native import LibraryError
 from rabbet.backends.cupy.routines import LoopPlan
@@ -29,38 +30,43 @@ class Builder:
         self._locks: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
         self._guard = threading.Lock()
 
-    def plans(self, recipe: Recipe, rank: int | None) -> list[Plan] | None:
-        """A plan for each step: the library's of this rank, or its first that builds. None if it has no such plan."""
-        calls = [call for call, _ in recipe.steps]
-        found: dict[Call, Plan] = {}
-        # Loops always build, so they come last, when it is known that they are needed.
-        for call in sorted(calls, key=lambda call: isinstance(call, Loop)):
-            if (
-                plan := self._first(call) if rank is None or isinstance(call, Loop) else self._plan(call, rank)
-            ) is None:
+    def plans(self, recipe: Recipe, rank: int) -> list[Plan] | None:
+        """A plan for each step, with the library's of this rank. None if it has no such plan that is right."""
+        main, operands = recipe.main
+        if (plan := self._plan(main, rank)) is None:
+            return None
+        if not isinstance(main, Loop) and main.clips:
+            passes_nan = partial(trials.passes_nan, plan, operands, self._backend.space)
+            if not self._once(("NaN", main, rank), passes_nan):
                 return None
-            found[call] = plan
-        return [found[call] for call in calls]
+        return [plan if call is main else self._loop(call) for call, _ in recipe.steps]
+
+    def in_order(self, recipes: Sequence[Recipe]) -> Iterator[tuple[Recipe, int]]:
+        """Every recipe with every rank."""
+        for recipe in recipes:
+            # The first is usually taken, and may be in the cache, so the library is not asked before it is tried.
+            yield recipe, 0
+            yield from ((recipe, rank) for rank in range(1, len(self._candidates(recipe.main[0]))))
 
     def winner(self, key: str, recipes: Sequence[Recipe]) -> Choice | None:
         """The fastest of the recipes' trials, which the cache remembers. None if there is nothing to choose."""
-        trials = [(recipe, rank) for recipe in recipes for rank in range(recipe.trials)]
-        return self._once(key, lambda: self._remembered(key) or self._race(key, trials)) if len(trials) > 1 else None
+        entries = [(recipe, rank) for recipe in recipes for rank in range(recipe.trials)]
+        return self._once(key, lambda: self._remembered(key) or self._race(key, entries)) if len(entries) > 1 else None
 
     def _remembered(self, key: str) -> Choice | None:
         stored = self._cache.get(fingerprint("winner", key))
         return None if stored is None else dict(json.loads(stored))
 
-    def _race(self, key: str, trials: Sequence[tuple[Recipe, int]]) -> Choice | None:
+    def _race(self, key: str, entries: Sequence[tuple[Recipe, int]]) -> Choice | None:
         with ThreadPoolExecutor() as pool:
-            built = list(pool.map(lambda trial: self.plans(*trial), trials))
-        entrants = [(recipe, rank, plans) for (recipe, rank), plans in zip(trials, built, strict=True) if plans]
+            built = list(pool.map(lambda entry: self.plans(*entry), entries))
+        entrants = [(recipe, rank, plans) for (recipe, rank), plans in zip(entries, built, strict=True) if plans]
         if not entrants:
             return None
-        with racing.ONE_AT_A_TIME:
+        with trials.ONE_AT_A_TIME:
             # Another model may have run the same race meanwhile, and both should round alike.
             if (choice := self._remembered(key)) is None:
-                position = racing.fastest([(recipe, plans) for recipe, _, plans in entrants], self._backend.space)
+                position = trials.fastest([(recipe, plans) for recipe, _, plans in entrants], self._backend.space)
                 choice = {"recipe": entrants[position][0].name, "plan": entrants[position][1]}
                 self._cache.put(fingerprint("winner", key), json.dumps(choice).encode())
         return choice
@@ -74,17 +80,15 @@ class Builder:
             made: T = self._made[key]
             return made
 
-    def _first(self, call: Call) -> Plan | None:
-        if (best := self._plan(call, 0)) is not None:
-            return best
-        return next(filter(None, (self._plan(call, rank) for rank in range(len(self._candidates(call))))), None)
+    def _loop(self, call: Call) -> Plan:
+        assert isinstance(call, Loop)
+        capability = self._backend.device.capability
+        return self._once(call, lambda: LoopPlan(call, compile_module(call.source, capability, self._cache)))
 
     def _plan(self, call: Call, rank: int) -> Plan | None:
-        return self._once((call, rank), lambda: self._build(call, rank))
+        return self._loop(call) if isinstance(call, Loop) else self._once((call, rank), lambda: self._build(call, rank))
 
     def _build(self, call: Call, rank: int) -> Plan | None:
-        if isinstance(call, Loop):
-            return LoopPlan(call, compile_module(call.source, self._backend.device.capability, self._cache))
         key = fingerprint(call, rank, self._backend.fingerprint)
         if isinstance(call, Fusion) and (stored := self._cache.get(key)) is not None:
             plan: Plan = pickle.loads(stored)
@@ -112,4 +116,4 @@ class Builder:
             except LibraryError:
                 return ()
 
-        return self._once(call, ask)
+        return self._once(("candidates", call), ask)

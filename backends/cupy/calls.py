@@ -46,6 +46,10 @@ class Gemm:
     activation: Activation | None = None
     tf32: bool = False
 
+    @property
+    def clips(self) -> bool:
+        return self.activation == RELU
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -85,6 +89,10 @@ class Fusion:
     """False for true float32, since tensor cores would round it to TF32."""
 
     @property
+    def clips(self) -> bool:
+        return self.operations[-1].name == "clip"
+
+    @property
     def tensors(self) -> list[Tensor]:
         return list(dict.fromkeys(x for step in self.operations for x in (*step.inputs, step.output)))
 
@@ -108,6 +116,11 @@ class Recipe:
     steps: Sequence[tuple[Call, Sequence[Value]]]
     trials: int
     """How many of the library's plans for it are timed, when no tuning record says which is best."""
+
+    @property
+    def main(self) -> tuple[Call, Sequence[Value]]:
+        """The step that calls a library. A recipe that has none is one loop."""
+        return next((step for step in self.steps if not isinstance(step[0], Loop)), self.steps[0])
 
 
 class Plan(Protocol):

@@ -56,7 +56,7 @@ def attention(node: Node, graph: Graph) -> Recipe:
         bias = [p.broadcast(bias[0], shape=(*bias[0].shape[:3], keys))]
     call = fusions.attention(node.output.dtype, layouts, bias[0].type if bias else None, node.attrs["scale"])
     steps.add(call, [*bases, *bias], node.output)
-    return Recipe("cudnn", steps.steps, _RESERVE)
+    return Recipe("cudnn", steps.steps, _COMPILED)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,8 @@ class ProductRecipes:
     @property
     def _gemm_activation(self) -> Activation | None:
         # cuBLASLt has only the tanh form of GELU. That is within 5e-4, which a caller who asked for halves accepts.
-        if self.product.activation == Activation("gelu") and self.precision == self.product.result.dtype.name:
+        asked = self.product.result.dtype in HALVES and self.precision in ("float16", "bfloat16")
+        if asked and self.product.activation == Activation("gelu"):
             return Activation("gelu_tanh")
         return self.product.activation
 

@@ -8,6 +8,8 @@ from rabbet.graph import DType, dtypes
 
 # OpenCL lets these stop short of 1, and GELU would scale that gap by its input.
 _SATURATES_FROM = {"erf": 6, "tanh": 20}
+# Adding this to a small float32 rounds it, halves to even, and leaves the integer in the low bits.
+_ROUNDER = 1.5 * 2**23
 
 
 def stored_bits(dtype: DType) -> str:
@@ -35,6 +37,14 @@ class GpuArithmetic(Arithmetic):
     def multiply_add(self, x: Expr, y: Expr, total: Expr) -> Expr:
         """One step of a sum of products."""
         return self.library("fma", x, y, total) if x.is_float else self.add(self.multiply(x, y), total)
+
+    def requantize(self, sums: Expr, factor: Expr, zero_point: Expr, *, dtype: DType) -> Expr:
+        """To a byte, in a third of the expansion's instructions, which would take longer than the sums did."""
+        low, high = (
+            self.let((zero_point.like(int(end)) - zero_point).astype("float32")) for end in dtypes.extremes(dtype)
+        )
+        steps = self.let(self.let(self.let(sums.astype("float32") * factor).at_least(low)).at_most(high))
+        return (self.let(steps + _ROUNDER).view("int32") + zero_point).astype(dtype.name)
 
     def loaded(self, x: Expr, dtype: DType) -> Expr:
         return self.let(call("from_half", "float32", x)) if dtype == dtypes.float16 else super().loaded(x, dtype)

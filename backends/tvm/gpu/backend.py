@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from rabbet.backends.base import Weight
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
+from rabbet.backends.tvm.gpu import tensor_cores
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
 from rabbet.backends.tvm.gpu.tilings import Product, tilings
 from rabbet.graph import Kind, Node, dtypes, fingerprint
@@ -53,7 +54,11 @@ def _is_tiled(node: Node | None) -> bool:
 
 
 def _views(node: Node, position: int) -> Reads:
-    return Reads.VIEW
+    return Reads.STORED if tensor_cores.takes(node) else Reads.VIEW
+
+
+def _on_tensor_cores(sketch: Sketch, target: Target) -> bool:
+    return target.tensor_cores and sketch.anchor is not None and tensor_cores.takes(sketch.anchor)
 
 
 def _window_reads(node: Node, position: int) -> Reads:
@@ -89,14 +94,16 @@ def write_function(sketch: Sketch, target: Target, choice: Choice | None = None)
     from rabbet.backends.tvm.gpu.writer import Writer
 
     writer = Writer(sketch, target, choice or next(choices(sketch, target), None))
-    (_schedules()[sketch.anchor.op.name].write if sketch.anchor else write_map)(writer)
+    write = _schedules()[sketch.anchor.op.name].write if sketch.anchor else write_map
+    (tensor_cores.write if _on_tensor_cores(sketch, target) else write)(writer)
     return generate(writer)
 
 
 def choices(sketch: Sketch, target: Target) -> Iterator[Choice]:
     """The ways to build a sketch's kernel, likeliest first; none if there is only one."""
     if sketch.anchor is not None and _is_tiled(sketch.anchor):
-        yield from map(asdict, tilings(Product.of(sketch.anchor), target))
+        ways = tensor_cores.arrangements if _on_tensor_cores(sketch, target) else tilings
+        yield from map(asdict, ways(Product.of(sketch.anchor), target))
 
 
 class GpuBackend(FusingBackend):
@@ -171,5 +178,9 @@ class GpuBackend(FusingBackend):
         return next((x for x in choices(sketch, self.target) if x == choice), None) if choice else None
 
     def _kernel(self, sketch: Sketch, module: Module, function: Function) -> Kernel:
-        code = GpuCode(module, function, tuple(map(self.plain_weight, sketch.weights)))
+        packed = {}
+        if (anchor := sketch.anchor) is not None and _on_tensor_cores(sketch, self.target):
+            key = fingerprint("tensor cores", [x.key for x in anchor.inputs[1:]], anchor.inputs[0].dtype)
+            packed[anchor.inputs[1]] = self.weight(key, lambda: tensor_cores.packed(anchor))
+        code = GpuCode(module, function, tuple(packed.get(x) or self.plain_weight(x) for x in sketch.weights))
         return Kernel(sketch.name, sketch.graph, code, tuning_key=self._tuning_key(sketch))

@@ -8,8 +8,10 @@ from typing import Any
 
 from rabbet.backends.base import Status
 from rabbet.backends.cuda import CudaStack, modules
+from rabbet.backends.tvm.gpu import tensor_cores
 from rabbet.backends.tvm.gpu.backend import GpuBackend
 from rabbet.backends.tvm.gpu.target import Function, Target
+from rabbet.graph import Node
 from rabbet.lowering.backend import Handle
 
 # All that generated kernels need. It stands in for TVM's preamble and CUDA's headers, which are slow to compile.
@@ -45,12 +47,13 @@ class CudaModule:
         return self.compiled.bind(function.name, (function.blocks,), (function.threads,), handles, stream, early=True)
 
 
-def cuda_target(multiprocessors: int) -> Target:
-    return Target("cuda", multiprocessors, 1024, _STATIC_SHARED_BYTES)
+def cuda_target(multiprocessors: int, capability: int = 75) -> Target:
+    return Target("cuda", multiprocessors, 1024, _STATIC_SHARED_BYTES, tensor_cores=capability >= 80)
 
 
 def cuda_source(functions: Sequence[Function]) -> str:
-    return "\n".join([PRELUDE, *(function.text for function in functions)])
+    helpers = [tensor_cores.SOURCE] if any("sum_bytes<" in function.text for function in functions) else []
+    return "\n".join([PRELUDE, *helpers, *(function.text for function in functions)])
 
 
 class TvmCuda(GpuBackend, CudaStack):
@@ -63,9 +66,12 @@ class TvmCuda(GpuBackend, CudaStack):
         found = super().status()
         return Status(True, f"TVM {metadata.version('apache-tvm')}, {found.detail}") if found.usable else found
 
+    def takes_whole(self, node: Node) -> bool:
+        return super().takes_whole(node) or tensor_cores.is_plain_requantization(node)
+
     @cached_property
     def target(self) -> Target:
-        return cuda_target(self.device.multiprocessors)
+        return cuda_target(self.device.multiprocessors, self.device.capability)
 
     @property
     def device_name(self) -> str:

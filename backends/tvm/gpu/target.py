@@ -16,6 +16,8 @@ class Target:
     """The most threads in a block: a power of two."""
     shared_bytes: int
     """The most memory that the threads of a block share."""
+    tensor_cores: bool = False
+    """Whether it has NVIDIA's for bytes, with asynchronous copies to feed them."""
 
     @property
     def warp(self) -> int:

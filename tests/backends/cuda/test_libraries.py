@@ -114,11 +114,11 @@ def test_everything_runs_without_cudnn(case, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 @pytest.mark.parametrize("activation", [nn.relu, nn.relu6])
-@pytest.mark.parametrize("window", [1, 3])
-def test_fused_activations_pass_nan_on(window, activation, precision):
-    function, (shape,) = conv((2, 14, 14, 64), (window, window, 64, 64), activation)
+@pytest.mark.parametrize(("window", "channels"), [(1, 64), (3, 64), (1, 1), (1, 5), (3, 6)])
+def test_fused_activations_pass_nan_on(window, channels, activation, precision):
+    function, (shape,) = conv((2, 14, 14, channels), (window, window, channels, channels), activation)
     x = random(*shape)
-    x[1, 5, 5, 3] = np.nan
+    x[1, 5, 5, 0] = np.nan
     _, got, want = both(function, [x], precision)
     np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
 

@@ -77,6 +77,13 @@ def test_claims(function, cudnn, fit):
     assert claim(function, half(1, 6, 6, 8), cudnn=cudnn).fit is fit
 
 
+def test_true_float32_convolutions_are_left_to_generated_kernels():
+    def fit(precision):
+        return claim(lambda x: nn.conv2d(x, random(3, 3, 8, 8)), random(1, 6, 6, 8), precision=precision).fit
+
+    assert (fit("float32"), fit("tf32")) == (Fit.CAN, Fit.WELL)
+
+
 @pytest.mark.parametrize("precision", ["float32", "tf32"])
 def test_tensor_cores_see_float32_only_when_asked(precision):
     def call(window):
@@ -89,12 +96,13 @@ def test_tensor_cores_see_float32_only_when_asked(precision):
 
 
 def test_gelu_is_approximated_only_when_halves_were_asked_for():
-    def activations(precision):
-        found = recipes(lambda x: nn.gelu(x @ half(8, 8)), half(4, 8), precision=precision)
+    def activations(precision, dtype="float16"):
+        x = random(8, 8, dtype=dtype)
+        found = recipes(lambda y: nn.gelu(y @ x), x, precision=precision)
         return {call.activation for recipe in found for call in calls(recipe) if isinstance(call, Gemm)}
 
     assert Activation("gelu_tanh") in activations("float16")
-    assert activations("float32") == {None}
+    assert activations("float32") == activations("float32", "float32") == activations("float16", "float32") == {None}
 
 
 def test_a_stem_casts_transposes_and_pads_its_image_in_one_loop():

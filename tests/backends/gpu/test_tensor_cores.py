@@ -1,0 +1,93 @@
+"""Integer products on tensor cores give the bits that `reference` gives."""
+
+import numpy as np
+import pytest
+
+import rabbet as rb
+from rabbet import nn, xp
+from rabbet.backends.tvm.gpu import tensor_cores
+from rabbet.backends.tvm.gpu.tensor_cores import Warps
+from rabbet.frontend.nn.quantized.affine import requantize
+from tests.support import random
+from tests.support.rewriting import graph_of
+
+
+def conv(shape, weights, dtype="int8", zero=-128, stride=1, padding=(0, 0), gap=1, w_dtype="int8"):
+    w, rank = random(*weights, dtype=w_dtype), len(shape) - 2
+    zeros = np.array(zero, dtype), np.array(128 * (w_dtype == "uint8"), w_dtype)
+    geometry = {"strides": (stride,) * rank, "padding": (padding,) * rank, "dilation": (gap,) * rank, "groups": 1}
+    return lambda x: nn.integer_conv(x, w, *zeros, **geometry), random(*shape, dtype=dtype)
+
+
+def matmul(shape, columns, dtype="uint8", zero=3):
+    w = random(*[1] * (len(shape) - 2), shape[-1], columns, dtype="int8")
+    return lambda x: nn.integer_matmul(x, w, np.array(zero, dtype), np.int8(0)), random(*shape, dtype=dtype)
+
+
+def requantized(function, x):
+    def layer(x):
+        sums = function(x) + random(x.shape[-1], dtype="int8").astype(np.int32)
+        factors = np.abs(random(x.shape[-1])) / 2048
+        return xp.maximum(requantize(sums, factors, np.int32(-5), dtype=x.dtype), x)
+
+    return layer, x
+
+
+CASES = {
+    "3x3": conv((2, 14, 14, 128), (3, 3, 128, 192), padding=(1, 1)),
+    "1x1": conv((4, 8, 8, 64), (1, 1, 64, 64)),
+    "stem": conv((2, 33, 31, 3), (7, 7, 3, 32), stride=2, padding=(3, 3)),
+    "24 channels": conv((1, 9, 9, 24), (1, 1, 24, 40), "uint8", 7),
+    "dilated": conv((1, 12, 13, 12), (3, 3, 12, 21), "uint8", 200, padding=(0, 2), gap=2, w_dtype="uint8"),
+    "1d": conv((3, 50, 6), (5, 6, 16), zero=0, stride=3, padding=(2, 1)),
+    "matmul": matmul((2, 37, 384), 100),
+    "one row": matmul((1, 77), 5, "int8", 0),
+    "epilogue": requantized(*conv((2, 16, 16, 32), (3, 3, 32, 32), padding=(1, 1))),
+}
+
+
+def assert_exact(function, x):
+    model, reference = (rb.compile(rb.trace(function), backends=[name]) for name in ("tvm-cuda", "reference"))
+    np.testing.assert_array_equal(model(x), reference(x), strict=True)
+    assert any("sum_bytes" in launch.code.source() for launch in model.explain({"x": x}).plan.launches)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_sums_are_exact(case):
+    assert_exact(*CASES[case])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "warps", [Warps(4, 2, 2), Warps(2, 2, 2), Warps(2, 4, 1), Warps(2, 4, 2), Warps(4, 2, 1)], ids=str
+)
+@pytest.mark.parametrize("case", ["3x3", "stem", "epilogue"])
+def test_every_arrangement_is_exact(case, warps, monkeypatch, tmp_path):
+    monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tensor_cores, "arrangements", lambda problem, target: [warps])
+    assert_exact(*CASES[case])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "zero"), [("int8", -5), ("int8", 0), ("uint8", 131)])
+def test_requantizing_rounds_halves_to_even_and_saturates(dtype, zero):
+    sums = np.int32([*range(-600, 600), -(2**31), 2**31 - 1])
+    network = rb.trace(lambda x: requantize(x, np.float32(0.25), np.int32(zero), dtype=np.dtype(dtype)))
+    want = np.clip(np.rint(sums / 4) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    np.testing.assert_array_equal(rb.compile(network, backends=["tvm-cuda"])(sums), want, strict=True)
+
+
+def test_the_zero_point_is_taken_off_before_the_sums_start():
+    function, x = matmul((2, 70), 3, zero=9)
+    (node,) = graph_of(function, x).nodes
+    filters, starts, zero_point = np.split(tensor_cores.packed(node), [128 * 128, 128 * 132])
+    sums = x.astype(np.int32) @ filters.reshape(128, 128)[:3, :70].T + starts.view(np.int32)[:3]
+    np.testing.assert_array_equal(sums, np.asarray(function(x)))
+    assert zero_point.tolist() == [9] * 16
+
+
+def test_weights_with_another_zero_point_are_left_to_the_general_schedule():
+    w = random(8, 8, dtype="uint8")
+    graph = graph_of(lambda x: nn.integer_matmul(x, w, np.uint8(0), np.uint8(131)), w)
+    assert not tensor_cores.takes(graph.nodes[0])
