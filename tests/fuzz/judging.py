@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from rabbet.graph import Kind, dtypes
+from rabbet.graph import Graph, Kind, dtypes
 from rabbet.graph import primitives as p
 from rabbet.lowering.transform import expand_layers
 from tests.fuzz.drawing import rounds
@@ -48,17 +48,21 @@ def _distance(x, y):
 def expect(case, trials):
     wanted = case.graph.interpret(case.inputs)
     graph, rng = expand_layers(case.graph), np.random.default_rng(0)
-    noisy = [graph.interpret(case.inputs, _noisy(rng)) for _ in range(trials)]
+    # Integers come only from floats that are exact, so noise must not reach them, as it would through a quantiser.
+    whole = tuple(x for node in graph.nodes for x in node.outputs if not dtypes.is_float(x.dtype))
+    exact = dict(zip(whole, Graph(graph.inputs, whole).interpret(case.inputs), strict=True))
+    noisy = [graph.interpret(case.inputs, _noisy(rng, exact)) for _ in range(trials)]
 
     def slack(want, results):
-        moved = np.max([_distance(result, want) for result in results], axis=0)
-        return np.asarray(moved * _MARGIN * dtypes.is_float(want.dtype))
+        return np.asarray(_MARGIN * np.max([_distance(result, want) for result in results], axis=0))
 
     return [Expected(want, slack(want, results)) for want, *results in zip(wanted, *noisy, strict=True)]
 
 
-def _noisy(rng):
+def _noisy(rng, exact):
     def run(node, operands):
+        if all(x in exact for x in node.outputs):
+            return [exact[x] for x in node.outputs]
         if node.op is p.cond:
             return node.attrs["then" if operands[0] else "otherwise"].interpret(operands[1:], run)
         if node.op is p.loop:

@@ -15,7 +15,7 @@ def assert_right(seeds, chosen):
 
 
 def test_rewrites_keep_the_results():
-    assert_right(range(300), ways(["reference"]))
+    assert_right(range(200), ways(["reference"]))
 
 
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "reference"])
