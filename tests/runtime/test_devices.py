@@ -29,17 +29,16 @@ def split(monkeypatch, cache_folder):
     """Compiles a function with each of some backends held to one operator, and the last taking the rest."""
 
     def compile(function, operators, backends):
-        for name, operator in zip(backends[:-1], operators, strict=False):
+        owners = dict(zip(operators, backends, strict=False))
+        for name in backends:
             need_backend(name)
             stack = registry.entry(name).stack
 
-            def refusal(self, node, own=stack.refusal, operator=operator):
-                return own(self, node) if node.op.name == operator else "it is held to one operator"
+            def refusal(self, node, own=stack.refusal):
+                return own(self, node) if owners.get(node.op.name, backends[-1]) == self.name else "it is another's"
 
             monkeypatch.setattr(stack, "refusal", refusal)
-        for name in backends:
-            need_backend(name)
-            monkeypatch.setattr(registry.entry(name).stack, "throughput", 0.0)
+            monkeypatch.setattr(stack, "throughput", 0.0)
         return rb.compile(rb.trace(function), backends)
 
     return compile
