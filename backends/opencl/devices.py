@@ -24,6 +24,7 @@ class Device:
     extensions: frozenset[str]
     units: int
     threads: int
+    memory_bytes: int
     local_bytes: int
     parameter_bytes: int
     native: Any
@@ -61,6 +62,7 @@ def describe(address: str, device: Any) -> Device:
         extensions=frozenset(device.extensions.split()),
         units=device.max_compute_units,
         threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        memory_bytes=device.global_mem_size,
         local_bytes=device.local_mem_size,
         parameter_bytes=device.max_parameter_size,
         native=device,

@@ -126,6 +126,9 @@ class OpenClSpace(Space):
         return Array(self.queue, type.shape, type.dtype, data=buffer, offset=offset)
 
     def _buffer(self, nbytes: int, data: NDArray | None = None) -> Any:
+        # Some drivers agree to any size, and fail only when the buffer is used.
+        if nbytes > self.device.memory_bytes:
+            raise self.failure(cl.status_code.INVALID_BUFFER_SIZE, f"{nbytes} bytes were asked for")
         flags = cl.mem_flags.READ_WRITE | (0 if data is None else cl.mem_flags.COPY_HOST_PTR)
         try:
             return cl.Buffer(self.context, flags, max(nbytes, 1), data)

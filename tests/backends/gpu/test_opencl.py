@@ -108,8 +108,7 @@ def test_contexts_in_several_threads_keep_their_arguments_apart():
 
 def test_too_large_an_array_is_a_clear_error():
     with pytest.raises(rb.Error, match="out of memory"):
-        array = rb.empty(2**45, "uint8", device="opencl")
-        doubler()(array)
+        rb.empty(2**45, "uint8", device="opencl")
 
 
 def test_equal_sketches_share_code_and_binaries_are_cached(monkeypatch):
