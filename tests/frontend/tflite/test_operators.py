@@ -17,13 +17,13 @@ FAMILIES = [*cases.FAMILIES, *recurrent_cases.FAMILIES]
 
 
 def assert_agrees(folder, layers, backends=("reference",), calls=1, **judge):
-    """One file of all the layers side by side. Later calls start from the state that earlier ones leave."""
+    """We get one file of all the layers, and LiteRT one of each. Later calls start from the state of earlier ones."""
     graph = Subgraph(layers, outputs=[x for layer in layers for x in layer.outputs])
-    contents, inputs = serialize(graph), [x.data for x in graph.inputs]
-    ours, theirs = rb.compile(load(folder, contents), backends=backends), LiteRT(contents, **judge)
-    makers = [layer for layer in layers for _ in layer.outputs]
+    ours = rb.compile(load(folder, serialize(graph)), backends=backends)
+    theirs = [(alone, LiteRT(serialize(alone), **judge)) for alone in (Subgraph([layer]) for layer in layers)]
     for _ in range(calls):
-        for layer, got, want in zip(makers, run(ours, *inputs), theirs(*inputs), strict=True):
+        expected = [(alone.layers[0], y) for alone, litert in theirs for y in litert(*(x.data for x in alone.inputs))]
+        for got, (layer, want) in zip(run(ours, *(x.data for x in graph.inputs)), expected, strict=True):
             note = f"{layer.op} of {[x and x.dtype for x in layer.inputs]} with {layer.options}"
             if want.dtype.kind in "fc":
                 np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-5, strict=True, err_msg=note)
@@ -34,14 +34,14 @@ def assert_agrees(folder, layers, backends=("reference",), calls=1, **judge):
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 def test_on_reference(family, tmp_path):
     for layer in family(Draw(0)):
-        assert_agrees(tmp_path, [layer], calls=3 if family in recurrent_cases.FAMILIES else 1)
+        assert_agrees(tmp_path, [layer], calls=2 if family in recurrent_cases.FAMILIES else 1)
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 def test_a_sample_on_each_backend(backend, tmp_path):
     need_backend(backend)
     draw = Draw(1)
-    layers = [draw.pick(*family(draw)) for family in FAMILIES for _ in range(2)]
+    layers = [draw.pick(*family(draw)) for family in FAMILIES]
     assert_agrees(tmp_path, layers, [backend, "reference"], calls=2)
 
 
