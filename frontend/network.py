@@ -176,11 +176,15 @@ class Network:
             _name_layers(graph)
             return Program(graph, tuple(types), tuple(outputs), tuple(state), **details)
 
+        revealed: dict[str, NDArray] = {}
+
         def reveal(value: Value) -> NDArray:
             stage = program({"stage": value}, {})
             if stage.graph.unbound:
                 raise UnsupportedError("a shape inside a loop or a branch depends on values that are computed there")
-            return run_stage(stage)
+            if (key := stage.graph.key) not in revealed:
+                revealed[key] = run_stage(stage)
+            return revealed[key]
 
         token = _reveal.set(reveal)
         try:

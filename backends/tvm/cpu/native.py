@@ -1,5 +1,6 @@
 """Object code, loaded into the process without a C compiler and without TVM."""
 
+from collections import deque
 from collections.abc import Sequence
 from functools import cache
 from itertools import count
@@ -45,6 +46,8 @@ class Routine(Library):
 
 
 _routines: WeakValueDictionary[str, Routine] = WeakValueDictionary()
+# Linking a routine again leaks a few kilobytes in LLVM, so the latest stay loaded after their models are gone.
+_latest: deque[Routine] = deque(maxlen=2048)
 _lock = Lock()
 
 
@@ -56,4 +59,5 @@ def load_routine(key: str, code: bytes) -> Routine:
     with _lock:
         if (routine := _routines.get(key)) is None:
             _routines[key] = routine = Routine(key, code)
+            _latest.append(routine)
         return routine
