@@ -61,10 +61,10 @@ def gelu(x: Array, *, approximate: bool = False) -> Array:
     """The Gaussian error linear unit: with erf, or with the tanh approximation."""
     wide = widen(x)
     if approximate:
-        gate = xp.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide))
-    else:
-        gate = erf(wide * math.sqrt(0.5))
-    return xp.astype(0.5 * wide * (1 + gate), x.dtype)
+        # (1 + tanh(z)) / 2 is sigmoid(2 z), which does not cancel where z is very negative.
+        gate = sigmoid(2 * math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide))
+        return xp.astype(wide * gate, x.dtype)
+    return xp.astype(0.5 * wide * (1 + erf(wide * math.sqrt(0.5))), x.dtype)
 
 
 def elu(x: Any, alpha: float = 1.0) -> Array:
