@@ -106,6 +106,8 @@ def _measure(path: Path, name: str, batch: int, options: argparse.Namespace, tur
             return agrees(outputs, [right]) if engine == "rabbet" else None
 
         results = harness.compare(engines, check, rounds=options.rounds, seconds=options.seconds)
+        medians = ", ".join(f"{engine} {result.median * 1e3:.3f} ms" for engine, result in results.items())
+        print(f"{name} at batch {batch}: {medians}", file=sys.stderr, flush=True)
         return Row(name, batch, results, errors, int(operations), _restart(engines["rabbet"], (str(path), *case[1:])))
 
 
@@ -141,7 +143,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     cases, rows, failures = list(product(paths, options.batches)), [], {}
     for start in range(0, len(cases), options.jobs):
         turns = _Turns(len(together := cases[start : start + options.jobs]))
-        print(", ".join(f"{name} at batch {batch}" for name, batch in together), "...", file=sys.stderr, flush=True)
         with ThreadPoolExecutor(len(together)) as pool:
             futures = {case: pool.submit(_measure, paths[case[0]], *case, options, turns) for case in together}
         for (name, batch), future in futures.items():

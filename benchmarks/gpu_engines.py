@@ -83,8 +83,9 @@ def _jax(path: Path, name: str, batch: int, precision: str) -> Ready:
     def max_pool(x: Any, *, reducer: str, window: Any, strides: Any, padding: Any, dilation: Any) -> Any:
         return jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, strides, padding, None, dilation)
 
-    def attention(*operands: Any, scale: float, nan_to_zero: bool) -> Any:
-        return jax.nn.dot_product_attention(*operands, scale=scale)
+    def attention(query: Any, key: Any, value: Any, *mask: Any, scale: float, nan_to_zero: bool) -> Any:
+        scores = jax.numpy.einsum("bqhd,bkhd->bhqk", query, key).astype("float32") * scale
+        return jax.numpy.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(sum(mask, scores)).astype(value.dtype), value)
 
     table = EMITTERS | {"conv": conv, "matmul": jax.numpy.matmul, "window_reduce": max_pool, "attention": attention}
     table["cast"] = lambda x, dtype: x.astype(dtype)

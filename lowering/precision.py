@@ -122,7 +122,7 @@ class _Narrowing:
 
     def _fits(self, constant: Value, reader: Node) -> bool:
         """A bias may underflow, but not a factor or an epsilon."""
-        limits, peak = ml_dtypes.finfo(self._half), _peak(constant)
+        limits, peak = ml_dtypes.finfo(self._half), _peak(constant)  # type: ignore[no-untyped-call]
         negligible = not peak or (reader.op.name == "add" and constant.size > 1)
         return peak <= float(limits.max) and (negligible or peak >= float(limits.smallest_normal))
 

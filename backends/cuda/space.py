@@ -20,6 +20,10 @@ _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 _STAGING_BYTES = 1 << 20
 
 
+class DeviceMemoryError(Error, MemoryError):
+    """The device is out of memory. The process can go on."""
+
+
 class CudaStream(Stream):
     """A stream of its own, which waits for no other unless it is told to."""
 
@@ -157,8 +161,8 @@ class CudaSpace(Space):
         """A context manager inside which this device is the current one."""
         return cupy.cuda.Device(self.number)
 
-    def exhausted(self, error: Exception) -> Error:
-        return Error(
+    def exhausted(self, error: Exception) -> DeviceMemoryError:
+        return DeviceMemoryError(
             f"CUDA device {self.number} is out of memory: {error} Close models or contexts that are not in use, "
             'use a smaller batch, or compile with precision="float16".'
         )

@@ -103,7 +103,7 @@ class Cupy(cuda.CudaStack):
         # True float32 is not raced, so that it rounds alike whenever it is compiled.
         if choice is None and unit.group[0].outputs[0].dtype in HALVES:
             choice = self._builder.winner(key, recipes)
-        chosen = [(x, choice["plan"]) for x in recipes if choice and x.name == choice.get("recipe")]
+        chosen = [(x, choice.get("plan", 0)) for x in recipes if choice and x.name == choice.get("recipe")]
         for recipe, rank in chain(chosen, self._builder.in_order(recipes)):
             if plans := self._builder.plans(recipe, rank):
                 return self._routine(unit, graph, recipe, plans)

@@ -3,9 +3,8 @@
 import json
 import pickle
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,15 +19,17 @@ from rabbet.lowering.backend import Choice
 
 T = TypeVar("T")
 
+# Enough for a large model at one shape. A text model would otherwise keep the plans of every length that it has seen.
+_MOST_REMEMBERED = 2048
+
 
 class Builder:
     """It serves any number of threads."""
 
     def __init__(self, backend: CudaStack) -> None:
         self._backend, self._cache = backend, backend.resources.cache
-        self._made: dict[Hashable, Any] = {}
-        self._locks: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
-        self._guard = threading.Lock()
+        self._made: dict[Hashable, Future[Any]] = {}
+        self._lock = threading.Lock()
 
     def plans(self, recipe: Recipe, rank: int) -> list[Plan] | None:
         """A plan for each step, with the library's of this rank. None if it has no such plan that is right."""
@@ -72,13 +73,20 @@ class Builder:
         return choice
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
-        with self._guard:
-            lock = self._locks[key]
-        with lock:
-            if key not in self._made:
-                self._made[key] = make()
-            made: T = self._made[key]
-            return made
+        """What `make` gives. A thread that wants it while another is making it waits for that one."""
+        mine = Future[T]()
+        with self._lock:
+            future: Future[T] = self._made.setdefault(key, mine)
+            if len(self._made) > _MOST_REMEMBERED:
+                del self._made[next(iter(self._made))]
+        if future is mine:
+            try:
+                mine.set_result(make())
+            except BaseException as error:
+                mine.set_exception(error)
+                with self._lock:
+                    self._made.pop(key, None)
+        return future.result()
 
     def _loop(self, call: Call) -> Plan:
         assert isinstance(call, Loop)

@@ -127,7 +127,9 @@ class ProductRecipes:
         layouts = [Layout.dense((1, rows, depth)), w, Layout.dense((1, rows, columns))]
         if self._gemm_activation in cublaslt.ACTIVATIONS:
             yield from self._gemm(prefix, gemm, x, y, _PRECOMPILED)
-            yield self._fusion(f"{prefix}cudnn", x, y, layouts, None, _RESERVE)
+            # On the few rows of one short sequence, cuDNN's smaller kernels are often a microsecond or two faster.
+            trials = 2 if self.product.anchor.op is p.matmul and 16 < rows <= 256 else _RESERVE
+            yield self._fusion(f"{prefix}cudnn", x, y, layouts, None, trials)
         else:
             yield self._fusion(f"{prefix}cudnn", x, y, layouts, None, _COMPILED)
             yield from self._gemm(prefix, gemm, x, y, _RESERVE)

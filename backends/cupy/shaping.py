@@ -4,13 +4,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import count
 from math import prod
+from typing import cast
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from rabbet.backends.cupy.calls import ALIGNMENT, Window
 from rabbet.backends.cupy.fusions import Layout
-from rabbet.graph import Node, Shape, Value, constant
+from rabbet.graph import Node, Primitive, Shape, Value, constant
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives.movement import Padding
 
@@ -114,11 +115,10 @@ def strided(value: Value, stored: Collection[Value]) -> tuple[Value, Layout]:
     whole = view = as_strided(np.empty(1, np.uint8), base.shape, Layout.dense(base.shape).strides)
     try:
         for node in reversed(chain):
-            view = (
-                np.reshape(view, node.output.shape, copy=False)
-                if node.op is p.reshape
-                else node.op.meaning(view, **node.attrs)
-            )
+            if node.op is p.reshape:
+                view = np.reshape(view, node.output.shape, copy=False)
+            else:
+                view = cast(Primitive, node.op).meaning(view, **node.attrs)
     except ValueError:
         return value, Layout.dense(value.shape)
     offset, lanes = view.ctypes.data - whole.ctypes.data, ALIGNMENT // value.dtype.itemsize

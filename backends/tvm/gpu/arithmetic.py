@@ -43,7 +43,7 @@ class GpuArithmetic(Arithmetic):
         low, high = (
             self.let((zero_point.like(int(end)) - zero_point).astype("float32")) for end in dtypes.extremes(dtype)
         )
-        steps = self.let(self.let(self.let(sums.astype("float32") * factor).at_least(low)).at_most(high))
+        steps = self.library("fmin", self.library("fmax", sums.astype("float32") * factor, low), high)
         return (self.let(steps + _ROUNDER).view("int32") + zero_point).astype(dtype.name)
 
     def loaded(self, x: Expr, dtype: DType) -> Expr:

@@ -38,18 +38,39 @@ struct Axis {
   HELPER bool holds(int position) { return !padded || (uint)position < SIZE; }
 };
 
-// A block has DOWN * ACROSS warps, each with 16 * TILES rows of 64 columns.
-template <bool SIGNED, int ROWS, class Y, class X, int CHANNELS, int FILTERS, int TILES, int DOWN, int ACROSS>
+// The 16 bytes at any offset of an image of SIZE bytes, which are at `position` in a row of ROW bytes. Those that are
+// outside the row are the padding's.
+template <int SIZE, int ROW>
+HELPER uint4 unaligned(const uint* image, int offset, int position, uint padding) {
+  uint words[5];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = image[min((uint)((offset >> 2) + i), (SIZE - 1u) / 4)];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], offset * 8);
+  if (position < 0 || position + 16 > ROW) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int before = max(-position - 4 * i, 0), after = max(position + 4 * i + 4 - ROW, 0);
+      const uint inside = __funnelshift_lc(0, ~0u, 8 * before) & __funnelshift_rc(~0u, 0, 8 * after);
+      words[i] = words[i] & inside | padding & ~inside;
+    }
+  }
+  return make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+// A block has DOWN * ACROSS warps, each with 16 * TILES rows of 64 columns. A filter is made of lines, each the weights
+// of TAPS neighbouring taps and then zeros, LINE in all.
+template <bool SIGNED, int ZERO, int ROWS, class Y, class X, int CHANNELS, int FILTERS, int TAPS, int LINE, int TILES,
+          int DOWN, int ACROSS>
 HELPER int sum_bytes(const void* image, const void* packed, int* sums, int top, int side) {
-  constexpr int DEPTH = Y::window * X::window * CHANNELS, ROUNDS = (DEPTH + 63) / 64;
+  constexpr int DEPTH = Y::window * X::window / TAPS * LINE, ROUNDS = (DEPTH + 63) / 64, ROW = X::size * CHANNELS;
   constexpr int HEIGHT = 16 * TILES * DOWN, WIDTH = 64 * ACROSS, STEP = 8 * DOWN * ACROSS, OWN = HEIGHT / STEP;
   constexpr int PIECE = (CHANNELS & -CHANNELS) < 16 ? CHANNELS & -CHANNELS : 16, TILE = (HEIGHT + WIDTH) * 64;
   constexpr int ROOM = 48 * 1024 / TILE < 6 ? 48 * 1024 / TILE : 6, STAGES = ROOM <= ROUNDS ? ROOM : ROUNDS + 1;
+  constexpr uint PADDING = (ZERO & 255) * 0x01010101u;
   __shared__ __align__(128) char tiles[STAGES < ROUNDS ? STAGES : ROUNDS][TILE];
-  const char *pixels = (const char*)image, *weights = (const char*)packed;
+  const char* weights = (const char*)packed;
   const int* starts = (const int*)(weights + FILTERS * ROUNDS * 64);
-  const char* zero_point = (const char*)(starts + FILTERS);
-  const uint outside = PIECE < 4 ? (uchar)*zero_point : 0;
   const uint thread = threadIdx.x, lane = thread % 32, down = thread / 32 / ACROSS, across = thread / 32 % ACROSS;
 
   // A thread brings the same chunk of a few rows. Rows past the last repeat it, and are never stored.
@@ -59,28 +80,31 @@ HELPER int sum_bytes(const void* image, const void* packed, int* sums, int top, 
     const uint row = min(top + thread / 4 + i * STEP, ROWS - 1u);
     first_x[i] = row % X::result * X::stride - X::padding;
     first_y[i] = row / X::result % Y::result * Y::stride - Y::padding;
-    corner[i] = (((int)(row / X::result / Y::result) * Y::size + first_y[i]) * X::size + first_x[i]) * CHANNELS;
+    corner[i] = ((int)(row / X::result / Y::result) * Y::size + first_y[i]) * ROW + first_x[i] * CHANNELS;
   }
   const auto fetch = [&](uint round) {
     char* tile = tiles[round % STAGES];
-    uint gathered[OWN][4] = {};
 #pragma unroll
-    for (int piece = 0; piece < 16; piece += PIECE < 4 ? 1 : PIECE) {
-      const uint step = round * 64 + thread % 4 * 16 + piece, tap = step / CHANNELS;
-      const int y = tap / X::window * Y::dilation, x = tap % X::window * X::dilation;
+    for (int piece = 0; piece < 16; piece += PIECE < 4 ? 16 : PIECE) {
+      const uint step = round * 64 + thread % 4 * 16 + piece, tap = step / LINE * TAPS;
+      const int y = tap / X::window * Y::dilation, x = tap % X::window * X::dilation, within = step % LINE;
 #pragma unroll
       for (int i = 0; i < OWN; ++i) {
-        const bool inside = (DEPTH % 64 == 0 || step < DEPTH) && Y::holds(first_y[i] + y) && X::holds(first_x[i] + x);
-        const int offset = corner[i] + (y * X::size + x) * CHANNELS + (int)(step % CHANNELS);
         char* target = tile + chunk_at(thread / 4 + i * STEP, thread % 4) + piece;
-        if constexpr (PIECE >= 4) start_copy<PIECE>(target, inside ? pixels + offset : zero_point);
-        else gathered[i][piece / 4] += (inside ? (uint)(uchar)pixels[(uint)offset] : outside) << piece % 4 * 8;
+        const int offset = corner[i] + y * ROW + x * CHANNELS + within;
+        if constexpr (PIECE < 4) {
+          const int position = Y::holds(first_y[i] + y) ? (first_x[i] + x) * CHANNELS + within : ROW;
+          constexpr int SIZE = ROWS / X::result / Y::result * Y::size * ROW;
+          *(uint4*)target = unaligned<SIZE, ROW>((const uint*)image, offset, position, PADDING);
+        } else if ((DEPTH % 64 == 0 || step < DEPTH) && Y::holds(first_y[i] + y) && X::holds(first_x[i] + x)) {
+          start_copy<PIECE>(target, (const char*)image + offset);
+        } else if constexpr (PIECE == 16) {
+          *(uint4*)target = make_uint4(PADDING, PADDING, PADDING, PADDING);
+        } else {
+          for (int word = 0; word < PIECE / 4; ++word) ((uint*)target)[word] = PADDING;
+        }
       }
     }
-#pragma unroll
-    for (int i = 0; i < (PIECE < 4 ? OWN : 0); ++i)
-      *(uint4*)(tile + chunk_at(thread / 4 + i * STEP, thread % 4)) =
-          make_uint4(gathered[i][0], gathered[i][1], gathered[i][2], gathered[i][3]);
 #pragma unroll
     for (int i = 0; i < WIDTH / STEP; ++i) {
       // In this order of filters, the sums that a thread ends up with are those of 16 neighbours.
@@ -112,7 +136,8 @@ HELPER int sum_bytes(const void* image, const void* packed, int* sums, int top, 
     uint left[2][TILES][4], right[4];
 #pragma unroll
     for (int i = 0; i < 2 * TILES; ++i)
-      load_fragments(left[i % 2][i / 2], tile + chunk_at((down * TILES + i / 2) * 16 + lane % 16, i % 2 * 2 + lane / 16));
+      load_fragments(left[i % 2][i / 2],
+                     tile + chunk_at((down * TILES + i / 2) * 16 + lane % 16, i % 2 * 2 + lane / 16));
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
       load_fragments(right, tile + chunk_at(HEIGHT + across * 64 + j * 8 + lane % 8, lane / 8));

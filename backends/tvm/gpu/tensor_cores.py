@@ -4,7 +4,7 @@ cuDNN cannot fuse an exact requantisation, so the sums come from `sum_bytes` in 
 thread with runs of 16 neighbouring results in its registers. The sketch's epilogue is written on those.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from importlib import resources
 from math import gcd, prod
 from typing import TYPE_CHECKING
@@ -50,14 +50,26 @@ def is_plain_requantization(node: Node) -> bool:
     return known and bool(np.isfinite(factor.data).all() and (np.abs(zero_point.data) < 2**16).all())
 
 
+def _line(node: Node) -> tuple[int, int]:
+    """How many taps are read as one run of the input's bytes, and the length to which their weights are padded.
+
+    Pixels that are not whole words, as an image's three bytes, are read 16 bytes at a time from wherever they start.
+    """
+    w = node.inputs[1]
+    if (channels := w.shape[-2]) % 4 == 0:
+        return 1, channels
+    taps = w.shape[-3] if node.attrs.get("dilation", (0,))[-1] == 1 else 1
+    return taps, taps * channels + -(taps * channels) % _RUN
+
+
 def packed(node: Node) -> NDArray:
-    """The filters as padded rows, then what each one's sums start from, and then a run of the input's zero point."""
-    x, w, x_zero, w_zero = node.inputs
-    filters = (w.data.astype(np.int16) - w_zero.data.item()).astype(np.int8).reshape(-1, w.shape[-1]).T
+    """The filters as padded rows, and then what each one's sums start from, which takes off the input's zero point."""
+    (_, w, x_zero, w_zero), (taps, length) = node.inputs, _line(node)
+    lines = (w.data.astype(np.int16) - w_zero.data.item()).astype(np.int8).reshape(-1, taps * w.shape[-2], w.shape[-1])
+    filters = np.pad(lines, [(0, 0), (0, length - lines.shape[1]), (0, 0)]).reshape(-1, w.shape[-1]).T
     filters = np.pad(filters, [(0, -len(filters) % _WIDEST_BLOCK), (0, -filters.shape[1] % _ROUND)])
     starts = (-x_zero.data.item() * filters.sum(axis=1)).astype(np.int32)
-    parts = filters.ravel(), starts, np.full(_RUN, x_zero.data.item(), x.dtype)
-    return np.concatenate([part.view(np.int8) for part in parts])
+    return np.concatenate([filters.ravel(), starts.view(np.int8)])
 
 
 @dataclass(frozen=True)
@@ -78,8 +90,7 @@ class Warps:
 
 def arrangements(problem: Product, target: Target) -> list[Warps]:
     """Likeliest first. Large tiles read less for each sum, and small ones leave more warps to hide the epilogue."""
-    deep = [Warps(4, 2, 2)] if problem.depth >= 1024 else []
-    ranked = [*deep, Warps(2, 2, 2), Warps(2, 4, 1), Warps(1, 4, 1), Warps(1, 2, 1), Warps(2, 4, 2), Warps(4, 2, 1)]
+    ranked = [Warps(2, 2, 2), Warps(2, 4, 1), Warps(1, 4, 1), Warps(1, 2, 1), Warps(4, 2, 2), Warps(4, 2, 1)]
 
     def drawbacks(warps: Warps) -> tuple[bool, int]:
         return warps.across > 1 and problem.columns <= _WARP_COLUMNS, -min(prod(warps.blocks(problem)), target.units)
@@ -104,13 +115,14 @@ def write(writer: "Writer") -> None:
 
     assert writer.choice is not None
     builder, node, warps = writer.builder, writer.anchor, Warps(**writer.choice)
-    problem, (x, w, *_) = Product.of(node), node.inputs
+    problem, (x, w, x_zero, _) = Product.of(node), node.inputs
     blocks = warps.blocks(problem)
     block, thread = builder.launch(prod(blocks), 32 * warps.down * warps.across)
     top, side = (number * extent for number, extent in zip(unflatten(block, blocks), warps.block, strict=True))
 
     filters = problem.columns + -problem.columns % _WIDEST_BLOCK
-    shape = int(x.dtype == dtypes.int8), problem.rows, *_geometry(node), x.shape[-1], filters, *vars(warps).values()
+    encoding = int(x.dtype == dtypes.int8), x_zero.data.item()
+    shape = *encoding, problem.rows, *_geometry(node), x.shape[-1], filters, *_line(node), *astuple(warps)
     sums = builder.allocate("int32", 2 * warps.tiles * _RUN)
     tensors = [writer.parameters[writer.operands.index(operand)] for operand in (x, w)]
     arguments = *tensors, builder.address_of(sums, 0), builder.render(top).tir, builder.render(side).tir

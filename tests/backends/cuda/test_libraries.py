@@ -36,6 +36,8 @@ CASES = {
     "uneven padding": conv((1, 10, 10, 16), (3, 3, 16, 16), nn.silu, stride=2, padding="same"),
     "dilated": conv((1, 17, 15, 16), (3, 3, 16, 16), nn.sigmoid, dilation=2),
     "clipped": conv((1, 9, 9, 16), (3, 3, 16, 16), lambda y: xp.clip(y, -0.5, 1.0)),
+    "at most": conv((1, 9, 9, 16), (1, 1, 16, 16), lambda y: xp.minimum(y, 0.5)),
+    "at least": conv((1, 9, 9, 16), (3, 3, 16, 16), lambda y: xp.maximum(y, -0.5)),
     "odd channels": conv((1, 9, 9, 13), (3, 3, 13, 21), nn.relu),
     "grouped": conv((2, 9, 9, 32), (3, 3, 8, 32), nn.relu, groups=4, padding=1),
     "depthwise": conv((2, 9, 9, 32), (3, 3, 1, 32), nn.relu6, groups=32, padding=1),

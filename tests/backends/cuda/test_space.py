@@ -81,6 +81,17 @@ def test_a_run_takes_its_place_on_pytorchs_stream(model):
         assert relative_error(torch.from_dlpack(model(late)).cpu().numpy(), expected(x)) < 1e-5
 
 
+def test_jax_arrays_are_read_where_they_are(cupy, model, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs JAX's CUDA plugin")
+    x = random(8, 64)
+    y = model(jax.numpy.asarray(x))
+    assert isinstance(y, cupy.ndarray)
+    assert relative_error(y.get(), expected(x)) < 1e-5
+
+
 def test_buffers_may_change_from_call_to_call(cupy, model):
     pairs = [(cupy.empty((8, 64), "float32"), cupy.empty((8, 64), "float32")) for _ in range(3)]
     (name,) = model.run({"x": random(8, 64)})

@@ -39,6 +39,7 @@ CASES = {
     "stem": conv((2, 33, 31, 3), (7, 7, 3, 32), stride=2, padding=(3, 3)),
     "24 channels": conv((1, 9, 9, 24), (1, 1, 24, 40), "uint8", 7),
     "dilated": conv((1, 12, 13, 12), (3, 3, 12, 21), "uint8", 200, padding=(0, 2), gap=2, w_dtype="uint8"),
+    "odd and dilated": conv((2, 12, 13, 19), (3, 2, 19, 8), zero=77, padding=(3, 1), gap=2),
     "1d": conv((3, 50, 6), (5, 6, 16), zero=0, stride=3, padding=(2, 1)),
     "matmul": matmul((2, 37, 384), 100),
     "one row": matmul((1, 77), 5, "int8", 0),
@@ -60,7 +61,7 @@ def test_sums_are_exact(case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "warps", [Warps(4, 2, 2), Warps(2, 2, 2), Warps(2, 4, 1), Warps(2, 4, 2), Warps(4, 2, 1)], ids=str
+    "warps", [Warps(4, 2, 2), Warps(2, 2, 2), Warps(2, 4, 1), Warps(1, 4, 1), Warps(4, 2, 1)], ids=str
 )
 @pytest.mark.parametrize("case", ["3x3", "stem", "epilogue"])
 def test_every_arrangement_is_exact(case, warps, monkeypatch, tmp_path):
@@ -81,10 +82,9 @@ def test_requantizing_rounds_halves_to_even_and_saturates(dtype, zero):
 def test_the_zero_point_is_taken_off_before_the_sums_start():
     function, x = matmul((2, 70), 3, zero=9)
     (node,) = graph_of(function, x).nodes
-    filters, starts, zero_point = np.split(tensor_cores.packed(node), [128 * 128, 128 * 132])
+    filters, starts = np.split(tensor_cores.packed(node), [128 * 128])
     sums = x.astype(np.int32) @ filters.reshape(128, 128)[:3, :70].T + starts.view(np.int32)[:3]
     np.testing.assert_array_equal(sums, np.asarray(function(x)))
-    assert zero_point.tolist() == [9] * 16
 
 
 def test_weights_with_another_zero_point_are_left_to_the_general_schedule():
