@@ -80,9 +80,10 @@ class Sketch:
 
     @property
     def name(self) -> str:
-        """The anchor, or else the last node, and how many nodes are fused with it."""
-        others = len(self.graph.nodes) - 1
-        return (self.anchor or self.graph.nodes[-1]).op.name + (f"+{others}" if others else "")
+        """The anchor, and the first few other operators that are fused with it."""
+        nodes = [self.anchor, *self.epilogue, *self.graph.nodes] if self.anchor else self.graph.nodes
+        names = list(dict.fromkeys(node.op.name for node in nodes if node.op is not p.reshape)) or ["reshape"]
+        return "+".join(names if len(names) <= 4 else [*names[:3], "more"])
 
     def __str__(self) -> str:
         return str(self.graph)

@@ -90,9 +90,8 @@ class Gemm:
             b = phase.builder
             rest, panel = divmod(phase.item, panels)
             batch, which = phase.divide(rest, chunks)
-            first = b.variable(b.render(which) * b.render(phase.extent(chunk)), 0, (chunks - 1) * chunk)
             weights = (right_batch(batch) * panels + panel) * self.panel_size
-            with b.loop(first, b.clamp(first + phase.extent(chunk), 0, phase.extent(tiles))) as number:
+            with phase.part(which, chunk, tiles) as (first, number):
                 if self.run == problem.rows:
                     top = phase.block_start(number, self.height, self.run, at_run_time=True)
                 else:

@@ -13,7 +13,7 @@ from rabbet.backends.tvm.cpu.sweep import sweep
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.elements import lanes_of
 from rabbet.backends.tvm.expr import Expr, select
-from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
+from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position, lane, unflatten
 from rabbet.graph import Shape, Value, dtypes
 from rabbet.graph.primitives.reductions import Reducer, identity
 
@@ -37,6 +37,14 @@ class Line:
     def length(self) -> int:
         return prod(self.x.shape[axis] for axis in self.axes)
 
+    @property
+    def _is_leading(self) -> bool:
+        """Whether it runs along the first axis that is not 1, whose extent may differ from call to call."""
+        return prod(self.x.shape[: self.axes[0]]) == 1
+
+    def _bound(self, number: int) -> IndexLike:
+        return self.phase.extent(number) if self._is_leading else number
+
     def position(self, number: Index) -> Position:
         along = dict(zip(self.axes, unflatten(number, [self.x.shape[axis] for axis in self.axes]), strict=True))
         return tuple(along.get(axis, index) for axis, index in enumerate(self.start))
@@ -58,7 +66,7 @@ class Line:
         wide = "float64" if dtype == "float32" and reducer == "sum" and self.length > _LONG_SUM * self.lanes else dtype
         wide, width = "uint8" if wide == "bool" else wide, self.lanes * lanes_of(self.start)
         vectors, rest = divmod(self.length, self.lanes)
-        count = max(1, min(_ACCUMULATORS, vectors // 2))
+        count = _ACCUMULATORS if vectors >= 2 * _ACCUMULATORS else 1
         cells = [b.cell(wide, width, identity(reducer, self.x.dtype)) for _ in range(count)]
 
         def step(cell: int, vector: Index) -> None:
@@ -66,20 +74,25 @@ class Line:
             cells[cell].set(math.combine(reducer, cells[cell].get(), value))
 
         if vectors:
-            with b.loop(vectors // count) as turn:
+            with b.loop(self._bound(vectors // count)) as turn:
                 for cell in range(count):
                     step(cell, turn * count + cell)
         if vectors % count:
-            with b.loop(vectors - vectors % count, vectors) as vector:
+            with b.loop(self._bound(vectors - vectors % count), self._bound(vectors)) as vector:
                 step(0, vector)
         total = cells[0].get()
         for other in cells[1:]:
             total = math.combine(reducer, total, other.get())
         if self.lanes > 1:
             total = self._across_lanes(reducer, total)
-        if rest:
-            last = element(vectors * self.lanes + lane(rest)).astype(wide).spread(rest)
-            total = math.combine(reducer, total, self._across_lanes(reducer, b.let(last)))
+        if rest and self._is_leading:
+            last = b.cell(wide, initial=total)
+            with b.loop(self._bound(self.length - rest), self._bound(self.length)) as number:
+                last.set(math.combine(reducer, last.get(), element(number).astype(wide)))
+            total = last.get()
+        elif rest:
+            tail = element(vectors * self.lanes + lane(rest)).astype(wide).spread(rest)
+            total = math.combine(reducer, total, self._across_lanes(reducer, b.let(tail)))
         return b.let(total.astype(dtype))
 
     def _across_lanes(self, reducer: Reducer, x: Expr) -> Expr:

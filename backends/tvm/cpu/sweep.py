@@ -58,23 +58,27 @@ def sweep(
     work = lines * -(-prod(shape[split:]) // lanes) * effort * (2 + len(writer.sketch.graph.nodes))
     with writer.phase(lines * parts, work) as phase:
         b = phase.builder
-        line, part = phase.divide(phase.item, parts)
-        leading = unflatten(line, shape[:split])
+        is_flat = lines == 1 and len(runs) == 1
+        line, part = (ZERO, phase.item) if is_flat else divmod(phase.item, parts)
+
+        def visit(offset: Index) -> None:
+            body(phase, (*unflatten(line, shape[:split]), *unflatten(offset, shape[split:])))
+
         for start, end in runs:
             whole, rest = divmod(end - start, lanes)
-            if whole:
-                first, last = (ZERO, Index(whole)) if parts == 1 else _share(phase, part, parts, whole)
-                with b.loop(first, last) as vector:
-                    body(phase, (*leading, *unflatten(start + vector * lanes + lane(lanes), shape[split:])))
-            if rest:
+            if whole and (is_flat or parts > 1):
+                with phase.part(part, -(-whole // parts), whole) as (_, vector):
+                    visit(start + vector * lanes + lane(lanes))
+            elif whole:
+                with b.loop(whole) as vector:
+                    visit(start + vector * lanes + lane(lanes))
+            if rest and is_flat:
+                # One by one, so that the code is the same for every length.
+                with b.when(b.render(part).equals(0)), b.loop(phase.extent(end - rest), phase.extent(end)) as element:
+                    visit(element)
+            elif rest:
                 with b.when(b.less(part, 1)):
-                    body(phase, (*leading, *unflatten(end - rest + lane(rest), shape[split:])))
-
-
-def _share(phase: Phase, part: Index, parts: int, vectors: int) -> tuple[Index, Index]:
-    b, size = phase.builder, -(-vectors // parts)
-    first = b.variable(b.render(part) * b.render(phase.extent(size)), 0, (parts - 1) * size)
-    return first, b.clamp(first + phase.extent(size), 0, phase.extent(vectors))
+                    visit(end - rest + lane(rest))
 
 
 def _runs(shape: Shape, split: int, cuts: Cuts) -> list[tuple[int, int]]:

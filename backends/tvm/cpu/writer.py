@@ -173,8 +173,6 @@ class Phase:
 
     def divide(self, index: Index, size: int) -> tuple[Index, Index]:
         """`divmod` by a size that is passed at run time."""
-        if size == 1 or index.high < size:
-            return divmod(index, size)
         b = self.builder
         dividend, divisor = b.let(b.render(index).astype("uint32")), self._argument(size).astype("uint32")
         return b.variable(dividend / divisor, 0, index.high // size), b.variable(dividend % divisor, 0, size - 1)
@@ -200,12 +198,21 @@ class Phase:
 
     def block_start(self, block: Index, size: int, extent: int, *, at_run_time: bool = False) -> Index:
         """Where a block of `size` starts. The last is moved back to end with the extent, and repeats a little work."""
-        if extent % size == 0 and block.high < extent // size:
-            return block * size
-        last = self.extent(extent - size) if at_run_time else extent - size
-        if at_run_time or extent % size:
-            return self.builder.clamp(block * size, 0, last)
-        return self.builder.clamp(block, 0, extent // size - 1) * size
+        b = self.builder
+        if at_run_time:
+            return b.variable(b.let(b.render(block * size)).at_most(self._argument(extent - size)), 0, extent - size)
+        return (
+            b.clamp(block * size, 0, extent - size) if extent % size else b.clamp(block, 0, extent // size - 1) * size
+        )
+
+    @contextmanager
+    def part(self, number: Index, size: int, total: int) -> Iterator[tuple[Index, Index]]:
+        """A loop over one part of `range(total)`, for parts of `size`. Gives the part's start, and the counter."""
+        b, length = self.builder, self._argument(size)
+        first = b.variable(b.render(number) * length, 0, total)
+        end = b.variable(b.let(b.render(first) + length).at_most(self._argument(total)), 0, total)
+        with b.loop(first, end) as counter:
+            yield first, counter
 
     def vectors(self, extent: int, lanes: int) -> Iterator[Index]:
         """A loop of whole vectors over an extent, and then what is left as one narrower vector."""
