@@ -15,10 +15,8 @@ def convert(x: Array, dtype: DType, saturate: bool = True, round_mode: str = "up
     if x.dtype == dtype or dtypes.category(dtype) is not Category.STORAGE:
         return xp.astype(x, dtype)
     if "int" in dtype.name:
-        whole, limits = xp.astype(x, dtypes.int32), xp.iinfo(dtype)
-        # An integer wraps. A float that does not fit has no stated result, and ONNX's own cases make it 0.
-        fits = (whole >= limits.min) & (whole <= limits.max)
-        return xp.astype(xp.where(fits, whole, 0) if dtypes.is_float(x.dtype) else whole, dtype)
+        # An integer wraps. A float that does not fit has no stated result, and wraps too.
+        return xp.astype(xp.astype(x, dtypes.int32), dtype)
     wide = x if x.dtype == dtypes.float64 else xp.astype(x, dtypes.float32)
     if dtype == ml_dtypes.float8_e8m0fnu:
         return _power_of_two(xp.astype(wide, dtypes.float32), dtype, saturate, round_mode)
