@@ -24,6 +24,9 @@ COMBINE: dict[str, Emitter] = {"sum": lax.add, "prod": lax.mul, "max": lax.max, 
 def matmul(x: Array, y: Array) -> Array:
     x, y = widened(x), widened(y)
     if prod(y.shape[:-2]) != 1:
+        # Left to itself, JAX makes a stack that only one side has a free axis, on which XLA's compiler can crash.
+        stack = jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+        x, y = (jnp.broadcast_to(matrices, (*stack, *matrices.shape[-2:])) for matrices in (x, y))
         return jnp.matmul(x, y, precision=lax.Precision.HIGHEST)
     rows = x.reshape(prod(x.shape[:-1]), x.shape[-1])
     return jnp.dot(rows, y.reshape(y.shape[-2:]), precision=lax.Precision.HIGHEST).reshape(*x.shape[:-1], y.shape[-1])
