@@ -1,12 +1,14 @@
 """Cases for the elementwise operators, at the values where implementations differ."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rabbet.backends.testing.case import Case, sample
 from rabbet.frontend import nn, xp
+from rabbet.frontend.nn.quantized.fixed_point import fixed_point_multiply
 from rabbet.graph import NDArray, dtypes
 
 _EDGES = [0.0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 1e-6, 10, -10, 80, -80, 100, -120, np.inf, -np.inf, np.nan]
@@ -37,6 +39,14 @@ def _casts(x: Any) -> list[Any]:
     return [xp.astype(x, np.dtype(name)) for name in names]
 
 
+def _requantize(*operands: Any, shifts: tuple[int, ...]) -> list[Any]:
+    multipliers = np.resize(np.array([2**30, 1583594044, 2**31 - 1], np.int32), 35)
+    return [
+        fixed_point_multiply(x, multipliers, np.resize(np.array(shifts, np.int32), 35), roundings=2) for x in operands
+    ]
+
+
+_SUMS = np.arange(-1100, 1100, dtype=np.int32)[:, None] * np.ones(35, np.int32)
 _FLOAT_UNARY = {
     "rounding": "abs negative sign ceil floor trunc round isnan isinf isfinite signbit",
     "exponential": "sqrt exp expm1 log log1p log2 log10 tanh reciprocal square",
@@ -93,6 +103,10 @@ ELEMENTWISE = [
     Case("product-is-rounded-before-a-sum", lambda x, y: x * x - y == 0, [sample(67), sample(67) ** 2]),
     Case("activations", lambda x: [nn.relu(x), nn.relu6(x), nn.leaky_relu(x), nn.erf(x)], [_floats("float32")], True),
     Case("gates", lambda x: [nn.sigmoid(x), nn.gelu(x), nn.gelu(x, approximate=True)], [_floats("float32")]),
+    *(
+        Case(f"fixed-point-multiply-{name}", partial(_requantize, shifts=shifts), [_integers("int32")[:, None], _SUMS])
+        for name, shifts in (("right", (-1, -2, -9, -31)), ("any", (0, 1, -1, -9)))
+    ),
     Case("scalars", lambda x, y: x * y + 1, [sample(), sample(seed=1)]),
     Case("long-chain", lambda x, y: xp.tanh(x * y + 1) * xp.exp(-x) - y, [sample(70001), sample(70001, seed=1)]),
     Case("bias-of-3-channels", lambda x: x * sample(3) + sample(11, 1), [sample(2, 9, 11, 3)]),

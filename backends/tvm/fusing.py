@@ -29,17 +29,12 @@ class FusingBackend(Stack):
     def schedules(self) -> Mapping[str, Schedule[Any]]:
         """By the anchor's name."""
 
-    @property
-    def whole_elementwise(self) -> Sequence[str]:
-        """The elementwise layers for which its `Arithmetic` has a method."""
-        return ()
-
     @abstractmethod
     def kernels(self, sketches: Sequence[Sketch]) -> Sequence[Kernel]:
         """A kernel for each sketch."""
 
     def takes_whole(self, node: Node) -> bool:
-        return (node.op.name in self.schedules or node.op.name in self.whole_elementwise) and not self.refusal(node)
+        return node.op.name in self.schedules and not self.refusal(node)
 
     def refusal(self, node: Node) -> str | None:
         from rabbet.backends.tvm.arithmetic import dtype_refusal, elementwise_refusal

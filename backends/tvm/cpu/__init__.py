@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rabbet.backends.base import Status
 from rabbet.backends.tvm.cpu.machine import host_machine
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
+from rabbet.graph import Node
 from rabbet.lowering.backend import Choice, Kernel
 from rabbet.lowering.sketches import Sketch
 
@@ -36,6 +37,11 @@ class TvmCpu(FusingBackend):
         from rabbet.backends.tvm.cpu.schedules import SCHEDULES
 
         return SCHEDULES
+
+    def takes_whole(self, node: Node) -> bool:
+        from rabbet.backends.tvm.cpu.vector_math import is_plain_requantizing
+
+        return is_plain_requantizing(node) if node.op.name == "fixed_point_multiply" else super().takes_whole(node)
 
     @cached_property
     def _compiler(self) -> "Compiler":

@@ -12,6 +12,7 @@ from rabbet.backends.tvm.expr import Expr, bits, vector_type
 from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import NDArray, Node, dtypes
 
+_VNNI = frozenset({"avx512vnni", "avxvnni"})
 _BFLOAT16_DOT = """
 define <{lanes} x float> @{name}(<{lanes} x float> %total, <{lanes} x float> %left, <{lanes} x float> %right) {{
   %x = bitcast <{lanes} x float> %left to <{pairs} x bfloat>
@@ -82,6 +83,8 @@ class WordDot(Dot):
     depth = 2
 
     def step(self, phase: Phase, total: Expr, left: Expr, right: Expr) -> Expr:
+        if phase.writer.machine.features & _VNNI:
+            return intrinsic(f"x86.avx512.vpdpwssd.{total.lanes * 32}", total, total, left.view("int16"), right)
         name = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}[total.lanes]
         return phase.math.add(total, intrinsic(name, total, left.view("int16"), right))
 
@@ -128,7 +131,7 @@ def choose_dot(node: Node, machine: Machine) -> Dot:
             return Bfloat16Dot("uint16", "uint16", "float32")
         return Dot(*[held_as(x.dtype)] * 3)
     are_bytes = bits(x.dtype.name) == bits(w.dtype.name) == 8
-    if are_bytes and machine.features & {"avx512vnni", "avxvnni", "dotprod"}:
+    if are_bytes and machine.features & {*_VNNI, "dotprod"}:
         return ByteDot(x.dtype.name, "int8", "int32", is_vnni=machine.is_x86)
     symmetric_words = (
         x.dtype == dtypes.int16 and w.dtype.itemsize == 1 and zeros[0].is_constant and not zeros[0].data.any()

@@ -102,7 +102,8 @@ class Gemm:
                     phase, lambda row, tap, k: left(phase, batch, top + row, tap, k), right, weights, ahead
                 )
                 result = tile.spill(self.columns.used_lanes)
-                with b.loop(self.height) as row, b.loop(self.columns.vectors) as vector:
+                # Rows are innermost, so that what the epilogue needs for a column is prepared once.
+                with b.loop(self.columns.vectors) as vector, b.loop(self.height) as row:
                     column = self.columns.column(phase, panel * self.columns.vectors + vector)
                     row_sum = result(row, self.columns.vectors) if problem.sums_rows else None
                     finish(phase, batch, top + row, column, result(row, vector), row_sum)

@@ -31,14 +31,14 @@ def write_matmul(writer: Writer) -> None:
     gemm = Gemm(
         writer, dot, Problem(prod(batch_shape), prod(row_shape), (), depth, shape[-1], sums_rows=_sums_rows(node, dot))
     )
-    left = stage_left(writer, dot, ((0, 0),) * x.ndim, depth)
+    left = stage_left(writer, dot, ((0, 0),) * x.ndim, depth, tuple(range(x.ndim)))
     right = _Right.of(gemm, lambda w: w.reshape(-1, 1, *w.shape[-2:]))
 
     def place(batch: Index, row: Index) -> Position:
         return (*unflatten(batch, batch_shape), *unflatten(row, row_shape))
 
     def read(phase: Phase, batch: Index, row: Index, tap: Position, k: Index) -> Expr:
-        return phase.load(left.memory, flatten(stretch(place(batch, row), x.shape[:-1]), x.shape[:-1]) * depth + k)
+        return phase.load(left.memory, left.offset((*stretch(place(batch, row), x.shape[:-1]), k)))
 
     def which_weights(batch: Index) -> Index:
         return flatten(stretch(unflatten(batch, batch_shape), w.shape[:-2]), w.shape[:-2]) if batch_shape else ZERO
@@ -55,10 +55,11 @@ def write_conv(writer: Writer) -> None:
     *window, inputs, outputs = node.inputs[1].shape
     strides, dilation, groups = (node.attrs[name] for name in ("strides", "dilation", "groups"))
     dot, pixels, columns = choose_dot(node, writer.machine), node.output.shape[:-1], outputs // groups
+    order = _planar_order(writer, dot) or tuple(range(node.output.ndim))
     # Where a window's row is one stretch of memory, it is one run of the innermost loop.
-    merged = window[-1] if groups == 1 and dilation[-1] == 1 else 1
+    merged = window[-1] if groups == 1 and dilation[-1] == 1 and order == tuple(sorted(order)) else 1
     taps, depth = (*window[:-1], window[-1] // merged), merged * inputs
-    left = stage_left(writer, dot, ((0, 0), *node.attrs["padding"], (0, 0)), depth)
+    left = stage_left(writer, dot, ((0, 0), *node.attrs["padding"], (0, 0)), depth, order)
     is_flat = left.shape[:-1] == pixels
     run = 0 if is_flat or prod(pixels) == pixels[-1] else pixels[-1]
     gemm = Gemm(writer, dot, Problem(groups, prod(pixels), taps, depth, columns, run, _sums_rows(node, dot)))
@@ -66,9 +67,8 @@ def write_conv(writer: Writer) -> None:
 
     def read(phase: Phase, group: Index, row: Index, tap: Position, k: Index) -> Expr:
         image, *pixel = unflatten(row, pixels)
-        corner = flatten((image, *(i * stride for i, stride in zip(pixel, strides, strict=True))), left.shape[:-1])
-        offset = flatten((ZERO, *(i * gap for i, gap in zip(tap, dilation, strict=True))), left.shape[:-1])
-        return phase.load(left.memory, (corner + offset) * left.shape[-1] + group * inputs + k)
+        along = (i * stride + j * gap for i, stride, j, gap in zip(pixel, strides, tap, dilation, strict=True))
+        return phase.load(left.memory, left.offset((image, *along, group * inputs + k)))
 
     def finish(phase: Phase, group: Index, row: Index, column: Index, total: Expr, row_sum: Expr | None) -> None:
         channel = group * columns + column
@@ -85,6 +85,21 @@ class Left:
 
     memory: Memory
     shape: Shape
+    order: tuple[int, ...]
+    """Its axes, from the outermost in memory."""
+
+    def offset(self, position: Position) -> Index:
+        return flatten([position[axis] for axis in self.order], [self.shape[axis] for axis in self.order])
+
+
+def _planar_order(writer: Writer, dot: Dot) -> tuple[int, ...] | None:
+    """For an image that comes with its few channels first, that order. Interleaving them would cost more than it saves."""
+    x = writer.anchor.inputs[0]
+    if dot.depth == 1 and x.shape[-1] <= 4:
+        for node in writer.sketch.graph.nodes:
+            if node.op is p.transpose and node.output.shape == x.shape and node not in writer.sketch.epilogue:
+                return tuple(map(int, np.argsort(node.attrs["axes"])))
+    return None
 
 
 def zero_point(phase: Phase) -> Expr:
@@ -93,7 +108,7 @@ def zero_point(phase: Phase) -> Expr:
     return phase.elements.read(zeros[0], (ZERO,) * zeros[0].ndim) if zeros else literal(0, held_as(x.dtype))
 
 
-def stage_left(writer: Writer, dot: Dot, padding: Padding, depth: int) -> Left:
+def stage_left(writer: Writer, dot: Dot, padding: Padding, depth: int, order: tuple[int, ...]) -> Left:
     """The operand itself if it will do, or else a copy with its padding and with whatever is fused before it."""
     x = source = writer.anchor.inputs[0]
     while source not in writer.sketch.graph.inputs and (reshape := source.made_by(p.reshape)):
@@ -101,19 +116,23 @@ def stage_left(writer: Writer, dot: Dot, padding: Padding, depth: int) -> Left:
     is_stored = source.is_constant or source in writer.sketch.graph.inputs
     # A step that overhangs a row meets zero weights, but must not read past the end of memory.
     if is_stored and not any(map(any, padding)) and dot.takes_as_stored(writer.anchor) and depth % dot.depth == 0:
-        return Left(writer.stored(source), x.shape)
+        return Left(writer.stored(source), x.shape, order)
     shape = tuple(n + low + high for n, (low, high) in zip(x.shape, padding, strict=True))
-    staged = writer.scratch("staged", dot.left, prod(shape) + dot.depth)
+    left = Left(writer.scratch("staged", dot.left, prod(shape) + dot.depth), shape, order)
     cuts = {axis: {low, n - high} for axis, (n, (low, high)) in enumerate(zip(shape, padding, strict=True))}
     for axis, more in cuts_of(writer.sketch, x).items():
         cuts[axis] |= {cut + padding[axis][0] for cut in more}
 
-    def copy(phase: Phase, position: Position) -> None:
+    def copy(phase: Phase, ordered: Position) -> None:
+        position = tuple(ordered[order.index(axis)] for axis in range(x.ndim))
         element = phase.elements.read_padded(x, position, padding, lambda: zero_point(phase))
-        phase.store(staged, flatten(position, shape), dot.stage_left(phase, element, zero_point(phase)))
+        phase.store(left.memory, left.offset(position), dot.stage_left(phase, element, zero_point(phase)))
 
-    sweep(writer, shape, copy, cuts, lanes=writer.lanes(dot.left if is_stored else "float32"))
-    return Left(staged, shape)
+    lanes = writer.lanes(dot.left if is_stored else "float32")
+    sweep(
+        writer, tuple(shape[axis] for axis in order), copy, dict(enumerate(cuts[axis] for axis in order)), lanes=lanes
+    )
+    return left
 
 
 def _right_zero(w_zero: NDArray) -> NDArray:

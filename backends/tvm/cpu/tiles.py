@@ -30,7 +30,7 @@ def tile_shapes(
         height, vectors = shape
         loads = height + vectors + spare
         # Wide tiles stream the right operand faster than the second-level cache delivers it.
-        step = max(height * (vectors + spare) / 2, loads / 2, _LATENCY, 2 * vectors) + loads / 16
+        step = max(height * (vectors + spare) / 2, loads / 2, _LATENCY, 2 * vectors) + vectors / 4 + loads / 16
         return -(-columns // vectors) * (steps * step + 3 * height * vectors + 10) / height
 
     shapes = [
@@ -80,6 +80,7 @@ class Columns:
 class Tile:
     def __init__(self, phase: Phase, dot: Dot, rows: int, vectors: int, lanes: int) -> None:
         self.phase, self.dot, self.rows, self.vectors, self.lanes = phase, dot, rows, vectors, lanes
+        phase.free_registers()
         self._sums = [[phase.builder.cell(dot.total, lanes, 0) for _ in range(vectors)] for _ in range(rows)]
 
     def step(self, left: Callable[[int], Expr], right: Callable[[int], Expr]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from rabbet.backends.tvm.arithmetic import Arithmetic
 from rabbet.backends.tvm.expr import Expr, Operand, aligned, bits, call, select, shuffle, vector_type
 from rabbet.backends.tvm.stack import tirx
+from rabbet.graph import Node
 
 _INSTRUCTIONS = ("sqrt", "ceil", "floor", "trunc", "rint")
 
@@ -41,6 +42,14 @@ def multiply_add(x: Expr, y: Operand, z: Operand) -> Expr:
     return intrinsic("fmuladd", operands[0], *operands)
 
 
+def is_plain_requantizing(node: Node) -> bool:
+    """Whether a fixed-point product rounds twice, by normalised multipliers and shifts to the right."""
+    _, multiplier, shift = node.inputs
+    if node.attrs["roundings"] != 2 or not (multiplier.is_constant and shift.is_constant):
+        return False
+    return bool((multiplier.data >= 2**30).all() and (shift.data < 0).all())
+
+
 class VectorMath(Arithmetic):
     def library(self, name: str, *operands: Expr) -> Expr:
         operands = tuple(self.let(x) for x in aligned(*operands))
@@ -65,6 +74,28 @@ class VectorMath(Arithmetic):
     def rounded_product(self, x: Expr, y: Expr) -> Expr:
         product = x * y
         return intrinsic("arithmetic.fence", product, product)
+
+    def fixed_point_multiply(self, x: Expr, multiplier: Expr, shift: Expr, *, roundings: int) -> Expr:
+        """For what `is_plain_requantizing` admits, mostly in 32 bits.
+
+        The first rounding is the high half of `x * 2 * multiplier + 2 ** 31`. Twice the multiplier wraps to a negative
+        number, and adding `x` makes up for that. The second takes halves away from zero.
+        """
+        x = self.let(x)
+        high = self._high_product(x, self.let(multiplier << 1))
+        nudged = self.let(self.add(self.add(high, x), x >> 31))
+        # Half of the divisor is added after all but the last bit of the shift, where it cannot overflow.
+        return self.add(nudged >> shift.negated(), x.like(1)) >> 1
+
+    def _high_product(self, x: Expr, y: Expr) -> Expr:
+        """`(x * y + 2 ** 31) >> 32`. Even and odd lanes are multiplied where they lie, so that none is widened."""
+        x, y = aligned(x, y)
+        if x.lanes % 2 or x.lanes == 2:
+            return ((x.astype("int64") * y.astype("int64") + 2**31) >> 32).astype("int32")
+        pairs = [self.let(operand.view("int64")) for operand in (x, y)]
+        even, odd = ((pairs[0] << n >> 32) * (pairs[1] << n >> 32) + 2**31 for n in (32, 0))
+        halves = [lane + 1 if lane % 2 == 0 else x.lanes + lane for lane in range(x.lanes)]
+        return shuffle([even.view("int32"), odd.view("int32")], halves)
 
     def exp_of_negative(self, x: Expr) -> Expr:
         """`exp` for `x <= 0`, as in a softmax. What would be subnormal is 0."""

@@ -8,9 +8,9 @@ import numpy as np
 
 from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.builder import both
+from rabbet.backends.tvm.cpu.dots import Dot, WordDot
 from rabbet.backends.tvm.cpu.products import zero_point
 from rabbet.backends.tvm.cpu.sweep import sweep
-from rabbet.backends.tvm.cpu.vector_math import multiply_add
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.elements import lanes_of
 from rabbet.backends.tvm.expr import Expr, literal
@@ -43,15 +43,14 @@ def write_pool(writer: Writer) -> None:
 
 
 def is_depthwise(node: Node) -> bool:
-    """Whether `write_depthwise` takes this convolution. Bytes are summed as float32, which must be exact."""
+    """Whether `write_depthwise` takes this convolution."""
     x, w, *zeros = node.inputs
-    exact = x.dtype.itemsize == w.dtype.itemsize == 1 and prod(w.shape[:-1]) * 255 * 255 < 2**24
     return (
         w.shape[-2] == 1
         and w.shape[-1] == node.attrs["groups"] > 1
         and w.shape[-3] <= _WIDEST_WINDOW
         and max(node.attrs["padding"][-1]) <= _MOST_PADDING
-        and (exact if zeros else dtypes.is_float(x.dtype))
+        and (x.dtype.itemsize == w.dtype.itemsize == 1 if zeros else dtypes.is_float(x.dtype))
     )
 
 
@@ -64,15 +63,20 @@ def write_depthwise(writer: Writer) -> None:
     node = writer.anchor
     _, w, *zeros = node.inputs
     *outer, width, channels = node.output.shape
-    dtype = "float32" if zeros else held_as(w.dtype)
+    dtype = held_as(node.output.dtype)
+    lanes = min(channels, writer.lanes(dtype))
+    # A product of bytes fits the instruction for pairs of words, if the weights' second words are zero.
+    in_words = bool(zeros) and writer.machine.is_x86 and lanes in (4, 8, 16)
 
     def centred(w: NDArray, *zero: NDArray) -> NDArray:
-        return np.asarray(w, dtype) - np.asarray(zero[0] if zero else 0, dtype)
+        w = np.asarray(w, dtype) - np.asarray(zero[0] if zero else 0, dtype)
+        return w & 0xFFFF if in_words else w
 
-    weights = writer.packed(f"centred {dtype}", dtype, centred, w, *zeros[1:]) if w.is_constant else None
+    dot = WordDot("int16", "int16", dtype) if in_words else Dot(dtype, dtype, dtype)
+    weights = writer.packed(f"depthwise {dot}", dtype, centred, w, *zeros[1:]) if w.is_constant else None
     widest = min(width, writer.machine.registers // 4)
     sizes = sorted(range(max(1, widest // 2), widest + 1), key=lambda size: -(-width // size) * (size + 2))
-    kernel = _Depthwise(node, weights, dtype, writer.knob("pixels", sizes), min(channels, writer.lanes(dtype)))
+    kernel = _Depthwise(node, weights, dot, writer.knob("pixels", sizes), lanes)
     parts = 1 if prod(outer) >= 4 * writer.threads else -(-width // (16 * kernel.pixels))
     work = node.output.size // kernel.lanes * (prod(w.shape[:-1]) + 4)
     with writer.phase(prod(outer) * parts, work) as phase:
@@ -87,7 +91,7 @@ def write_depthwise(writer: Writer) -> None:
 class _Depthwise:
     node: Node
     weights: Memory | None
-    dtype: str
+    dot: Dot
     pixels: int
     lanes: int
 
@@ -120,24 +124,24 @@ class _Depthwise:
             yield from edges(starts[starts.index(inner[-1]) + 1 :])
 
     def write_tile(self, phase: Phase, row: Position, first: Index, channel: Index) -> None:
-        b, attrs, (x, w, *zeros) = phase.builder, self.node.attrs, self.node.inputs
-        sums = [b.cell(self.dtype, self.lanes, 0) for _ in range(self.pixels)]
+        b, attrs, (x, w, *_) = phase.builder, self.node.attrs, self.node.inputs
+        sums = [b.cell(self.dot.total, self.lanes, 0) for _ in range(self.pixels)]
         with b.loops(w.shape[:-3]) as taps:
             geometry = zip(row[1:], attrs["strides"], taps, attrs["dilation"], attrs["padding"], strict=False)
             source = [index * stride + tap * gap - low for index, stride, tap, gap, (low, _) in geometry]
             with b.when(both(*(b.inside(index, extent) for index, extent in zip(source, x.shape[1:], strict=False)))):
                 for tap in range(w.shape[-3]):
-                    weight = self._weight(phase, (*taps, Index(tap), Index(0), channel))
+                    weight = self._weight(phase, (*taps, Index(tap), Index(0), channel)).spread(self.lanes)
                     for pixel, total in enumerate(sums):
                         if b.inside(column := self.column(first + pixel, tap), x.shape[-2]) is not False:
-                            element = self._element(phase, (row[0], *source, column, channel))
-                            total.set(multiply_add(element, weight, total.get()))
-        stack = b.allocate(self.dtype, self.pixels * self.lanes)
+                            element = self._element(phase, (row[0], *source, column, channel)).spread(self.lanes)
+                            total.set(self.dot.step(phase, total.get(), element, weight.view(self.dot.right)))
+        stack = b.allocate(self.dot.total, self.pixels * self.lanes)
         for pixel, total in enumerate(sums):
             b.store(stack, pixel * self.lanes + lane(self.lanes), total.get())
         with b.loop(self.pixels) as number:
             result = b.load(stack, number * self.lanes + lane(self.lanes))
-            phase.elements.write((*row, first + number, channel), result.astype("int32") if zeros else result)
+            phase.elements.write((*row, first + number, channel), result)
 
     def _weight(self, phase: Phase, position: Position) -> Expr:
         w = self.node.inputs[1]
@@ -149,4 +153,4 @@ class _Depthwise:
         element = phase.elements.read(self.node.inputs[0], position)
         if element.is_float:
             return element
-        return (element.astype("int32") - zero_point(phase).astype("int32")).astype(self.dtype)
+        return element.astype("int32") - zero_point(phase).astype("int32")

@@ -191,6 +191,16 @@ class Phase:
                 self._hidden[layout] = self.builder.load(buffer, lane(len(vector)))
         return self._hidden[layout]
 
+    def free_registers(self) -> None:
+        """Have the compiler keep no vector in a register past this point.
+
+        It otherwise holds on to an epilogue's constants, and spills the sums of the loop before it to make room.
+        """
+        machine = self.writer.machine
+        names = ",".join(f"~{{{'xmm' if machine.is_x86 else 'v'}{n}}}" for n in range(machine.registers))
+        self.imports.add(f'define void @rabbet_clobber() {{ call void asm sideeffect "", "{names}"() ret void }}')
+        self.builder.emit(tirx.Evaluate(tirx.call_extern("void", "rabbet_clobber")))
+
     def prefetch(self, memory: Memory, index: IndexLike) -> None:
         """Ask for a line to be brought into the second-level cache. Any address will do."""
         address = self.builder.address_of(self.buffer(memory), index)
