@@ -24,8 +24,8 @@ class TvmCpu(FusingBackend):
     @classmethod
     def status(cls) -> Status:
         machine = host_machine()
-        if not machine.is_x86 and not machine.triple.startswith(("aarch64", "arm64")):
-            return Status(False, f"it writes kernels for x86-64 and AArch64, not for {machine.triple}")
+        if "linux" not in machine.triple or not machine.triple.startswith(("x86_64", "aarch64")):
+            return Status(False, f"it writes kernels for Linux on x86-64 and AArch64, not for {machine.triple}")
         return Status(True, f"TVM {version('apache-tvm')}, {machine.cpu} with {machine.vector_bytes * 8}-bit vectors")
 
     @property

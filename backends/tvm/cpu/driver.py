@@ -71,7 +71,7 @@ class _Driver:
             spins.set(spins.get() + 1)
             with b.when(spins.get() > _SPINS_BEFORE_SLEEP):
                 self.atomic("add", State.SLEEPERS, 1)
-                self.call("read", b.load(self.team, State.SLEEP_FD), b.address_of(b.allocate("int64", 1), 0), 1)
+                self.call("sem_wait", b.address_of(self.team, State.SEMAPHORE))
                 spins.set(literal(0, "int64"))
 
         with b.repeat(alive):
@@ -121,7 +121,7 @@ class _Driver:
             b.when(self.atomic("load", State.SLEEPERS) > 0),
             b.loop(self.index(self.atomic("exchange", State.SLEEPERS, 0))),
         ):
-            self.call("write", b.load(self.team, State.WAKE_FD), b.address_of(self.team, State.THREADS), 1)
+            self.call("sem_post", b.address_of(self.team, State.SEMAPHORE))
 
     @contextmanager
     def steps(self, job: Expr) -> Iterator[Buffer]:

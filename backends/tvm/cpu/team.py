@@ -15,6 +15,9 @@ import numpy as np
 
 from rabbet.backends.host import HOST
 from rabbet.backends.tvm.cpu.native import Library
+from rabbet.graph import NDArray
+
+_LIBC = ctypes.CDLL(None)
 
 # Words that different threads write are this far apart, so that each has a cache line to itself.
 LINE = 16
@@ -35,9 +38,7 @@ class State(IntEnum):
     """The words of a team's state."""
 
     THREADS = 0
-    SLEEP_FD = 1
-    WAKE_FD = 2
-    STOP = 3
+    STOP = 1
     JOB = LINE
     """The job in progress, or zero."""
     DONE_BEFORE = LINE + 1
@@ -48,7 +49,9 @@ class State(IntEnum):
     ACTIVE = 3 * LINE
     """How many workers may be reading the job."""
     SLEEPERS = 4 * LINE
-    CLAIMS = 5 * LINE
+    SEMAPHORE = 5 * LINE
+    """The C library's, on which workers sleep."""
+    CLAIMS = 6 * LINE
     """For each share, the value that `DONE` has after the latest step in which it was claimed."""
 
 
@@ -77,7 +80,7 @@ class Team:
     def __init__(self, driver: Driver, threads: int) -> None:
         state = HOST.store(np.zeros(State.CLAIMS + LINE * SHARES_A_THREAD * threads, np.int64))
         state[State.THREADS] = threads
-        state[State.SLEEP_FD], state[State.WAKE_FD] = os.pipe()
+        _LIBC.sem_init(_semaphore(state), 0, 0)
         self.address = HOST.address(state)
         workers = [
             threading.Thread(target=driver.serve, args=(self.address, number), name="rabbet-tvm-cpu", daemon=True)
@@ -88,15 +91,18 @@ class Team:
         weakref.finalize(self, _disband, state, workers, os.getpid())
 
 
-def _disband(state: Any, workers: list[threading.Thread], owner: int) -> None:
+def _disband(state: NDArray, workers: list[threading.Thread], owner: int) -> None:
     # After a fork, the workers are the parent's.
     if os.getpid() == owner:
         state[State.STOP] = 1
-        os.write(state[State.WAKE_FD], bytes(len(workers)))
+        for _ in workers:
+            _LIBC.sem_post(_semaphore(state))
         for worker in workers:
             worker.join()
-    os.close(state[State.SLEEP_FD])
-    os.close(state[State.WAKE_FD])
+
+
+def _semaphore(state: NDArray) -> ctypes.c_void_p:
+    return ctypes.c_void_p(HOST.address(state[State.SEMAPHORE :]))
 
 
 _teams: weakref.WeakKeyDictionary[Any, dict[int, Team]] = weakref.WeakKeyDictionary()

@@ -145,7 +145,8 @@ class Phase:
 
     def function(self) -> Any:
         parameters = [self._table_pointer, self._first.tir, self._end.tir, self._thread.tir]
-        return tirx.PrimFunc(parameters, importing(sorted(self.imports), self.builder.body()))
+        function = tirx.PrimFunc(parameters, importing(sorted(self.imports), self.builder.body()))
+        return function.with_attr("tirx.noalias", True)
 
     @contextmanager
     def items(self, count: int) -> Iterator[None]:
