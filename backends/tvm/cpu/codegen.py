@@ -3,14 +3,14 @@
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from rabbet.backends.base import CodeCache
 from rabbet.backends.tvm.cpu.machine import Machine, feature_flags
 from rabbet.backends.tvm.cpu.native import ENTRY, Routine, load_routine, loaded_routine
-from rabbet.backends.tvm.stack import ir, tvm
+from rabbet.backends.tvm.stack import ir, tvm, tvm_ffi
 from rabbet.graph import fingerprint
 
 
@@ -46,9 +46,27 @@ def cached_object_code(key: str, functions: Mapping[str, Any], machine: Machine,
     return code
 
 
+class _Function:
+    """A TVM function that is compared by its structure, which is much quicker than making its `code_key`."""
+
+    def __init__(self, function: Any) -> None:
+        self.function, self._hash = function, int(tvm_ffi.structural_hash(function))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Function) and tvm_ffi.structural_equal(self.function, other.function)
+
+
+@lru_cache(maxsize=256)
+def _routine_key(function: _Function, machine: Machine) -> str:
+    return code_key({ENTRY: function.function}, machine)
+
+
 def routines(functions: Sequence[Any], machine: Machine, cache: CodeCache, threads: int) -> list[Routine]:
     """Equal functions compile once, and different ones in parallel."""
-    keys = [code_key({ENTRY: function}, machine) for function in functions]
+    keys = [_routine_key(_Function(function), machine) for function in functions]
     found = {key: routine for key in keys if (routine := loaded_routine(key))}
     missing = {key: function for key, function in zip(keys, functions, strict=True) if key not in found}
     with ThreadPoolExecutor(threads) as pool:

@@ -13,8 +13,8 @@ from rabbet.backends.tvm.cpu.native import Routine
 from rabbet.backends.tvm.cpu.team import SHARES_A_THREAD, Driver, Step, Team, team_of
 from rabbet.lowering.backend import Fills, Handle
 
-# Handing work and its data to another core takes a microsecond or two, as long as about this many vector operations.
-_WORK_A_SHARE = 12_000
+# Handing work to another core takes some tenths of a microsecond, as long as about this many vector operations.
+_WORK_A_SHARE = 1500
 
 
 @dataclass(frozen=True)

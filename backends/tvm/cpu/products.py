@@ -93,7 +93,7 @@ class Left:
 
 
 def _planar_order(writer: Writer, dot: Dot) -> tuple[int, ...] | None:
-    """For an image that comes with its few channels first, that order. Interleaving them would cost more than it saves."""
+    """For an image that comes with its few channels first, that order: interleaving them is slow."""
     x = writer.anchor.inputs[0]
     if dot.depth == 1 and x.shape[-1] <= 4:
         for node in writer.sketch.graph.nodes:
