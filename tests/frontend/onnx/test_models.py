@@ -1,6 +1,4 @@
-"""Published ONNX models. The hub's larger ones run only with RABBET_TEST_LARGE=1."""
-
-import os
+"""Published ONNX models. The hub's largest run with `pytest -m large`."""
 
 import numpy as np
 import pytest
@@ -12,7 +10,6 @@ from tests.support import relative_error, shared_model, shared_samples
 from tests.support.onnx_models import judge
 
 ON_EACH = pytest.mark.parametrize("backends", [["reference"], ["xla"], None], ids=["reference", "xla", "default"])
-LARGE = pytest.mark.skipif(not os.environ.get("RABBET_TEST_LARGE"), reason="large; set RABBET_TEST_LARGE=1")
 
 
 def assert_runs(path, backends, samples):
@@ -40,8 +37,11 @@ def test_silero_at_its_other_rate():
 
 
 @ON_EACH
-@pytest.mark.parametrize("name", ["resnet50", *(pytest.param(name, marks=LARGE) for name in ("vit", "distilbert"))])
+@pytest.mark.parametrize(
+    "name", ["resnet50", *(pytest.param(name, marks=pytest.mark.large) for name in ("vit", "distilbert"))]
+)
 def test_an_export_from_pytorch(name, backends):
+    pytest.importorskip("onnxscript", reason="exporting needs rabbet[export]")
     exported = models.load(name)
     assert_runs(exported.path, backends, [(exported.inputs, None)])
 
@@ -53,7 +53,7 @@ def test_minilm_at_three_lengths(backends):
     assert_runs(models.load("minilm").path, backends, [(inputs, None) for inputs in samples])
 
 
-@LARGE
+@pytest.mark.large
 @ON_EACH
 def test_piper_whose_length_depends_on_its_text(backends):
     path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
