@@ -86,7 +86,10 @@ class Plans:
                 seen.append(value := observe(stage))
             return value
 
-        return _keeping(self.network.specialize(types, run_stage), self.compiler.settings.keep)
+        program, settings = self.network.specialize(types, run_stage), self.compiler.settings
+        if unknown := set(settings.float32_layers) - {layer.name for layer in program.graph.layers}:
+            raise InputError(f"float32_layers names {min(unknown)!r}, and the network runs no such layer")
+        return _keeping(program, settings.keep)
 
     def _stage(self, program: Program) -> Stage:
         graph = program.graph

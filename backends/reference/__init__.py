@@ -54,8 +54,11 @@ class Reference(Stack):
 def _decoded(node: Node) -> Mapping[str, Graph]:
     """The graphs of a branch or a loop with their deferred constants computed, lest each trip compute them again."""
 
+    def dense(value: Value) -> Value:
+        return constant(np.asarray(value.data, order="C"))
+
     def decode(graph: Graph) -> Graph:
-        outputs = graph.interpret(graph.inputs, lambda n, xs: n.rebuild(xs, **_decoded(n)), lambda x: constant(np.asarray(x.data, order="C")))
+        outputs = graph.interpret(graph.inputs, lambda n, xs: n.rebuild(xs, **_decoded(n)), dense)
         return Graph(graph.inputs, tuple(outputs))
 
     return {name: decode(graph) for name, graph in subgraphs(node).items()}

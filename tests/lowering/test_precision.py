@@ -97,3 +97,9 @@ def test_work_that_no_product_touches_is_exact():
 def test_float64_is_left_alone():
     x = random(4, 16, dtype="float64")
     np.testing.assert_allclose(run(lambda x: x @ x.T, x, precision="float16"), x @ x.T, rtol=1e-12)
+
+
+def test_a_misspelt_pin_is_an_error():
+    model = rb.compile(rb.trace(lambda x: x @ x), ["reference"], precision="float16", float32_layers=["matmol_1"])
+    with pytest.raises(rb.InputError, match="'matmol_1'"):
+        model(np.ones((2, 2), np.float32))
