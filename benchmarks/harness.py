@@ -167,6 +167,6 @@ def compare(
 def save(path: Path, rows: Sequence[Any], packages: Sequence[str], **summary: Any) -> None:
     """Write results as JSON, with the processor and the versions that they came from."""
     processors = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    versions = {name: metadata.version(name) for name in packages}
+    versions = {name: found.version for name in packages for found in metadata.distributions(name=name)}
     report = {"processor": processors[0], "versions": versions, **summary, "results": rows}
     path.write_text(json.dumps(report, indent=1, default=vars) + "\n")

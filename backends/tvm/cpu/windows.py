@@ -70,7 +70,7 @@ def write_depthwise(writer: Writer) -> None:
 
     def centred(w: NDArray, *zero: NDArray) -> NDArray:
         w = np.asarray(w, dtype) - np.asarray(zero[0] if zero else 0, dtype)
-        return w & 0xFFFF if in_words else w
+        return np.asarray(w & 0xFFFF) if in_words else w
 
     dot = WordDot("int16", "int16", dtype) if in_words else Dot(dtype, dtype, dtype)
     weights = writer.packed(f"depthwise {dot}", dtype, centred, w, *zeros[1:]) if w.is_constant else None

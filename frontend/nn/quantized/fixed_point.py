@@ -44,7 +44,7 @@ class Multiplier(NamedTuple):
 
 
 @layer(Kind.ELEMENTWISE)
-def fixed_point_multiply(x: Array, multiplier: Array, shift: Array, *, roundings: Literal[1, 2]) -> Array:
+def fixed_point_multiply(x: Array, multiplier: Any, shift: Any, *, roundings: Literal[1, 2]) -> Array:
     """`x * multiplier * 2 ** (shift - 31)`, all int32, for multipliers from 0 and shifts from -31 to 30.
 
     One rounding takes halves up. With two, the product is rounded to 31 fewer bits, halves up, and what is left of the

@@ -12,6 +12,15 @@ from rabbet.frontend.onnx.operators import activations as functions
 from rabbet.frontend.onnx.registry import choose, operator
 from rabbet.graph import require
 
+
+def _affine(x: Array, alpha: float = 1.0, beta: float = 0.0) -> Array:
+    return alpha * x + beta
+
+
+def _scaled_tanh(x: Array, alpha: float = 1.0, beta: float = 1.0) -> Array:
+    return alpha * xp.tanh(beta * x)
+
+
 # Each with how many of the parameters alpha and beta it takes.
 _ACTIVATIONS: dict[str, tuple[Any, int]] = {
     "relu": (nn.relu, 0),
@@ -23,8 +32,8 @@ _ACTIVATIONS: dict[str, tuple[Any, int]] = {
     "leakyrelu": (functions.leaky_relu, 1),
     "thresholdedrelu": (functions.thresholded_relu, 1),
     "hardsigmoid": (functions.hard_sigmoid, 2),
-    "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, 2),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: alpha * xp.tanh(beta * x), 2),
+    "affine": (_affine, 2),
+    "scaledtanh": (_scaled_tanh, 2),
 }
 
 
