@@ -39,7 +39,10 @@ class Compiler:
         kinds = dict(zip(keys, sketches, strict=True))
         writers = [self._write(sketch, self._resources.tuned.get(key, {})) for key, sketch in kinds.items()]
         blueprints = dict(zip(kinds, self._compile(writers), strict=True))
-        return [self._kernel(sketch, blueprints[key]) for key, sketch in zip(keys, sketches, strict=True)]
+        # The largest weights are packed first, so that their temporary copies do not come on top of all the others.
+        order = sorted(range(len(sketches)), key=lambda i: -sum(x.type.nbytes for x in sketches[i].weights))
+        kernels = {i: self._kernel(sketches[i], blueprints[keys[i]]) for i in order}
+        return [kernels[i] for i in range(len(sketches))]
 
     def variants(self, sketch: Sketch, level: str) -> Iterator[tuple[Choice, Kernel]]:
         """At the rapid level each knob is turned by itself; at the others, all combinations follow."""

@@ -120,6 +120,10 @@ class _Tiling:
     def transform_output(self, phase: Phase, products: Memory) -> None:
         b, span, size, channels = phase.builder, self.span, self.size, self.node.output.shape[-1]
         image, top, left = self.corner(phase)
+        _, *place = unflatten(phase.item, self.grid)
+        skipped = [
+            b.clamp(number * size - start, 0, size - 1) for number, start in zip(place, (top, left), strict=True)
+        ]
         half, results = _Grid(phase, size, span, self.lanes), _Grid(phase, size, size, self.lanes)
         with b.loop(-(-channels // self.lanes)) as vector:
             channel = phase.block_start(vector, self.lanes, channels) + lane(self.lanes)
@@ -137,7 +141,8 @@ class _Tiling:
             flags = b.let(phase.math.isnan(witness.get()))
             with b.when(intrinsic("vector.reduce.or", literal(0, "bool"), flags)), b.loops((size, size)) as (i, j):
                 results.put(i, j, self._directly(phase, (image, top + i, left + j, channel)))
-            with b.loops((size, size)) as (i, j):
+            # A tile that was moved back leaves the overlap to its neighbour, whose results round differently.
+            with b.loop(skipped[0], size) as i, b.loop(skipped[1], size) as j:
                 phase.elements.write((image, top + i, left + j, channel), results.get(i, j))
 
     def _directly(self, phase: Phase, position: Position) -> Expr:

@@ -76,7 +76,7 @@ def test_vector_math_is_within_a_few_ulp(function, exact, low, high, ulps):
 
 def test_results_do_not_depend_on_the_number_of_threads():
     network = rb.trace(lambda x: nn.softmax(nn.conv2d(nn.conv2d(x, random(3, 3, 32, 48)), random(1, 1, 48, 80))))
-    x = random(2, 30, 30, 32)
+    x = random(2, 31, 29, 32)
     alone, *shared = (rb.compile(network, backends=["tvm-cpu"], threads=n)(x) for n in (1, 2, 7))
     assert all(np.array_equal(alone, result) for result in shared)
 

@@ -125,6 +125,7 @@ def test_minilm_with_dynamic_quantization(backends):
 
 
 def test_resnet50_in_qdq_form():
+    pytest.importorskip("onnxscript", reason="exporting needs rabbet[export]")
     exported = models.load("resnet50_qdq")
     got, want = outputs_close_to_onnx_runtimes(exported.path, exported.inputs, None)
     assert got.argmax() == want.argmax()
