@@ -1,7 +1,9 @@
 """From TVM functions to object code. Schedules write their own vectors and tails, so no TVM pass has to run."""
 
+import hashlib
 import tempfile
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from pathlib import Path
@@ -36,8 +38,13 @@ def object_code(functions: Mapping[str, Any], machine: Machine) -> bytes:
         return path.read_bytes()
 
 
-def code_key(functions: Mapping[str, Any], machine: Machine) -> str:
-    return fingerprint(tvm.__version__, machine, [(name, ir.save_json(f)) for name, f in functions.items()])
+def serialized(function: Any) -> bytes:
+    return zlib.compress(ir.save_json(function).encode(), level=1)
+
+
+def code_key(functions: Iterable[bytes], machine: Machine) -> str:
+    """For the object code of serialised functions."""
+    return fingerprint(tvm.__version__, machine, [hashlib.sha256(function).digest() for function in functions])
 
 
 def cached_object_code(key: str, functions: Mapping[str, Any], machine: Machine, cache: CodeCache) -> bytes:
@@ -47,7 +54,7 @@ def cached_object_code(key: str, functions: Mapping[str, Any], machine: Machine,
 
 
 class _Function:
-    """A TVM function that is compared by its structure, which is much quicker than making its `code_key`."""
+    """A TVM function that is compared by its structure, which is much quicker than serialising it."""
 
     def __init__(self, function: Any) -> None:
         self.function, self._hash = function, int(tvm_ffi.structural_hash(function))
@@ -59,17 +66,22 @@ class _Function:
         return isinstance(other, _Function) and tvm_ffi.structural_equal(self.function, other.function)
 
 
-@lru_cache(maxsize=256)
-def _routine_key(function: _Function, machine: Machine) -> str:
-    return code_key({ENTRY: function.function}, machine)
+@lru_cache(maxsize=64)
+def _serialized(function: _Function) -> bytes:
+    return serialized(function.function)
 
 
 def routines(functions: Sequence[Any], machine: Machine, cache: CodeCache, threads: int) -> list[Routine]:
     """Equal functions compile once, and different ones in parallel."""
-    keys = [_routine_key(_Function(function), machine) for function in functions]
+
+    def build(key: str) -> Routine:
+        function, form = missing[key]
+        return load_routine(key, cached_object_code(key, {ENTRY: function}, machine, cache), form)
+
+    forms = [_serialized(_Function(function)) for function in functions]
+    keys = [code_key([form], machine) for form in forms]
     found = {key: routine for key in keys if (routine := loaded_routine(key))}
-    missing = {key: function for key, function in zip(keys, functions, strict=True) if key not in found}
+    missing = {key: pair for key, *pair in zip(keys, functions, forms, strict=True) if key not in found}
     with ThreadPoolExecutor(threads) as pool:
-        codes = pool.map(lambda key: cached_object_code(key, {ENTRY: missing[key]}, machine, cache), missing)
-        found |= {key: load_routine(key, code) for key, code in zip(missing, codes, strict=True)}
+        found |= dict(zip(missing, pool.map(build, missing), strict=True))
     return [found[key] for key in keys]

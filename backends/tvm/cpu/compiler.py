@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -20,28 +20,37 @@ from rabbet.graph import fingerprint
 from rabbet.lowering.backend import Choice, Kernel
 from rabbet.lowering.sketches import Sketch
 
+_MOST_BLUEPRINTS = 512
+
 
 @dataclass(frozen=True)
 class _Blueprint:
-    """A kernel without its weights."""
+    """A kernel without its weights. It keeps no graph alive."""
 
-    writer: Writer
     stages: Sequence[Stage]
+    packings: Sequence[Packing]
+    scratch: int
+    has_knobs: bool
 
 
 class Compiler:
     def __init__(self, resources: Resources, machine: Machine) -> None:
         self._resources, self._machine, self._threads = resources, machine, resources.options.threads
         self._driver = _driver(machine, resources.cache)
+        self._latest: dict[tuple[str, str], _Blueprint] = {}
+        """By key and choice. The stages of a model that computes its sizes have most of their sketches in common."""
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
-        keys = [self._key(sketch) for sketch in sketches]
-        kinds = dict(zip(keys, sketches, strict=True))
-        writers = [self._write(sketch, self._resources.tuned.get(key, {})) for key, sketch in kinds.items()]
-        blueprints = dict(zip(kinds, self._compile(writers), strict=True))
+        tuned = self._resources.tuned
+        kinds = [(key, repr(tuned.get(key))) for key in map(self._key, sketches)]
+        blueprints = dict(self._latest)
+        new = {kind: sketch for kind, sketch in zip(kinds, sketches, strict=True) if kind not in blueprints}
+        writers = [self._write(sketch, tuned.get(key, {})) for (key, _), sketch in new.items()]
+        blueprints.update(zip(new, self._compile(writers), strict=True))
+        self._latest = dict(list(blueprints.items())[-_MOST_BLUEPRINTS:])
         # The largest weights are packed first, so that their temporary copies do not come on top of all the others.
         order = sorted(range(len(sketches)), key=lambda i: -sum(x.type.nbytes for x in sketches[i].weights))
-        kernels = {i: self._kernel(sketches[i], blueprints[keys[i]]) for i in order}
+        kernels = {i: self._kernel(sketches[i], blueprints[kinds[i]]) for i in order}
         return [kernels[i] for i in range(len(sketches))]
 
     def variants(self, sketch: Sketch, level: str) -> Iterator[tuple[Choice, Kernel]]:
@@ -69,19 +78,17 @@ class Compiler:
     def _compile(self, writers: Sequence[Writer]) -> list[_Blueprint]:
         functions = [phase.function for writer in writers for phase in writer.phases]
         routines = iter(codegen.routines(functions, self._machine, self._resources.cache, os.cpu_count() or 1))
+        stages = [[Stage(next(routines), x.items, x.work, x.arguments) for x in writer.phases] for writer in writers]
         return [
-            _Blueprint(writer, [Stage(next(routines), x.items, x.work, x.arguments) for x in writer.phases])
-            for writer in writers
+            _Blueprint(each, x.packings, x.scratch_bytes, bool(x.knobs))
+            for each, x in zip(stages, writers, strict=True)
         ]
 
     def _kernel(self, sketch: Sketch, blueprint: _Blueprint) -> Kernel:
-        writer = blueprint.writer
-        weights = [self._weight(sketch, packing) for packing in writer.packings]
-        source = partial(_source, [phase.function for phase in writer.phases])
-        code = CpuCode(blueprint.stages, weights, self._driver, self._threads, source)
-        return Kernel(
-            sketch.name, sketch.graph, code, writer.scratch_bytes, self._key(sketch) if writer.knobs else None
-        )
+        weights = [self._weight(sketch, packing) for packing in blueprint.packings]
+        code = CpuCode(blueprint.stages, weights, self._driver, self._threads)
+        tuning_key = self._key(sketch) if blueprint.has_knobs else None
+        return Kernel(sketch.name, sketch.graph, code, blueprint.scratch, tuning_key)
 
     def _weight(self, sketch: Sketch, packing: Packing) -> Weight:
         constants = [sketch.graph.nodes[node].inputs[position] for node, position in packing.sources]
@@ -89,14 +96,10 @@ class Compiler:
         return self._resources.weights.get(HOST, key, lambda: packing.pack(*(x.data for x in constants)))
 
 
-def _source(functions: Sequence[Any]) -> str:
-    return "\n\n".join(function.script() for function in functions)
-
-
 @cache
 def _driver_functions(machine: Machine) -> tuple[str, dict[str, Any]]:
     functions = driver_functions(machine)
-    return codegen.code_key(functions, machine), functions
+    return codegen.code_key(map(codegen.serialized, functions.values()), machine), functions
 
 
 def _driver(machine: Machine, cache: CodeCache) -> Driver:

@@ -40,7 +40,7 @@ class Problem:
 
 class Gemm:
     def __init__(self, writer: Writer, dot: Dot, problem: Problem) -> None:
-        self.writer, self.dot, self.problem = writer, dot, problem
+        self.dot, self.problem = dot, problem
         self.steps = -(-problem.depth // dot.depth)
         lanes = Columns.lanes_for(problem.columns, writer.lanes(dot.total))
         # Tiles that cross runs need an address register for each row; tiles that do not may leave some rows to repeat.
@@ -73,6 +73,7 @@ class Gemm:
 
     def write(
         self,
+        writer: Writer,
         left: Callable[[Phase, Index, Index, Position, Index], Expr],
         right: Memory,
         finish: Callable[[Phase, Index, Index, Index, Expr, Expr | None], None],
@@ -82,11 +83,11 @@ class Gemm:
         problem, panels = self.problem, self.columns.panels
         tiles_a_run = -(-self.run // self.height)
         tiles = problem.rows // self.run * tiles_a_run
-        chunk = self._chunk(tiles)
+        chunk = self._chunk(writer, tiles)
         chunks = -(-tiles // chunk)
         steps = self.panel_size // self.step_size
         work = problem.batches * tiles * panels * self.height * self.columns.vectors * (steps + 8)
-        with self.writer.phase(problem.batches * chunks * panels, work) as phase:
+        with writer.phase(problem.batches * chunks * panels, work) as phase:
             b = phase.builder
             rest, panel = divmod(phase.item, panels)
             batch, which = phase.divide(rest, chunks)
@@ -127,17 +128,15 @@ class Gemm:
             )
         return tile
 
-    def _chunk(self, tiles: int) -> int:
+    def _chunk(self, writer: Writer, tiles: int) -> int:
         """How many tiles of rows meet each panel in turn."""
         weight_bytes = self.columns.panels * self.panel_size * bits(self.dot.right) // 8
         tile_bytes = self.height * self.problem.depth * bits(self.dot.left) // 8
         # Small weights stay cached whatever the order, and the results are then best written row after row.
         room = _CHUNK_BYTES // 16 if weight_bytes <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
-        room = self.writer.knob("chunk_bytes", [room, room // 4, room * 4])
+        room = writer.knob("chunk_bytes", [room, room // 4, room * 4])
         items = self.problem.batches * self.columns.panels
-        chunks = max(
-            -(-tiles * tile_bytes // room), -(-4 * self.writer.threads // items) if self.writer.threads > 1 else 1
-        )
+        chunks = max(-(-tiles * tile_bytes // room), -(-4 * writer.threads // items) if writer.threads > 1 else 1)
         return -(-tiles // min(chunks, tiles))
 
     def _prefetcher(
@@ -146,9 +145,8 @@ class Gemm:
         """What a tile does at each step so that the chunk's tiles together bring in the next panel."""
         itemsize = bits(self.dot.right) // 8
         total = self.problem.batches * self.columns.panels * self.panel_size * itemsize
-        if not self.writer.knob(
-            "prefetch", [total > _CACHED_WEIGHT_BYTES and tiles > 1, total <= _CACHED_WEIGHT_BYTES or tiles == 1]
-        ):
+        helps = total > _CACHED_WEIGHT_BYTES and tiles > 1
+        if not phase.writer.knob("prefetch", [helps, not helps]):
             return lambda step: None
         b, steps = phase.builder, self.panel_size // self.step_size
         stride = b.render(phase.extent(min(_CACHE_LINE // itemsize, -(-self.step_size // tiles))))

@@ -1,7 +1,7 @@
 """A compiled kernel, and binding it to memory."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_void_p
 from dataclasses import dataclass
 from functools import partial
@@ -66,21 +66,8 @@ class Launch(partial[None]):
 
 
 class CpuCode(Fills):
-    def __init__(
-        self,
-        stages: Sequence[Stage],
-        weights: Sequence[Weight],
-        driver: Driver,
-        threads: int,
-        describe: Callable[[], str | None] = lambda: None,
-    ) -> None:
-        self.stages, self.weights, self.driver, self.threads, self._describe = (
-            stages,
-            weights,
-            driver,
-            threads,
-            describe,
-        )
+    def __init__(self, stages: Sequence[Stage], weights: Sequence[Weight], driver: Driver, threads: int) -> None:
+        self.stages, self.weights, self.driver, self.threads = stages, weights, driver, threads
         self._weights = [HOST.address(weight.handle) for weight in weights]
         self._is_shared = any(stage.shares(threads) > 1 for stage in stages)
         # The job, but for the addresses, and the words to which those are added.
@@ -107,5 +94,5 @@ class CpuCode(Fills):
         team = team_of(stream, self.driver, self.threads) if self._is_shared else None
         return Launch.of(job, self.driver, team, (self, handles))
 
-    def source(self) -> str | None:
-        return self._describe()
+    def source(self) -> str:
+        return "\n\n".join(stage.routine.source() for stage in self.stages)

@@ -1,5 +1,6 @@
 """Object code, loaded into the process without a C compiler and without TVM."""
 
+import zlib
 from collections import deque
 from collections.abc import Sequence
 from functools import cache
@@ -37,12 +38,19 @@ class Library:
 class Routine(Library):
     """One phase of a kernel: `void kernel(const int64 *arguments, int64 first_item, int64 end_item, int64 thread)`."""
 
-    def __init__(self, key: str, code: bytes) -> None:
+    def __init__(self, key: str, code: bytes, function: bytes) -> None:
         super().__init__(code, [ENTRY])
         self.key, self.entry = key, self.addresses[0]
+        self.function = function
+        """What it was compiled from: TVM's JSON, compressed."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load_routine, (self.key, self.code)
+        return load_routine, (self.key, self.code, self.function)
+
+    def source(self) -> str:
+        from rabbet.backends.tvm.stack import ir
+
+        return str(ir.load_json(zlib.decompress(self.function).decode()).script())
 
 
 _routines: WeakValueDictionary[str, Routine] = WeakValueDictionary()
@@ -55,9 +63,9 @@ def loaded_routine(key: str) -> Routine | None:
     return _routines.get(key)
 
 
-def load_routine(key: str, code: bytes) -> Routine:
+def load_routine(key: str, code: bytes, function: bytes) -> Routine:
     with _lock:
         if (routine := _routines.get(key)) is None:
-            _routines[key] = routine = Routine(key, code)
+            _routines[key] = routine = Routine(key, code, function)
             _latest.append(routine)
         return routine

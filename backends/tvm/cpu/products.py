@@ -32,7 +32,7 @@ def write_matmul(writer: Writer) -> None:
         writer, dot, Problem(prod(batch_shape), prod(row_shape), (), depth, shape[-1], sums_rows=_sums_rows(node, dot))
     )
     left = stage_left(writer, dot, ((0, 0),) * x.ndim, depth, tuple(range(x.ndim)))
-    right = _Right.of(gemm, lambda w: w.reshape(-1, 1, *w.shape[-2:]))
+    right = _Right.of(writer, gemm, lambda w: w.reshape(-1, 1, *w.shape[-2:]))
 
     def place(batch: Index, row: Index) -> Position:
         return (*unflatten(batch, batch_shape), *unflatten(row, row_shape))
@@ -47,7 +47,7 @@ def write_matmul(writer: Writer) -> None:
         total = right.corrected(phase, which_weights(batch) * shape[-1] + column, column, total, row_sum)
         phase.elements.write((*place(batch, row), column), total)
 
-    gemm.write(read, right.memory, finish, which_weights)
+    gemm.write(writer, read, right.memory, finish, which_weights)
 
 
 def write_conv(writer: Writer) -> None:
@@ -63,7 +63,7 @@ def write_conv(writer: Writer) -> None:
     is_flat = left.shape[:-1] == pixels
     run = 0 if is_flat or prod(pixels) == pixels[-1] else pixels[-1]
     gemm = Gemm(writer, dot, Problem(groups, prod(pixels), taps, depth, columns, run, _sums_rows(node, dot)))
-    right = _Right.of(gemm, lambda w: w.reshape(prod(taps), depth, groups, columns).transpose(2, 0, 1, 3))
+    right = _Right.of(writer, gemm, lambda w: w.reshape(prod(taps), depth, groups, columns).transpose(2, 0, 1, 3))
 
     def read(phase: Phase, group: Index, row: Index, tap: Position, k: Index) -> Expr:
         image, *pixel = unflatten(row, pixels)
@@ -76,7 +76,7 @@ def write_conv(writer: Writer) -> None:
             (*unflatten(row, pixels), channel), right.corrected(phase, channel, channel, total, row_sum)
         )
 
-    gemm.write(read, right.memory, finish)
+    gemm.write(writer, read, right.memory, finish)
 
 
 @dataclass(frozen=True)
@@ -157,11 +157,11 @@ class _Right:
     zero_points: Memory | None = None
 
     @classmethod
-    def of(cls, gemm: Gemm, arrange: Arrange) -> "_Right":
-        writer, dot, problem = gemm.writer, gemm.dot, gemm.problem
+    def of(cls, writer: Writer, gemm: Gemm, arrange: Arrange) -> "_Right":
+        dot, problem = gemm.dot, gemm.problem
         _, w, *zeros = writer.anchor.inputs
         if not w.is_constant:
-            return cls(_stage_right(gemm, w), dot)
+            return cls(_stage_right(writer, gemm, w), dot)
         layout = f"{writer.anchor.op} {problem.batches} {gemm.layout}"
         memory = writer.packed(
             layout, dot.right, lambda *data: gemm.pack(arrange(dot.pack_right(*data))), w, *zeros[1:]
@@ -192,9 +192,9 @@ class _Right:
         )
 
 
-def _stage_right(gemm: Gemm, w: Value) -> Memory:
+def _stage_right(writer: Writer, gemm: Gemm, w: Value) -> Memory:
     """Pack a right operand that is known only at run time."""
-    writer, problem, columns = gemm.writer, gemm.problem, gemm.columns
+    problem, columns = gemm.problem, gemm.columns
     is_conv = writer.anchor.op is p.conv
     batches, steps = problem.batches if is_conv else prod(w.shape[:-2]), prod(problem.taps) * problem.depth
     panels = writer.scratch("panels", gemm.dot.right, batches * columns.panels * gemm.panel_size)

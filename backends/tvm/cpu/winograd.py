@@ -64,7 +64,7 @@ def write_winograd(writer: Writer, size: int) -> None:
     weights = writer.packed(
         f"winograd {size} {gemm.layout}", "float32", lambda w: gemm.pack(_transform_weights(w, size)), w
     )
-    gemm.write(read, weights, finish)
+    gemm.write(writer, read, weights, finish)
 
     with writer.phase(tiling.count, tiling.count * points * outputs // lanes * 8) as phase:
         tiling.transform_output(phase, products)

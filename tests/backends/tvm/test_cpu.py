@@ -103,6 +103,6 @@ def test_new_lengths_reuse_the_code_for_earlier_ones(monkeypatch):
     assert relative_error(model(x), reference(x)) < 1e-5
 
 
-def test_a_kernel_shows_its_source():
-    (kernel,) = kernels_of(BY_NAME["matmul-tiles"])
-    assert "llvm.fmuladd" in kernel.code.source()
+def test_a_kernel_shows_its_source_also_when_its_plan_comes_from_the_cache():
+    for _ in range(2):
+        assert "llvm.fmuladd" in rb.compile(BY_NAME["matmul-tiles"].network(), ["tvm-cpu"]).explain().sources()
