@@ -14,7 +14,7 @@ import rabbet as rb
 from rabbet import onnx_backend
 
 CHUNKS = 8
-FEWEST_PASSES = {"reference": 2100, "xla": 1650}
+FEWEST_PASSES = {"reference": 2140, "xla": 2130}
 
 
 @cache
