@@ -49,8 +49,10 @@ def stft(
 ) -> Array:
     x = x[..., None] if x.ndim == 2 else x
     size = number(length) if length is not None else x.shape[1] if window is None else len(window)
-    frames = xp.take(x, np.arange(0, x.shape[1] - size + 1, number(step))[:, None] + np.arange(size), axis=1)
-    return _transform(frames if window is None else frames * window[:, None], None, 2, 0, onesided)
+    samples = np.arange(0, x.shape[1] - size + 1, number(step))[:, None] + np.arange(size)
+    # In float32 a faint bin can cancel to exactly zero, and vocoders take the phase as atan(imaginary / real).
+    frames = xp.take(xp.astype(x, xp.float64), samples, axis=1)
+    return xp.astype(_transform(frames if window is None else frames * window[:, None], None, 2, 0, onesided), x.dtype)
 
 
 @operator("MelWeightMatrix")

@@ -153,3 +153,12 @@ def test_a_fused_gather_keeps_its_indices(backends):
     model = parse("g (float16[4, 4] x, int64[1] i) => (y) { t = Add (x, one)  y = Gather (t, i) }", one=np.float16(1))
     rows = np.arange(4, dtype=np.float16).repeat(4).reshape(4, 4)
     assert_gives(compiled(model, backends)(rows, np.array([2])), [3, 3, 3, 3])
+
+
+def test_the_faint_bins_of_a_spectrogram_keep_their_phase():
+    signal = (0.1 + 1e-7 * np.sin(np.arange(400) / 30)).astype(np.float32)
+    window = np.hanning(21)[:20].astype(np.float32)
+    model, feeds = one_node("STFT", signal[None, :, None], np.int64(5), window, np.int64(20))
+    (got,) = compiled(model).run(feeds).values()
+    want = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(signal.astype(float), 20)[::5] * window)
+    np.testing.assert_allclose(got[0, ..., 0] + 1j * got[0, ..., 1], want, rtol=1e-4)
