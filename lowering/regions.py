@@ -9,7 +9,7 @@ from rabbet.graph import Graph, Node, Value
 from rabbet.lowering.backend import Backend
 from rabbet.lowering.groups import subgraph
 from rabbet.lowering.placement import Placement
-from rabbet.lowering.transform import expanded
+from rabbet.lowering.transform import expanded, transform_node
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,7 @@ def expand_in_place(graph: Graph, placement: Placement) -> tuple[Graph, Placemen
 
     def step(node: Node, inputs: list[Value]) -> Sequence[Value]:
         seat = placement[node]
-        outputs = node.outputs if tuple(inputs) == node.inputs else node.rebuild(inputs)
-        if (current := outputs[0].node) is not None and not outputs[0].is_constant:
-            outputs = tuple(expanded(current, seat.backend.takes_whole) or outputs)
-        for old, new in zip(node.outputs, outputs, strict=True):
-            new.name = new.name or old.name
+        outputs = transform_node(node, inputs, lambda current: expanded(current, seat.backend.takes_whole))
         seats.update(dict.fromkeys(Graph(tuple(inputs), outputs).nodes, seat))
         return outputs
 

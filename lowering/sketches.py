@@ -117,14 +117,13 @@ def form_sketches(region: Graph, reads: Callable[[Node, int], Reads], *, fuse: b
     Nodes are visited from the last. Each joins the sketch that reads it if that computes nothing twice, and is
     otherwise stored, as the output of a new sketch. Views cost nothing, and are repeated wherever they are read.
     """
-    stored = set(region.outputs)
+    outputs = set(region.outputs)
     after_anchor = _after_anchor(region)
     sites: defaultdict[Value, dict[_Site, None]] = defaultdict(dict)
     drafts = []
     for node in reversed(region.nodes):
         homes = list(sites.pop(node.output, ()))
-        if node.output in stored or not fuse or not _joins(node, homes, node in after_anchor):
-            stored.add(node.output)
+        if node.output in outputs or not fuse or not _joins(node, homes, node in after_anchor):
             drafts.append(_Draft(node))
             homes = [_Site(drafts[-1])]
         for home in homes:

@@ -1,6 +1,7 @@
 """Making a new graph from an old one, node by node."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from rabbet.graph import Composite, Graph, Node, Value, origin
 
@@ -9,19 +10,21 @@ Visit = Callable[[Node], Sequence[Value] | None]
 
 
 def transform(graph: Graph, visit: Visit) -> Graph:
-    """Visit each node, after its inputs were replaced. New nodes come from the visited node's layers."""
+    """Visit each node, after its inputs were replaced."""
+    outputs = graph.interpret(graph.inputs, partial(transform_node, visit=visit), lambda value: value)
+    return Graph(graph.inputs, tuple(outputs))
 
-    def step(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        outputs = node.outputs if tuple(inputs) == node.inputs else node.rebuild(inputs)
-        if (current := outputs[0].node) is not None and not outputs[0].is_constant:
-            with origin(current.layers):
-                outputs = tuple(visit(current) or outputs)
-        for old, new in zip(node.outputs, outputs, strict=True):
-            assert old.type == new.type, f"{node} was rewritten from {old.type} to {new.type}"
-            new.name = new.name or old.name
-        return outputs
 
-    return Graph(graph.inputs, tuple(graph.interpret(graph.inputs, step, lambda value: value)))
+def transform_node(node: Node, inputs: Sequence[Value], visit: Visit) -> tuple[Value, ...]:
+    """What stands for a node that now reads `inputs`. New nodes come from its layers, and new values keep the names."""
+    outputs = node.outputs if tuple(inputs) == node.inputs else node.rebuild(inputs)
+    if (current := outputs[0].node) is not None and not outputs[0].is_constant:
+        with origin(current.layers):
+            outputs = tuple(visit(current) or outputs)
+    for old, new in zip(node.outputs, outputs, strict=True):
+        assert old.type == new.type, f"{node} was rewritten from {old.type} to {new.type}"
+        new.name = new.name or old.name
+    return outputs
 
 
 def subgraphs(node: Node) -> dict[str, Graph]:

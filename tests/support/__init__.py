@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rabbet as rb
+from rabbet.backends.testing.case import sample
 
 ROOT = Path(__file__).parents[2]
 SHARED_MODELS = ROOT.parent / "shared" / "models"
@@ -13,21 +14,13 @@ SHARED_MODELS = ROOT.parent / "shared" / "models"
 CPU_BACKENDS = ["reference", "xla", "tvm-cpu"]
 BACKENDS = [*CPU_BACKENDS, "tvm-opencl", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "tvm-cuda"))]
 
+random = sample
+
 
 def relative_error(got, want):
     got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
     assert got.shape == want.shape
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), np.finfo(np.float64).tiny)
-
-
-def random(*shape, dtype="float32", seed=0):
-    """Seeded data: normal floats, integers over the type's range up to 8 bits, or bools."""
-    rng, dtype = np.random.default_rng([seed, *shape]), np.dtype(dtype)
-    if dtype.kind in "iub":
-        return rng.integers(-128 if dtype.kind == "i" else 0, {"i": 128, "u": 256, "b": 2}[dtype.kind], shape).astype(
-            dtype
-        )
-    return np.asarray(rng.standard_normal(shape)).astype(dtype)
 
 
 def need_backend(name):
