@@ -1,9 +1,6 @@
 """Networks: recipes that give a graph for each set of input shapes."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -13,10 +10,10 @@ import numpy as np
 import numpy.typing as npt
 
 from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.stages import Stages, staged_by
 from rabbet.graph import (
     Graph,
     InputError,
-    Layer,
     ModelError,
     NDArray,
     Program,
@@ -43,33 +40,6 @@ class Built:
 
 Recipe = Callable[[Mapping[str, Array], Mapping[str, Array]], Built]
 """Builds a graph from the inputs and the state variables, both by name."""
-
-_reveal: ContextVar[Callable[[Value], NDArray] | None] = ContextVar("reveal", default=None)
-
-
-def concrete(x: Array) -> NDArray:
-    """The elements of an array that decides a shape.
-
-    If they depend on the network's inputs, the graph so far is run as a stage, and what is built from here on holds
-    only for calls on which that stage gives the same elements. So reveal as little as will do: a count, not a mask.
-    """
-    if x.value.is_constant:
-        return x.value.data
-    if (reveal := _reveal.get()) is None:
-        raise UnsupportedError(
-            "a shape here depends on the values of the network's inputs; write the network as a function for rb.trace"
-        )
-    return reveal(x.value)
-
-
-@contextmanager
-def without_stages() -> Iterator[None]:
-    """Inside, `concrete` refuses what depends on the inputs: code that may never be reached must not be run."""
-    token = _reveal.set(None)
-    try:
-        yield
-    finally:
-        _reveal.reset(token)
 
 
 class Network:
@@ -164,38 +134,13 @@ class Network:
         return Built({name: next(results) for name in self._results}, {name: next(results) for name in self._updates})
 
     def specialize(self, types: Mapping[str, TensorType], run_stage: Callable[[Program], NDArray]) -> Program:
-        """The program for inputs of these types. `run_stage` runs a program of one output on the call's inputs."""
-        state_types = {name: TensorType(x.shape, x.dtype) for name, x in self.initial_state.items()}
-        inputs = {name: Array(Value(type, name=name)) for name, type in types.items()}
-        state = {name: Array(Value(type, name=name)) for name, type in state_types.items()}
-        # The recipe may assign to its arrays, so the values that they start with are set aside.
-        reads, unchanged = tuple(x.value for x in (*inputs.values(), *state.values())), _values(state)
-
-        def program(outputs: Mapping[str, Value], updates: Mapping[str, Value], **details: Any) -> Program:
-            graph = Graph(reads, (*outputs.values(), *{**unchanged, **updates}.values()))
-            _name_layers(graph)
-            return Program(graph, tuple(types), tuple(outputs), tuple(state), **details)
-
-        revealed: dict[str, NDArray] = {}
-
-        def reveal(value: Value) -> NDArray:
-            stage = program({"stage": value}, {})
-            if stage.graph.unbound:
-                raise UnsupportedError("a shape inside a loop or a branch depends on values that are computed there")
-            if (key := stage.graph.key) not in revealed:
-                revealed[key] = run_stage(stage)
-            return revealed[key]
-
-        token = _reveal.set(reveal)
-        try:
-            built = self.build(inputs, state)
-        finally:
-            _reveal.reset(token)
-        whole = program(
-            _values(built.outputs), _values(built.state), structure=built.structure, tensors=_values(built.tensors)
-        )
-        require(not whole.graph.unbound, "an output depends on an input of another network")
-        return whole
+        """The program for inputs of these types, from its last stage on. `run_stage` gives a stage's first output."""
+        inputs = {name: Value(type, name=name) for name, type in types.items()}
+        state = {name: Value(TensorType(x.shape, x.dtype), name=name) for name, x in self.initial_state.items()}
+        with staged_by(stages := Stages(inputs, state, run_stage, self._settler())):
+            built = self.build(_arrays(inputs), _arrays(state))
+        following = list({**state, **_values(built.state)}.values())
+        return stages.rest(_values(built.outputs), following, structure=built.structure, tensors=_values(built.tensors))
 
     def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         """The arguments of a positional call, by input name."""
@@ -220,6 +165,10 @@ class Network:
         if missing := [name for name in specs if name not in types]:
             raise InputError(f"input {missing[0]!r} is missing; the model takes {listing}")
 
+    def _settler(self) -> Callable[[Graph], Graph]:
+        """What is done to each part of the graph that one run of the recipe gives."""
+        return lambda graph: graph
+
     def _read(self, name: str, type: TensorType) -> Array:
         require(self._recipe is None, "a loaded or traced network cannot be extended; call it inside rb.trace instead")
         require(name not in self._reads, f"the network already has an input or a state variable {name!r}")
@@ -239,12 +188,5 @@ def _values(arrays: Mapping[str, Array]) -> dict[str, Value]:
     return {name: x.value for name, x in arrays.items()}
 
 
-def _name_layers(graph: Graph) -> None:
-    """Make each node that no file named a layer of its own: conv_1, conv_2 and so on."""
-    taken = {layer.name for layer in graph.layers}
-    counts: Counter[str] = Counter()
-    for node in graph.nodes:
-        while not node.layers:
-            counts[node.op.name] += 1
-            if (name := f"{node.op.name}_{counts[node.op.name]}") not in taken:
-                node.layers = (Layer(name, node.op.name),)
+def _arrays(values: Mapping[str, Value]) -> dict[str, Array]:
+    return {name: Array(x) for name, x in values.items()}

@@ -12,7 +12,7 @@ import numpy as np
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.captured import CapturedWeights
 from rabbet.frontend.network import Built, Network
-from rabbet.graph import InputError, ModelError, Spec, TensorType, dtypes, require
+from rabbet.graph import Graph, InputError, ModelError, Spec, TensorType, dtypes, require
 
 
 def trace(function: Callable[..., Any]) -> Network:
@@ -67,9 +67,10 @@ class Traced(Network):
         outputs: dict[str, Array] = {}
         structure = _name_results(self._function(*bound.args, **bound.kwargs), None, outputs)
         require(outputs, "the traced function returns no array")
-        values = self._weights.substitute([x.value for x in outputs.values()])
-        outputs = dict(zip(outputs, map(Array, values), strict=True))
         return Built(outputs, structure=None if isinstance(structure, str) else structure)
+
+    def _settler(self) -> Callable[[Graph], Graph]:
+        return self._weights.next_trace()
 
     def _bind(self, inputs: Mapping[str, Any]) -> inspect.BoundArguments:
         """The call that these inputs stand for. It follows from their names, by which plans are cached."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rabbet.graph import Program
+from rabbet.graph import Graph, Program, Value
 from rabbet.lowering.backend import Backend
 from rabbet.lowering.indices import guard_indices
 from rabbet.lowering.options import Options
@@ -31,3 +31,22 @@ def lower(program: Program, backends: Sequence[Backend], options: Options, *, re
     graph = simplify(program.graph)
     graph, placement = expand_in_place(graph, place(graph, backends))
     return Lowered(replace(program, graph=graph), placement, form_regions(graph, placement))
+
+
+def join(parts: Sequence[Lowered]) -> Lowered:
+    """Stages and the program that follows them as one, which has the regions of them all."""
+    reads = parts[-1].program.reads
+    handed: list[Value] = []
+    checks: list[tuple[str, Value]] = []
+    placement: Placement = {}
+    regions: list[Region] = []
+    for part in parts:
+        program = part.program
+        graph, seats = expand_in_place(program.graph, part.placement, (*reads, *(handed[i] for i in program.handed)))
+        results = graph.outputs[: len(graph.outputs) - len(program.checks)]
+        handed += results[1:]
+        checks += zip(program.checks, graph.outputs[len(results) :], strict=True)
+        placement |= {node: seats[node] for node in graph.nodes}
+        regions += form_regions(graph, seats)
+    graph = Graph(reads, (*results, *(flag for _, flag in checks)))
+    return Lowered(replace(program, graph=graph, checks=tuple(x for x, _ in checks), handed=()), placement, regions)

@@ -129,13 +129,14 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Like its program, a plan reads the inputs and then the state; it gives the outputs, the state and the checks."""
+    """It reads and gives what its program does, in the same order."""
 
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     state_names: tuple[str, ...]
     checks: tuple[str, ...]
     structure: Any
+    handed: tuple[int, ...]
     entries: tuple[tuple[Port, ...], ...]
     """For each tensor that it reads, a port in every space that needs it."""
     exits: tuple[Port, ...]

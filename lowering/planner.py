@@ -46,7 +46,7 @@ class Planner:
         self._entered: set[Buffer] = set()
         results = (*program.output_names, *program.state_names)
         self._names = dict(zip(program.graph.outputs, results, strict=False))
-        self._names.update(zip(program.graph.inputs, (*program.input_names, *program.state_names), strict=True))
+        self._names.update(zip(program.reads, (*program.input_names, *program.state_names), strict=True))
 
     def add(self, item: Kernel | View, backend: Backend) -> None:
         space = backend.space_name
@@ -65,7 +65,9 @@ class Planner:
 
     def finish(self, placement: Placement, warnings: Sequence[str]) -> Plan:
         program = self._program
-        names = (*program.output_names, *program.state_names, *("check" for _ in program.checks))
+        results = (*program.output_names, *program.state_names)
+        handed_on = program.graph.outputs[len(results) : len(program.graph.outputs) - len(program.checks)]
+        names = (*results, *map(self._name, handed_on), *("check" for _ in program.checks))
         exits: dict[Buffer, Port] = {}
         for name, value in zip(names, program.graph.outputs, strict=True):
             tensor = self._own_buffer(value, exits)
@@ -76,6 +78,7 @@ class Planner:
             program.state_names,
             program.checks,
             program.structure,
+            program.handed,
             entries=tuple(map(tuple, self._entries.values())),
             exits=tuple(exits.values()),
             steps=tuple(self._steps),

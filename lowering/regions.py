@@ -18,8 +18,8 @@ class Region:
     graph: Graph
 
 
-def expand_in_place(graph: Graph, placement: Placement) -> tuple[Graph, Placement]:
-    """Expand each layer that its backend does not take whole. The new nodes keep its seat."""
+def expand_in_place(graph: Graph, placement: Placement, inputs: Sequence[Value] = ()) -> tuple[Graph, Placement]:
+    """Expand each layer that its backend does not take whole, in a graph that may read other inputs. Seats are kept."""
     seats: Placement = {}
 
     def step(node: Node, inputs: list[Value]) -> Sequence[Value]:
@@ -28,7 +28,8 @@ def expand_in_place(graph: Graph, placement: Placement) -> tuple[Graph, Placemen
         seats.update(dict.fromkeys(Graph(tuple(inputs), outputs).nodes, seat))
         return outputs
 
-    return Graph(graph.inputs, tuple(graph.interpret(graph.inputs, step, lambda value: value))), seats
+    inputs = tuple(inputs or graph.inputs)
+    return Graph(inputs, tuple(graph.interpret(inputs, step, lambda value: value))), seats
 
 
 def form_regions(graph: Graph, placement: Placement) -> list[Region]:

@@ -1,8 +1,10 @@
 """Compiling a program: lowering it, having each backend build its regions, and planning the result."""
 
+import gc
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +12,7 @@ from rabbet.backends import registry
 from rabbet.backends.base import Resources, Stack
 from rabbet.graph import Error, Graph, InputError, Program, fingerprint
 from rabbet.lowering.backend import Choice, Kernel, View
-from rabbet.lowering.pipeline import Lowered, lower
+from rabbet.lowering.pipeline import Lowered, join, lower
 from rabbet.lowering.placement import Seat, place
 from rabbet.lowering.plan import Launch, Plan
 from rabbet.lowering.planner import Planner
@@ -26,14 +28,19 @@ from rabbet.runtime.workspace import Workspace
 class Compiled:
     """A plan, with the graphs that it came from. Those hold folded weights, so a model keeps only the plan."""
 
-    source: Program
-    """As the network gave it."""
+    parts: Sequence[Program]
+    """As the network gave them: any stages, and the program that follows them."""
     program: Program
     """After the rewrites."""
     regions: Sequence[Region]
     """As the backends' claims formed them, before any measurement moved one."""
     plan: Plan
     kernels: Mapping[Launch, Kernel]
+
+    @property
+    def source(self) -> Program:
+        """What the network computes, in one graph."""
+        return self.parts[-1].whole
 
 
 class Compiler:
@@ -73,8 +80,12 @@ class Compiler:
     def workspace(self) -> Workspace:
         return Workspace(self.spaces, self.backends, self.settings.allocators)
 
-    def compile(self, source: Program) -> Compiled:
-        lowered = lower(source, list(self.backends.values()), self.resources.options, rewrite=self.settings.optimize)
+    def compile(self, *parts: Program) -> Compiled:
+        """One plan: for a program, or for all of a call's stages and the program that follows them."""
+        backends, options = list(self.backends.values()), self.resources.options
+        with _collector_paused():
+            each = [lower(part, backends, options, rewrite=self.settings.optimize) for part in parts]
+        lowered = join(each) if len(each) > 1 else each[0]
         job, placements = _Job(self, lowered), self.records.placements
         records = [placements.get(self.region_key(region)) if placements else None for region in lowered.regions]
         pool = ThreadPoolExecutor(self.resources.options.threads, "rabbet-compile")
@@ -88,7 +99,7 @@ class Compiler:
         finally:
             pool.shutdown(cancel_futures=True)
         plan = job.planner.finish(job.placement, job.problems)
-        return Compiled(source, lowered.program, lowered.regions, plan, job.planner.kernels)
+        return Compiled(parts, lowered.program, lowered.regions, plan, job.planner.kernels)
 
 
 class _Job:
@@ -96,7 +107,7 @@ class _Job:
 
     def __init__(self, compiler: Compiler, lowered: Lowered) -> None:
         self._backends, self._may_fall_back = compiler.backends, compiler.settings.backends is None
-        self.placement = {node: lowered.placement[node] for node in lowered.program.graph.nodes}
+        self.placement = {node: lowered.placement[node] for x in lowered.regions for node in x.graph.nodes}
         self.planner = Planner(lowered.program, compiler.spaces, {region.backend for region in lowered.regions})
         self.problems: list[str] = []
         self._early: dict[Graph, Future[Sequence[Kernel | View]]] = {}
@@ -161,6 +172,19 @@ class _Job:
             if new is not old:
                 writer = self.placement[new.node].backend if new.node in graph.nodes else backends[-1]
                 self.planner.add(View(Graph((new,), (old,))), writer)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Lowering copies a graph several times. Copies that die young cost Python's collector a fraction of the time."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _describe(graph: Graph) -> str:

@@ -9,12 +9,12 @@ from weakref import proxy
 from numpy import ndarray
 
 from rabbet.backends import forks
+from rabbet.backends.bounded import Bounded
 from rabbet.backends.host import HOST
 from rabbet.graph import Error, InputError, NDArray, TensorType
 from rabbet.lowering.backend import Handle
 from rabbet.lowering.plan import Plan
 from rabbet.runtime.arrays import type_of
-from rabbet.runtime.bounded import Bounded
 from rabbet.runtime.buffers import adopt_buffers, in_order
 from rabbet.runtime.call import Call, Handles, Runner
 from rabbet.runtime.crossings import Mode
@@ -34,7 +34,7 @@ class Resolved(NamedTuple):
 
     plan: Plan
     operands: Handles
-    """The inputs, and then the state."""
+    """The inputs, the state, and then what stages handed on."""
     outputs: Handles
     settled: bool
     """Whether the arrays' types alone decide the plan."""
@@ -144,11 +144,13 @@ class Context:
         """What a plan reads: adopted inputs in the network's order, and then the state."""
         return [*(inputs[name] for name in self.types(inputs)), *self._state]
 
-    def observe(self, operands: Handles, stage: Stage, mode: Mode = Mode.AUTO) -> NDArray:
-        """What a stage gives for a call."""
+    def observe(self, operands: Handles, handed: list[Handle], stage: Stage, mode: Mode = Mode.AUTO) -> NDArray:
+        """What a stage gives for a call. `handed` has what those before it handed on, and gains what it does."""
         if stage.plan is None:
             return self.workspace.to_host(operands[stage.position])
-        (result,) = self._runner(stage.plan, operands, (), mode if mode is Mode.COPY else Mode.AUTO)(operands, ())
+        operands = [*operands, *(handed[number] for number in stage.plan.handed)]
+        result, *more = self._runner(stage.plan, operands, (), mode if mode is Mode.COPY else Mode.AUTO)(operands, ())
+        handed += more
         return self.workspace.to_host(result)
 
     def resolve(self, inputs: Arrays, buffers: Arrays | None = None, mode: Mode = Mode.AUTO) -> Resolved:
@@ -156,7 +158,9 @@ class Context:
         with self.lock:
             types = self.types(inputs)
             operands = [*(inputs[name] for name in types), *self._state]
-            plan, seen = self.plans.find(types, partial(self.observe, operands, mode=mode))
+            handed: list[Handle] = []
+            plan, seen = self.plans.find(types, partial(self.observe, operands, handed, mode=mode))
+        operands += (handed[number] for number in plan.handed)
         return Resolved(plan, operands, in_order(plan, buffers) if buffers else (), not seen)
 
     def call(self, plan: Plan, operands: Handles, outputs: Handles, mode: Mode, *, pin: bool = False) -> Call:
@@ -194,7 +198,7 @@ class Context:
         plan, operands, outputs, settled = self.resolve(inputs, buffers, mode)
         runner = self._runner(plan, operands, outputs, mode)
         if not settled:
-            return plan, runner
+            return plan, lambda _, outputs: runner(operands, outputs)
         spaces = {self.workspace.spaces.of(x) for x in (*inputs.values(), *(buffers or {}).values())}
         if len(spaces) == 1 and (space := spaces.pop()).records and space.name in plan.arenas and mode is not Mode.COPY:
             record = partial(Context._record, self._weak, plan, Mode.BOUND if mode is Mode.AUTO else mode)

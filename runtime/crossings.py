@@ -126,9 +126,9 @@ class Crossing:
 def crossings(
     plan: Plan, spaces: Spaces, inputs: Sequence[Handle], outputs: Sequence[Handle], mode: Mode
 ) -> Iterator[Crossing]:
-    """The plan's ports, in calls on arrays like these. `inputs` ends with the state; `outputs` may have gaps.
+    """The plan's ports, in calls on arrays like these. `inputs` has all that it reads; `outputs` may have gaps.
 
-    The state and the checks are not the caller's memory, so `mode` does not apply to them.
+    The state, the checks and what stages hand on are not the caller's memory, so `mode` does not apply to them.
     """
     origins = [spaces.of(array) for array in inputs]
     callers = len(plan.input_names)
@@ -140,8 +140,8 @@ def crossings(
     for position, port in enumerate(plan.exits):
         leaving, home = partial(Crossing, port, position, False), spaces[port.tensor.space]
         if position >= len(plan.output_names):
-            is_state = position < len(plan.output_names) + len(plan.state_names)
-            yield leaving(False, home if is_state else HOST, home, Mode.AUTO)
+            is_check = position >= len(plan.exits) - len(plan.checks)
+            yield leaving(False, HOST if is_check else home, home, Mode.AUTO)
         elif outputs and outputs[position] is not None:
             yield leaving(True, spaces.of(outputs[position]), home, mode)
         else:

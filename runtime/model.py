@@ -28,6 +28,7 @@ from rabbet.runtime.pool import Pool
 from rabbet.runtime.profile import Profile, profile
 from rabbet.runtime.report import Report
 from rabbet.runtime.settings import Settings, names
+from rabbet.runtime.steps import Walk
 from rabbet.runtime.submitting import hand_over
 from rabbet.runtime.workspace import Allocator
 
@@ -203,7 +204,11 @@ class Model:
         """What a call would do, and why. A model of fixed shapes needs no inputs."""
         context, mode = self._default, Mode.named(memory)
         arrays = context.adopt(self.example_inputs() if inputs is None else inputs)
-        plan, operands, outputs, _ = context.resolve(arrays, adopt_buffers(context.workspace.spaces, out or {}, memory))
+        buffers = adopt_buffers(context.workspace.spaces, out or {}, memory)
+        plan, operands, outputs, settled = context.resolve(arrays, buffers)
+        if not settled:
+            walk = Walk(context, arrays)
+            plan, operands = walk.compiled.plan, walk.operands
         ports = crossings(plan, context.workspace.spaces, operands, outputs, mode)
         callers = [x for x in ports if x.position < len(plan.input_names if x.is_input else plan.output_names)]
         entering = [x.edge(operands, outputs) for x in callers if x.is_input]

@@ -18,6 +18,7 @@ from rabbet.runtime.workspace import Workspace
 
 # Weights of up to this many bytes are stored inside each plan, and larger ones once, in entries of their own.
 _INLINE = 16 * 1024
+_PLAIN = frozenset({int, str, tuple, list, dict, bytes, bool, type, type(None)})
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -75,12 +76,12 @@ class _PlanPickler(_Pickler):
         self._references: dict[Weight, object] = {}
 
     def persistent_id(self, obj: Any) -> object:
+        if type(obj) in _PLAIN:
+            return None
         if type(obj) is Weight:
             if obj not in self._references:
                 self._references[obj] = self._save(obj)
             return self._references[obj]
-        if type(obj).__module__ == "builtins":
-            return None
         if isinstance(obj, Stack):
             return "backend", obj.name
         return ("space", obj.name) if isinstance(obj, Space) else None

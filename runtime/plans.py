@@ -13,12 +13,12 @@ from rabbet.lowering.plan import Plan
 from rabbet.runtime.compiler import Compiled, Compiler
 from rabbet.runtime.pickling import load_plan, save_plan
 
-MOST_PLANS = 128
+MOST_PLANS = 256
 
 
 @dataclass(frozen=True)
 class Stage:
-    """What must be known before a plan can be chosen: what `plan` gives, or else the operand at `position`."""
+    """What must be known before a plan can be chosen: what `plan` gives first, or else the operand at `position`."""
 
     plan: Plan | None
     position: int = 0
@@ -61,22 +61,23 @@ class Plans:
         if (plan := _descend(types, seen, observe, self._recall)) is None:
             with self.compiling:
                 if (plan := _descend(types, seen, observe, self._load)) is None:
-                    plan = self._plan(self._trace(types, seen, observe))
+                    plan = self._plan(self._trace(types, seen, observe)[-1])
                     self._store(_path(types, seen), plan)
         return plan, seen
 
     def recompile(self, types: Types, observe: Observe) -> Compiled:
-        """A call's plan, made afresh so that it comes with its graphs."""
+        """All that a call runs as one plan, made afresh so that it comes with its graphs."""
         with self.compiling:
-            return self.compiler.compile(self._trace(types, [], observe))
+            return self.compiler.compile(*self._trace(types, [], observe))
 
     def clear(self) -> None:
         with self._tree_lock:
             self._tree.clear()
 
-    def _trace(self, types: Types, seen: list[NDArray], observe: Observe) -> Program:
+    def _trace(self, types: Types, seen: list[NDArray], observe: Observe) -> list[Program]:
         """Replay the recipe with the values that are `seen` already, and compile and run the stages after those."""
         known = iter(list(seen))
+        parts: list[Program] = []
 
         def run_stage(program: Program) -> NDArray:
             if (value := next(known, None)) is None:
@@ -84,26 +85,23 @@ class Plans:
                 if not isinstance(stage := self._load(path), Stage):
                     self._store(path, stage := self._stage(program))
                 seen.append(value := observe(stage))
+            parts.append(program)
             return value
 
         program, settings = self.network.specialize(types, run_stage), self.compiler.settings
-        if unknown := set(settings.float32_layers) - {layer.name for layer in program.graph.layers}:
+        if unknown := set(settings.float32_layers) - {x.name for part in (*parts, program) for x in part.graph.layers}:
             raise InputError(f"float32_layers names {min(unknown)!r}, and the network runs no such layer")
-        return _keeping(program, settings.keep)
+        return [*parts, _keeping(program, settings.keep)]
 
     def _stage(self, program: Program) -> Stage:
-        graph = program.graph
-        if graph.outputs[0] in graph.inputs:
-            return Stage(None, graph.inputs.index(graph.outputs[0]))
-        # A stage changes no state, so to it the state is just more inputs.
-        names = (*program.input_names, *program.state_names)
-        return Stage(self._plan(Program(Graph(graph.inputs, graph.outputs[:1]), names, program.output_names)))
+        wanted = program.graph.outputs[0]
+        return Stage(None, program.reads.index(wanted)) if wanted in program.reads else Stage(self._plan(program))
 
     def _plan(self, program: Program) -> Plan:
         if self.network.key is not None:
             return self.compiler.compile(program).plan
         names = [(node.layers, [x.name for x in node.outputs]) for node in program.graph.nodes]
-        ports = (program.input_names, program.output_names, program.state_names, program.structure)
+        ports = (program.input_names, program.output_names, program.state_names, program.structure, program.handed)
         key = self.compiler.key(program.graph.key, ports, names)
         plan: Plan | None = load_plan(self.compiler, key)
         if plan is None:
@@ -162,7 +160,7 @@ def _keeping(program: Program, names: tuple[str, ...]) -> Program:
     if not (extra := [name for name in names if name not in program.output_names]):
         return program
     graph, count = program.graph, len(program.output_names)
-    tensors = {layer.name: node.outputs[0] for node in graph.nodes for layer in node.layers} | dict(program.tensors)
+    tensors = {x.name: node.outputs[0] for node in program.whole.graph.nodes for x in node.layers} | {**program.tensors}
     if unknown := [name for name in extra if name not in tensors]:
         raise InputError(f"keep names {unknown[0]!r}, and the network has no such tensor or layer")
     outputs = (*graph.outputs[:count], *(tensors[name] for name in extra), *graph.outputs[count:])

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Hashable
 
+from rabbet.backends.bounded import Bounded
 from rabbet.backends.space import Space
 from rabbet.lowering.backend import Handle
-from rabbet.runtime.bounded import Bounded
 from rabbet.runtime.call import Handles, Runner
 
 MOST_RECORDINGS = 8

@@ -33,7 +33,8 @@ class Stop:
 class Walk:
     """A call that is taken step by step, as often as wanted. It reads the context's state, and leaves it as it was.
 
-    The plan is compiled afresh, since a model keeps no graphs; its kernels come from the cache.
+    The plan is compiled afresh, since a model keeps no graphs; its kernels come from the cache. It has the kernels
+    of the stages too.
     """
 
     def __init__(self, context: Context, inputs: Arrays) -> None:
@@ -42,7 +43,7 @@ class Walk:
         with context.lock:
             self.operands = context.operands(arrays)
             """The handles that the plan reads: the inputs, and then the state."""
-            observe = partial(context.observe, self.operands)
+            observe = partial(context.observe, self.operands, [])
             self.compiled: Compiled = context.plans.recompile(context.types(arrays), observe)
 
     def __iter__(self) -> Iterator[Stop]:

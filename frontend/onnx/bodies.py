@@ -1,7 +1,7 @@
 """A file's graphs and functions as lists of calls, and running those on arrays to build a graph of ours."""
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +9,7 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.onnx.noise import Noise
 from rabbet.frontend.onnx.registry import Operator
 from rabbet.frontend.onnx.tensors import MOST_ELEMENTS
+from rabbet.frontend.stages import holding
 from rabbet.graph import Error, Layer, ModelError, Spec, UnsupportedError, Value, origin, require
 
 FAULTS = (Error, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, MemoryError)
@@ -114,9 +115,20 @@ class Body:
         require(len(inputs) == len(self.inputs), f"a graph of {len(self.inputs)} inputs is given {len(inputs)}")
         scope.names.update(self.constants)
         scope.names.update(zip(self.inputs, map(_stored, inputs), strict=True))
-        for call in self.calls:
-            call.run(scope)
+        done = 0
+        with holding(lambda: map(scope.names.get, self._read_from(done))):
+            for call in self.calls:
+                call.run(scope)
+                done += 1
         return [_opened(scope.names[name]) for name in self.outputs]
+
+    def _read_from(self, first: int) -> Iterator[str]:
+        """The names that the calls from one on, and the outputs, read."""
+        for call in self.calls[first:]:
+            yield from call.inputs
+            for body in call.graphs.values():
+                yield from sorted(body.captures) if isinstance(body, Body) else ()
+        yield from self.outputs
 
 
 def _check_size(x: Value) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from rabbet.frontend.array import Array
-from rabbet.frontend.network import concrete
+from rabbet.frontend.stages import concrete
 from rabbet.graph import ModelError
 
 Operator: TypeAlias = Callable[..., Any]

@@ -8,8 +8,8 @@ from math import prod
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from rabbet.frontend.array import Array
-from rabbet.frontend.network import concrete
 from rabbet.frontend.nn.quantized import Encoding
+from rabbet.frontend.stages import concrete
 from rabbet.frontend.tflite.model import MAX_ELEMENTS, Operator, Options, Subgraph, Tensor
 from rabbet.graph import DType, ModelError, require
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.frontend.array import Array, ArrayIndexError, ArrayLike, as_array
-from rabbet.frontend.network import concrete
+from rabbet.frontend.stages import concrete, holding
 from rabbet.frontend.xp import statistics
 from rabbet.frontend.xp.arithmetic import minimum
 from rabbet.frontend.xp.creation import arange, asarray
@@ -63,7 +63,8 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, *, axis: int | None = None) -> A
     if not dtypes.is_integer(counts.dtype) or counts.shape not in ((), (1,), (extent,)):
         raise ModelError(f"{counts.value.type} is not a count for each slice of {array.value.type} along axis {axis}")
     counts = asarray(counts, dtype=dtypes.int64)
-    total = int(concrete(where(statistics.any(counts < 0), -1, statistics.sum(counts))))
+    with holding(lambda: [array, counts]):
+        total = int(concrete(where(statistics.any(counts < 0), -1, statistics.sum(counts))))
     require(total >= 0, "a count of repeats is negative")
     if counts.size != 1:
         return take(array, searchsorted(statistics.cumulative_sum(counts), arange(total), side="right"), axis=axis)
@@ -182,7 +183,9 @@ def _resolve(x: Value, entries: list[Any]) -> _Selection:
             keep(range(x.shape[axis]))
         elif entry.ndim:
             _check_mask(entry, x, axis)
-            for index, extent in zip(nonzero(Array(entry)), x.shape[axis:], strict=False):
+            with holding(lambda: [x]):
+                found = nonzero(Array(entry))
+            for index, extent in zip(found, x.shape[axis:], strict=False):
                 indices[len(shape)] = index.value
                 keep(range(extent))
         else:  # A bool scalar adds an axis, and then keeps its one slice or not.

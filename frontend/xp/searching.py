@@ -3,7 +3,7 @@
 from typing import Literal
 
 from rabbet.frontend.array import Array, ArrayLike
-from rabbet.frontend.network import concrete
+from rabbet.frontend.stages import concrete, holding
 from rabbet.frontend.xp.arithmetic import minimum
 from rabbet.frontend.xp.creation import arange, zeros
 from rabbet.frontend.xp.logic import isnan, where
@@ -42,7 +42,9 @@ def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
     if not value.ndim:
         raise ModelError(f"nonzero of {value.type}: it has no axes")
     mask = reshape(Array(cast(value, dtypes.bool_)), value.size)
-    count = int(concrete(count_nonzero(mask)))
+    # The very mask that was counted must be the one that is used: computed again, it might round another way.
+    with holding(lambda: [mask]):
+        count = int(concrete(count_nonzero(mask)))
     # Each nonzero element writes its position to its rank among them, and the others to a spare slot at the end.
     slots = where(mask, cumulative_sum(mask) - 1, count)
     table = p.scatter(

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from rabbet.frontend.array import Array, ArrayLike, as_array
+from rabbet.frontend.stages import holding
 from rabbet.frontend.xp.arithmetic import imag, minimum, real
 from rabbet.frontend.xp.creation import ones, zeros
 from rabbet.frontend.xp.manipulation import concat, reshape
@@ -41,7 +42,8 @@ def unique_all(x: ArrayLike, /) -> UniqueAll:
     order = _order(flat)
     ordered = flat[order]
     is_first = concat([ones(min(1, flat.size), dtype=dtypes.bool_), ordered[1:] != ordered[:-1]])
-    (starts,) = nonzero(is_first)
+    with holding(lambda: [flat, order, ordered]):
+        (starts,) = nonzero(is_first)
     inverse = zeros(flat.size, dtype=dtypes.int64)
     inverse[order] = cumulative_sum(is_first) - 1
     counts = diff(starts, append=as_array([flat.size]))

@@ -110,7 +110,7 @@ class _Run:
 
     def search(self, inputs: Arrays, level: str) -> None:
         walk = Walk(self._context, inputs)
-        self._source, self._operands = walk.compiled.source, walk.operands
+        self._parts, self._operands = walk.compiled.parts, walk.operands
         original, self._expected = self._bind(walk.compiled.plan)
         (self.before,) = race(original)
         self.tasks = find_tasks(self._context, walk, level)
@@ -187,7 +187,7 @@ class _Run:
         kernels = known.kernels | {task.key: task.record for task in self.tasks}
         self._compiler.follow(Records(kernels, known.placements | self.placements | (trial or {})))
         try:
-            return self._compiler.compile(self._source)
+            return self._compiler.compile(*self._parts)
         finally:
             self._compiler.follow(known)
 

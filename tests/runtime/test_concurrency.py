@@ -109,9 +109,11 @@ def test_the_pool_is_bounded_and_its_threads_end():
     futures = [pool.submit(lambda: (barrier.wait(60), threading.current_thread())[1], "normal") for _ in range(2)]
     gate = threading.Event()
     futures += [pool.submit(lambda: (gate.wait(60), threading.current_thread())[1], "normal") for _ in range(6)]
-    assert sum(thread.name == "rabbet-submit" for thread in pool._workers) <= 2
+    workers = set(pool._workers)
+    assert len(workers) <= 2
     gate.set()
-    for worker in {future.result() for future in futures}:
+    # A worker may find that the other has taken every job.
+    for worker in workers | {future.result() for future in futures}:
         worker.join(60)
     assert set(threading.enumerate()) <= before
 

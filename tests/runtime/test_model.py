@@ -8,7 +8,8 @@ import rabbet as rb
 from rabbet import xp
 from rabbet.backends.base import Status
 from rabbet.backends.reference import Reference
-from rabbet.frontend.network import Built, concrete
+from rabbet.frontend.network import Built
+from rabbet.frontend.stages import concrete
 from rabbet.runtime import plans
 from tests.runtime.doubles import Watched
 from tests.support import random

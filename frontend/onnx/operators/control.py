@@ -8,9 +8,9 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.network import without_stages
 from rabbet.frontend.onnx.bodies import Subgraph
 from rabbet.frontend.onnx.registry import number, numbers, operator
+from rabbet.frontend.stages import holding, staged_by
 from rabbet.graph import Error, Spec, UnsupportedError, dtypes, require
 
 MOST_PASSES = 10_000_000
@@ -38,7 +38,7 @@ def _tensors(results: Sequence[Any]) -> tuple[Array, ...]:
 def branch(condition: Array, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
     if not condition.value.is_constant:
         # Either branch may be meant for other shapes than these, and then fails to build or disagrees with the other.
-        with suppress(Error), without_stages():
+        with suppress(Error), staged_by(None):
             return tuple(nn.cond(condition, lambda: _tensors(then_branch()), lambda: _tensors(else_branch())))
     return tuple((then_branch if number(condition) else else_branch)())
 
@@ -147,15 +147,16 @@ def _unrolled(
 ) -> tuple[Any, ...]:
     """For a body whose shapes change from one pass to the next, or that carries sequences."""
     rows: list[Sequence[Array]] = []
-    for index in range(number(limit)):
-        if not number(again):
-            break
-        if index == MOST_UNROLLED:
-            raise UnsupportedError(
-                f"its shapes change as it runs, so it is unrolled, to {MOST_UNROLLED:,} passes at most"
-            )
-        again, state, row = advance(as_array(index), state)
-        rows.append(row)
+    with holding(lambda: state):
+        for index in range(number(limit)):
+            if not number(again):
+                break
+            if index == MOST_UNROLLED:
+                raise UnsupportedError(
+                    f"its shapes change as it runs, so it is unrolled, to {MOST_UNROLLED:,} passes at most"
+                )
+            again, state, row = advance(as_array(index), state)
+            rows.append(row)
     return *state, *(map(xp.stack, zip(*rows, strict=True)) if rows else map(_no_items, items))
 
 

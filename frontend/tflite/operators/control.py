@@ -9,7 +9,7 @@ from functools import partial
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.network import concrete
+from rabbet.frontend.stages import concrete, holding
 from rabbet.frontend.tflite.model import Options
 from rabbet.frontend.tflite.table import Call, operator
 from rabbet.graph import ModelError, UnsupportedError, dtypes, require
@@ -80,10 +80,11 @@ def while_(call: Call, *operands: Array) -> Sequence[Array]:
         final = nn.while_loop(again, body, start)
     except (ModelError, UnsupportedError):
         final, rounds = start, 0
-        while concrete(again(*final)).item():
-            final, rounds = body(*final), rounds + 1
-            if rounds > _MAX_UNROLLED:
-                raise UnsupportedError(f"its shapes change, and it runs more than {_MAX_UNROLLED} times") from None
+        with holding(lambda: final):
+            while concrete(again(*final)).item():
+                final, rounds = body(*final), rounds + 1
+                if rounds > _MAX_UNROLLED:
+                    raise UnsupportedError(f"its shapes change, and it runs more than {_MAX_UNROLLED} times") from None
     return [handles.get(position, x) for position, x in enumerate(_keep_state(call, final))]
 
 

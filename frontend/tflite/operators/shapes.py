@@ -7,10 +7,10 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.network import concrete
 from rabbet.frontend.nn.activations import normalize_axis
 from rabbet.frontend.nn.quantized import Quantized, tables
 from rabbet.frontend.nn.quantized.encoding import round_away
+from rabbet.frontend.stages import concrete
 from rabbet.frontend.tflite.operators.options import activated
 from rabbet.frontend.tflite.table import Call, integer, integers, operator, quantized
 from rabbet.graph import dtypes, require
