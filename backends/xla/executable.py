@@ -18,7 +18,8 @@ from rabbet.lowering.backend import Returns
 
 _OPTIONS: dict[str, Any] = {
     # The algebraic simplifier treats floats as real numbers: it makes `x / s` a product, and `(x + c) - c` just `x`.
-    "xla_disable_hlo_passes": "algsimp",
+    # The reshape mover counts on it to cancel the transposes that it adds, and would pile them up until it crashed.
+    "xla_disable_hlo_passes": "algsimp,reshape-mover",
     # YNNPACK gets only single products. Its fused reductions skip NaN, and misread broadcasts that were not simplified.
     "xla_cpu_experimental_ynn_fusion_type": (
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"

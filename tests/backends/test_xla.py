@@ -137,3 +137,14 @@ def test_a_cached_decomposition_runs_in_a_new_process(tmp_path, monkeypatch):
     )
     for _ in range(2):
         assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[3. 2.]\n"
+
+
+def test_a_gather_before_many_elementwise_steps_does_not_pile_up_transposes():
+    def function(x):
+        picked = xp.astype(x[:, np.arange(18).reshape(2, 9) % 8], xp.float32)
+        return [nn.quantize(xp.reshape(picked, (2, 2, 6, 3)), np.float32(0.3), np.int8(1))]
+
+    x = np.arange(32, dtype=np.int8).reshape(1, 8, 2, 2)
+    assert_same_as_eager(function, x)
+    (launch,) = on_xla(function).explain({"x": x}).plan.launches
+    assert launch.code._compiled.as_text().count(" transpose(") < 10
