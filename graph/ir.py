@@ -136,7 +136,7 @@ class Node:
         self.inputs = tuple(inputs)
         self.attrs = attrs
         self.layers: tuple[Layer, ...] = current_layers()
-        self.outputs = tuple(Value(type, self) for type in types)
+        self.outputs = tuple([Value(type, self) for type in types])
 
     @property
     def output(self) -> Value:
@@ -211,7 +211,10 @@ class Primitive(Op):
         if not all(x.is_constant for x in inputs):
             return node.outputs
         if not any(x.is_weight for x in inputs):
-            return tuple(map(constant, self.evaluate(node, [x.data for x in inputs])))
+            results = self.evaluate(node, [x.data for x in inputs])
+            # Without its cycle, the node lets go of the operands now rather than at the next collection.
+            node.outputs = ()
+            return tuple(map(constant, results))
         for output in node.outputs:
             output.is_constant = output.is_weight = True
         return node.outputs

@@ -34,7 +34,7 @@ def _guard_access(node: Node, flags: Flags) -> Sequence[Value]:
     x, indices = node.inputs[0], list(node.inputs[first:])
     extents = x.shape[node.attrs["axis"] :][: len(indices)]
     for position, (index, extent) in enumerate(zip(map(Array, indices), extents, strict=True)):
-        if _type_keeps_in_range(index.value, extent):
+        if _is_in_range(index.value, extent):
             continue
         outside = xp.any((index < -extent) | (index >= extent)).value
         if not outside.is_constant or outside.data:
@@ -47,8 +47,10 @@ def _guard_access(node: Node, flags: Flags) -> Sequence[Value]:
     return node.rebuild([*node.inputs[:first], *indices])
 
 
-def _type_keeps_in_range(index: Value, extent: int) -> bool:
-    """Whether the index was widened from an unsigned type that cannot reach the extent, as in a look-up table."""
+def _is_in_range(index: Value, extent: int) -> bool:
+    """By its elements, or because it was widened from a type that cannot reach the extent, as in a look-up table."""
+    if index.is_constant:
+        return bool((index.data.view(np.uint64) < extent).all())
     cast = index.made_by(p.cast)
     return cast is not None and cast.inputs[0].dtype.kind == "u" and dtypes.extremes(cast.inputs[0].dtype)[1] < extent
 

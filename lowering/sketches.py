@@ -34,11 +34,12 @@ class Reads(Enum):
 @dataclass(frozen=True)
 class Sketch:
     graph: Graph
-    anchor: Node | None
+    loaded: frozenset[Value] = frozenset()
+    """Constants of one element that are read from memory all the same, as they change from plan to plan."""
 
-    @classmethod
-    def of(cls, graph: Graph) -> "Sketch":
-        return cls(graph, next((node for node in graph.nodes if node.op.kind is Kind.ANCHOR), None))
+    @cached_property
+    def anchor(self) -> Node | None:
+        return next((node for node in self.graph.nodes if node.op.kind is Kind.ANCHOR), None)
 
     @property
     def output(self) -> Value:
@@ -49,10 +50,14 @@ class Sketch:
         """Whether the output has the very bytes of the input."""
         return all(node.op is p.reshape for node in self.graph.nodes)
 
+    def is_number(self, value: Value) -> bool:
+        """Whether it is a constant that is written into the code."""
+        return value.is_constant and value.size == 1 and value not in self.loaded
+
     @cached_property
     def weights(self) -> list[Value]:
-        """The constants that are read from memory. Single numbers are written into the code."""
-        return [x for x in self.graph.constants if x.size > 1]
+        """The constants that are read from memory."""
+        return [x for x in self.graph.constants if x.size and not self.is_number(x)]
 
     @cached_property
     def epilogue(self) -> list[Node]:
@@ -179,4 +184,4 @@ def _finish(draft: _Draft) -> Sketch:
     members = set(draft.nodes)
     operands = (x for node in reversed(draft.nodes) for x in node.inputs)
     inputs = dict.fromkeys(x for x in operands if not x.is_constant and x.node not in members)
-    return Sketch(Graph(tuple(inputs), draft.root.outputs), draft.anchor)
+    return Sketch(Graph(tuple(inputs), draft.root.outputs))

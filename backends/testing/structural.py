@@ -72,6 +72,11 @@ _MOVEMENT = [
         lambda i: xp.take(xp.asarray(sample(256, dtype="int8")), xp.astype(i, xp.int64)),
         [sample(99, dtype="uint8")],
     ),
+    Case(
+        "scatter-add-repeats",
+        lambda x, i, u: nn.scatter_nd(x * 2, i, u + 1, "add").mT - 1,
+        [sample(3, 2, 37, dtype="int32"), np.array([[2, 0], [0, 1], [2, 0]]), sample(3, 37, dtype="int32")],
+    ),
     Case("scatter", lambda x, i, u: nn.scatter_nd(x, i, u), [sample(5, 4), np.array([[3], [-5]]), sample(2, 4)]),
     Case("empty", lambda x, y: [xp.sum(x, axis=0) + y, xp.concat([x, y[None]]), x + 1], [sample(0, 3), sample(3)]),
 ]
@@ -112,6 +117,7 @@ _REDUCTIONS = [
     ),
     Case("layer-norm-float16", nn.layer_norm, [np.array([[300, -300, 300, -300]], np.float16)]),
     Case("layer-norm-bfloat16", nn.layer_norm, [sample(3, 40, dtype=dtypes.bfloat16)]),
+    Case("cumulative-product", lambda x: xp.cumulative_prod(x + 1, axis=0) * 2, [sample(5, 37)]),
     Case("cumulative-sum", lambda x: xp.cumulative_sum(x, axis=1), [sample(3, 20)]),
     Case("sort", lambda x: [xp.sort(x), xp.argsort(x, axis=0)], [_with_nan(5, 9)]),
 ]

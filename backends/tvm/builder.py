@@ -8,6 +8,7 @@ from typing import Any
 
 from rabbet.backends.tvm.expr import Expr, bits, literal, select, vector_type
 from rabbet.backends.tvm.index import Atom, Division, Index, IndexLike, Lane, Variable, lane
+from rabbet.backends.tvm.sizes import is_open, larger, smaller, surely
 from rabbet.backends.tvm.stack import ir, tirx
 
 
@@ -87,37 +88,50 @@ class Builder:
 
     def clamp(self, index: Index, low: IndexLike, high: IndexLike) -> Index:
         low, high = Index.of(low), Index.of(high)
-        if index.low >= low.high and index.high <= high.low:
+        above, below = surely(index.low >= low.high), surely(index.high <= high.low)
+        if above and below:
             return index
         value = self.let(self.render(index))
-        value = value if index.low >= low.high else self.let(value.at_least(self.render(low)))
-        value = value if index.high <= high.low else value.at_most(self.render(high))
-        return self.variable(value, min(max(index.low, low.low), high.low), min(max(index.high, low.high), high.high))
+        value = value if above else self.let(value.at_least(self.render(low)))
+        value = value if below else value.at_most(self.render(high))
+        return self.variable(
+            value, smaller(larger(index.low, low.low), high.low), smaller(larger(index.high, low.high), high.high)
+        )
 
     def less(self, left: IndexLike, right: IndexLike) -> Expr | bool:
         """`left < right`, decided now if their bounds decide it."""
         gap = Index.of(right) - left
-        return gap.low > 0 if gap.low > 0 or gap.high <= 0 else self.render(left) < self.render(right)
+        if surely(gap.low > 0):
+            return True
+        return False if surely(gap.high <= 0) else self.render(left) < self.render(right)
 
     def inside(self, index: Index, extent: IndexLike) -> Expr | bool:
         return both(self.less(-1, index), self.less(index, extent))
 
     def render(self, index: IndexLike) -> Expr:
         index = Index.of(index)
-        terms = [self._atom(atom) if k == 1 else self._atom(atom) * k for atom, k in index.terms.items()]
-        if index.offset or not terms:
-            terms.append(literal(index.offset, self.index_dtype))
+        terms = [self._atom(x) if surely(k == 1) else self._atom(x) * self.size(k) for x, k in index.terms.items()]
+        if is_open(index.offset) or index.offset or not terms:
+            terms.append(self.size(index.offset))
         # Scalars are summed first, so that a vector is touched once.
         first, *others = sorted(terms, key=lambda term: term.lanes)
         return sum(others, first)
+
+    def size(self, size: int) -> Expr:
+        """An extent, an offset or a stride."""
+        return literal(size, self.index_dtype)
 
     def _atom(self, atom: Atom) -> Expr:
         if isinstance(atom, Lane):
             return Expr(tirx.Ramp(self._int(0), self._int(1), atom.lanes), self.index_dtype, atom.lanes)
         if isinstance(atom, Division):
             if atom not in self.known:
-                dividend = self.render(atom.dividend).astype(f"u{self.index_dtype}")
-                result = dividend % atom.divisor if atom.remainder else dividend / atom.divisor
+                # Many processors take far longer to divide 64 bits by a number that the compiler does not know.
+                is_narrow = is_open(atom.divisor) and larger(atom.dividend.high, atom.divisor) < 2**31
+                dtype = "uint32" if is_narrow else f"u{self.index_dtype}"
+                dividend, divisor = self.render(atom.dividend).astype(dtype), self.size(atom.divisor)
+                divisor = divisor.astype(dtype) if is_open(atom.divisor) else dividend.like(atom.divisor)
+                result = dividend % divisor if atom.remainder else dividend / divisor
                 self.known[atom] = self.let(result.astype(self.index_dtype))
             return self.known[atom]
         expr: Expr = atom.expr
@@ -132,14 +146,14 @@ class Builder:
     def loop(self, start: IndexLike, stop: IndexLike | None = None) -> Iterator[Index]:
         """`for i in range(start, stop)`. A loop that is known to run once is not written."""
         start, stop = map(Index.of, (0, start) if stop is None else (start, stop))
-        if stop - start == Index(1):
+        if not is_open((stop - start).offset) and stop - start == Index(1):
             yield start
             return
         counter = tirx.Var("i", self.index_dtype)
         first, count = self.render(start).tir, self.render(stop - start).tir
         with self.scope(lambda body: tirx.For(counter, first, count, tirx.ForKind.SERIAL, body)):
             low = start.low
-            yield Index.of(Variable(Expr(counter, self.index_dtype), low, max(low, stop.high - 1)))
+            yield Index.of(Variable(Expr(counter, self.index_dtype), low, larger(low, stop.high - 1)))
 
     @contextmanager
     def loops(self, extents: Sequence[int]) -> Iterator[tuple[Index, ...]]:
@@ -237,8 +251,8 @@ class Builder:
         base, step, lanes = ramp
         if lanes == 1:
             return self.render(base)
-        self.scattered += 0 if step == 1 else lanes
-        return Expr(tirx.Ramp(self.render(base).tir, self._int(step), lanes), self.index_dtype, lanes)
+        self.scattered += 0 if surely(step == 1) else lanes
+        return Expr(tirx.Ramp(self.render(base).tir, self.size(step).tir, lanes), self.index_dtype, lanes)
 
 
 def pointer(name: str, dtype: str) -> Any:

@@ -53,7 +53,7 @@ class Elements:
         )
 
     def _compute(self, value: Value, position: Position) -> Expr:
-        if value.is_constant and value.size == 1:
+        if self.sketch.is_number(value):
             return literal(value.data.item(), held_as(value.dtype))
         if self.is_stored(value):
             return self.math.loaded(self.builder.load(self.buffer(value), flatten(position, value.shape)), value.dtype)

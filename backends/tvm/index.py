@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd
 from typing import Any, TypeAlias
 
+from rabbet.backends.tvm.sizes import common_factor, exact_quotient, is_open, present, settled, surely
 from rabbet.graph import Shape
 
 
@@ -71,8 +71,9 @@ class Index:
         if isinstance(x, Index):
             return x
         if isinstance(x, Variable | Lane | Division):
-            return Index(x.low) if x.low == x.high else Index(0, {x: 1})
-        return Index(int(x))
+            is_fixed = not (is_open(x.low) or is_open(x.high)) and x.low == x.high
+            return Index(x.low) if is_fixed else Index(0, {x: 1})
+        return Index(x if is_open(x) else int(x))
 
     @cached_property
     def low(self) -> int:
@@ -106,7 +107,7 @@ class Index:
             # x // d * d + x % d is x.
             if isinstance(atom, Division) and atom.remainder:
                 quotient = Division(atom.dividend, atom.divisor, remainder=False)
-                if terms.get(quotient) == k * atom.divisor:
+                if quotient in terms and surely(terms[quotient] == k * atom.divisor):
                     del terms[atom], terms[quotient]
                     return Index(self.offset + other.offset, terms) + atom.dividend * k
         return Index(self.offset + other.offset, terms)
@@ -124,22 +125,23 @@ class Index:
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
         whole, rest = self._split(divisor)
-        if rest.high < divisor:
+        if surely(rest.high < divisor):
             return whole, rest
         # If rest is g * coarse + fine with fine < g, for a g that divides the divisor, only coarse has to be divided.
-        for g in sorted({gcd(k, divisor) for k in rest.terms.values()} - {1}, reverse=True):
+        factors = dict.fromkeys(common_factor(k, divisor) for k in rest.terms.values())
+        for g in sorted((g for g in factors if present(g) > 1), key=present, reverse=True):
             coarse, fine = rest._split(g)
-            if fine.high < g:
-                quotient, remainder = divmod(coarse, divisor // g)
+            if surely(fine.high < g) and (remaining := exact_quotient(divisor, g)):
+                quotient, remainder = divmod(coarse, remaining)
                 return whole + quotient, remainder * g + fine
         return whole + Index.of(Division(rest, divisor, False)), Index.of(Division(rest, divisor, True))
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """`whole` and `rest`, such that this is `whole * divisor + rest`, and rest's least value is in [0, divisor)."""
-        rest = Index(self.offset, {atom: k for atom, k in self.terms.items() if k % divisor})
-        carry = rest.low // divisor
-        whole = Index(carry, {atom: k // divisor for atom, k in self.terms.items() if not k % divisor})
-        return whole, rest - carry * divisor
+        whole = {atom: times for atom, k in self.terms.items() if (times := exact_quotient(k, divisor))}
+        rest = Index(self.offset, {atom: k for atom, k in self.terms.items() if atom not in whole})
+        carry = settled(rest.low // divisor)
+        return Index(carry, whole), rest - carry * divisor
 
     def __floordiv__(self, divisor: int) -> Index:
         return divmod(self, divisor)[0]
@@ -148,7 +150,7 @@ class Index:
         return divmod(self, divisor)[1]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and self.offset == other.offset and self.terms == other.terms
+        return isinstance(other, Index) and surely(self.offset == other.offset) and self.terms == other.terms
 
     def __hash__(self) -> int:
         return self._hash
@@ -180,7 +182,7 @@ def flatten(position: Iterable[IndexLike], shape: Sequence[int]) -> Index:
 def unflatten(offset: Index, shape: Sequence[int]) -> Position:
     """The position at a row-major offset. The first extent above 1 is not used, so it may differ from call to call."""
     position = [ZERO] * len(shape)
-    axes = [axis for axis, extent in enumerate(shape) if extent > 1]
+    axes = [axis for axis, extent in enumerate(shape) if is_open(extent) or extent > 1]
     for axis in reversed(axes[1:]):
         offset, position[axis] = divmod(offset, shape[axis])
     if axes:

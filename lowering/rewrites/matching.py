@@ -18,7 +18,7 @@ def known(value: Value) -> NDArray | None:
 def unstretched(value: Value) -> Value:
     """The smallest value that broadcasts to this one, as far as that shows without reading any elements."""
     if (data := known(value)) is not None:
-        if not any(stride == 0 and n > 1 for stride, n in zip(data.strides, data.shape, strict=True)):
+        if 0 not in data.strides or all(stride or n <= 1 for stride, n in zip(data.strides, data.shape, strict=True)):
             return value
         return constant(data[tuple(slice(None) if stride else slice(1) for stride in data.strides)].copy())
     while value.node is not None and value.node.op is p.broadcast:

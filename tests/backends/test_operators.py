@@ -5,14 +5,15 @@ import pytest
 from rabbet.backends.testing import CASES
 from tests.support import BACKENDS, need_backend
 
-NO_TVM_SCHEDULE = {"division-float32", "complex", "scatter", "cumulative-sum", "sort", "cond", "while-loop", "scan"}
+NO_TVM_SCHEDULE = {"division-float32", "complex", "sort", "cond", "while-loop", "scan"}
+NO_GPU_SCHEDULE = NO_TVM_SCHEDULE | {case.name for case in CASES if case.name.startswith(("scatter", "cumulative"))}
 MAY_REFUSE = {
     "reference": set(),
     "xla": set(),
     "tvm-cpu": NO_TVM_SCHEDULE,
-    "tvm-cuda": NO_TVM_SCHEDULE,
+    "tvm-cuda": NO_GPU_SCHEDULE,
     # Many OpenCL devices have no float16.
-    "tvm-opencl": NO_TVM_SCHEDULE | {case.name for case in CASES if "half" in case.name or "-float16" in case.name},
+    "tvm-opencl": NO_GPU_SCHEDULE | {case.name for case in CASES if "half" in case.name or "-float16" in case.name},
     "cupy": {"cond", "while-loop", "scan"},
 }
 

@@ -28,6 +28,10 @@ def test_graphs_that_are_split_between_backends_agree_with_reference():
     assert_right(range(10, 20), [Way(("xla", "tvm-cpu"), split=True)])
 
 
+def test_kernels_with_open_sizes_agree_with_reference():
+    assert_right(range(20, 35), [Way(("tvm-cpu",), open=True)])
+
+
 def test_a_wrong_rewrite_is_caught_and_shrunk_to_its_node(monkeypatch):
     monkeypatch.setitem(arithmetic._POWERS, 2, lambda x: x * x * 1.0001)
     seeds = (seed for seed in range(1000) if "= pow(" in str(generate(seed).graph))

@@ -53,7 +53,7 @@ class TvmCpu(FusingBackend):
         return self._compiler.kernels(sketches)
 
     def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
-        return self._compiler.variants(Sketch.of(kernel.graph), level)
+        return self._compiler.variants(Sketch(kernel.graph), level)
 
     def chain(self, launches: Sequence[Any]) -> Callable[[], object]:
         from rabbet.backends.tvm.cpu.launch import Launch

@@ -12,6 +12,7 @@ from rabbet.backends.tvm.cpu.tiles import Tile, tile_shapes
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.expr import Expr, select
 from rabbet.backends.tvm.index import Index, lane
+from rabbet.backends.tvm.sizes import least
 from rabbet.graph import Node
 
 
@@ -20,17 +21,18 @@ def write_attention(writer: Writer) -> None:
     query, key = node.inputs[:2]
     batch, queries, heads, depth = query.shape
     keys, dtype = key.shape[1], held_as(query.dtype)
-    lanes = min(queries, writer.lanes(dtype))
-    fewest_idle = sorted(range(1, min(4, queries // lanes) + 1), key=lambda n: -(-queries // (n * lanes)) * (n + 0.5))
+    fewest = least(queries)
+    lanes = min(fewest, writer.lanes(dtype))
+    fewest_idle = sorted(range(1, min(4, fewest // lanes) + 1), key=lambda n: -(-fewest // (n * lanes)) * (n + 0.5))
     vectors = writer.knob("vectors", fewest_idle)
     block, blocks = vectors * lanes, -(-queries // (vectors * lanes))
     transposed = writer.scratch("queries", dtype, depth * block, per_thread=True)
     scores = writer.scratch("scores", dtype, keys * block, per_thread=True)
     work = batch * heads * blocks * keys * vectors * (depth + node.output.shape[-1] + 24)
     with writer.phase(batch * heads * blocks, work) as phase:
-        rest, number = phase.divide(phase.item, blocks)
-        sample, head = divmod(rest, heads) if batch > 1 else (Index(0), rest)
-        first = phase.block_start(number, block, queries, at_run_time=True)
+        rest, number = divmod(phase.item, blocks)
+        sample, head = divmod(rest, heads)
+        first = phase.block_start(number, block, queries)
         item = _Block(phase, node, Dot(dtype, dtype, dtype), sample, head, first, lanes, vectors, scores)
         item.score(transposed)
         item.normalise()
@@ -70,9 +72,9 @@ class _Block:
         with b.loop(self.size) as query:
             for element in phase.vectors(depth, phase.writer.lanes(self.dot.total)):
                 phase.store(transposed, element * self.size + query, self.read(0, self.first + query, element))
-        height = min(self.keys, 8, (phase.writer.machine.registers - 1) // self.vectors - 1)
-        with b.loop(phase.extent(-(-self.keys // height))) as number:
-            top = phase.block_start(number, height, self.keys, at_run_time=True)
+        height = min(least(self.keys), 8, (phase.writer.machine.registers - 1) // self.vectors - 1)
+        with b.loop(-(-self.keys // height)) as number:
+            top = phase.block_start(number, height, self.keys)
             tile = Tile(phase, self.dot, height, self.vectors, self.lanes)
             with b.loop(depth) as k:
                 tile.step(lambda row: self.read(1, top + row, k), lambda v: phase.load(transposed, self.slot(k, v)))
@@ -81,7 +83,7 @@ class _Block:
 
     def normalise(self) -> None:
         phase, b, dtype = self.phase, self.phase.builder, self.dot.total
-        keys, vectors = phase.extent(self.keys), range(self.vectors)
+        keys, vectors = self.keys, range(self.vectors)
         tops = [b.cell(dtype, self.lanes, float("-inf")) for _ in vectors]
         totals = [b.cell(dtype, self.lanes, 0) for _ in vectors]
         with b.loop(keys) as key:
@@ -107,8 +109,8 @@ class _Block:
 
     def weigh_values(self) -> None:
         phase, b, depth = self.phase, self.phase.builder, self.node.output.shape[-1]
-        lanes = min(depth, phase.writer.lanes(self.dot.total))
-        height, vectors = tile_shapes(self.size, -(-depth // lanes), 128, phase.writer.machine.registers)[0]
+        lanes = min(least(depth), phase.writer.lanes(self.dot.total))
+        height, vectors = tile_shapes(self.size, -(-least(depth) // lanes), 128, phase.writer.machine.registers)[0]
         with b.loop(-(-depth // (vectors * lanes))) as panel, b.loop(-(-self.size // height)) as number:
             top = phase.block_start(number, height, self.size)
 
@@ -116,7 +118,7 @@ class _Block:
                 return phase.block_start(panel * vectors + vector, lanes, depth) + lane(lanes)
 
             tile, elements = Tile(phase, self.dot, height, vectors, lanes), [element(v) for v in range(vectors)]
-            with b.loop(phase.extent(self.keys)) as key:
+            with b.loop(self.keys) as key:
                 tile.step(
                     lambda row: phase.load(self.scores, key * self.size + top + row),
                     lambda vector: self.read(2, key, elements[vector]),

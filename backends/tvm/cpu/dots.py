@@ -9,6 +9,7 @@ from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.vector_math import intrinsic, multiply_add
 from rabbet.backends.tvm.cpu.writer import Phase
 from rabbet.backends.tvm.expr import Expr, bits, vector_type
+from rabbet.backends.tvm.sizes import is_open
 from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import NDArray, Node, dtypes
 
@@ -127,7 +128,8 @@ def choose_dot(node: Node, machine: Machine) -> Dot:
     x, w, *zeros = node.inputs
     if not zeros:
         # An odd row would end in a step that multiplies a neighbour, which may be NaN, by zero.
-        if x.dtype == dtypes.bfloat16 and w.is_constant and w.shape[-2] % 2 == 0 and "avx512bf16" in machine.features:
+        is_even = w.is_constant and not is_open(w.size) and w.shape[-2] % 2 == 0
+        if x.dtype == dtypes.bfloat16 and is_even and "avx512bf16" in machine.features:
             return Bfloat16Dot("uint16", "uint16", "float32")
         return Dot(*[held_as(x.dtype)] * 3)
     are_bytes = bits(x.dtype.name) == bits(w.dtype.name) == 8

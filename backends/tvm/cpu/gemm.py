@@ -16,6 +16,7 @@ from rabbet.backends.tvm.cpu.tiles import Columns, Tile, tile_shapes
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.expr import Expr, bits
 from rabbet.backends.tvm.index import Index, Position, flatten, lane
+from rabbet.backends.tvm.sizes import about, is_open, larger, least, present, smaller
 from rabbet.graph import NDArray, Shape
 
 _CHUNK_BYTES = 256 * 1024
@@ -42,13 +43,13 @@ class Gemm:
     def __init__(self, writer: Writer, dot: Dot, problem: Problem) -> None:
         self.dot, self.problem = dot, problem
         self.steps = -(-problem.depth // dot.depth)
-        lanes = Columns.lanes_for(problem.columns, writer.lanes(dot.total))
+        lanes = Columns.lanes_for(least(problem.columns), writer.lanes(dot.total))
         # Tiles that cross runs need an address register for each row; tiles that do not may leave some rows to repeat.
-        self.run = problem.run if problem.run >= 24 else problem.rows
+        self.run = problem.run if least(problem.run) >= 24 else problem.rows
         shapes = tile_shapes(
-            self.run,
-            -(-problem.columns // lanes),
-            prod(problem.taps) * self.steps,
+            least(self.run),
+            -(-least(problem.columns) // lanes),
+            present(prod(problem.taps) * self.steps),
             writer.machine.registers - (dot.depth == 4),
             most_rows=8 if problem.run and self.run != problem.run else 12,
             spare=problem.sums_rows,
@@ -85,16 +86,16 @@ class Gemm:
         tiles = problem.rows // self.run * tiles_a_run
         chunk = self._chunk(writer, tiles)
         chunks = -(-tiles // chunk)
-        steps = self.panel_size // self.step_size
+        steps = prod(problem.taps) * self.steps
         work = problem.batches * tiles * panels * self.height * self.columns.vectors * (steps + 8)
         with writer.phase(problem.batches * chunks * panels, work) as phase:
             b = phase.builder
             rest, panel = divmod(phase.item, panels)
-            batch, which = phase.divide(rest, chunks)
+            batch, which = divmod(rest, chunks)
             weights = (right_batch(batch) * panels + panel) * self.panel_size
             with phase.part(which, chunk, tiles) as (first, number):
                 if self.run == problem.rows:
-                    top = phase.block_start(number, self.height, self.run, at_run_time=True)
+                    top = phase.block_start(number, self.height, self.run)
                 else:
                     run, within = divmod(number, tiles_a_run)
                     top = run * self.run + phase.block_start(within, self.height, self.run)
@@ -133,11 +134,11 @@ class Gemm:
         weight_bytes = self.columns.panels * self.panel_size * bits(self.dot.right) // 8
         tile_bytes = self.height * self.problem.depth * bits(self.dot.left) // 8
         # Small weights stay cached whatever the order, and the results are then best written row after row.
-        room = _CHUNK_BYTES // 16 if weight_bytes <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
+        room = _CHUNK_BYTES // 16 if about(weight_bytes) <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
         room = writer.knob("chunk_bytes", [room, room // 4, room * 4])
         items = self.problem.batches * self.columns.panels
-        chunks = max(-(-tiles * tile_bytes // room), -(-4 * writer.threads // items) if writer.threads > 1 else 1)
-        return -(-tiles // min(chunks, tiles))
+        chunks = larger(-(-tiles * tile_bytes // room), -(-4 * writer.threads // items) if writer.threads > 1 else 1)
+        return -(-tiles // smaller(chunks, tiles))
 
     def _prefetcher(
         self, phase: Phase, right: Memory, weights: Index, tile: Index, tiles: int
@@ -145,12 +146,12 @@ class Gemm:
         """What a tile does at each step so that the chunk's tiles together bring in the next panel."""
         itemsize = bits(self.dot.right) // 8
         total = self.problem.batches * self.columns.panels * self.panel_size * itemsize
-        helps = total > _CACHED_WEIGHT_BYTES and tiles > 1
+        helps = about(total) > _CACHED_WEIGHT_BYTES and (is_open(tiles) or tiles > 1)
         if not phase.writer.knob("prefetch", [helps, not helps]):
             return lambda step: None
         b, steps = phase.builder, self.panel_size // self.step_size
-        stride = b.render(phase.extent(min(_CACHE_LINE // itemsize, -(-self.step_size // tiles))))
-        start = b.let(b.render(tile) * steps)
+        stride = b.size(smaller(_CACHE_LINE // itemsize, -(-self.step_size // tiles)))
+        start = b.let(b.render(tile) * b.size(steps))
         return lambda step: phase.prefetch(
             right, weights + self.panel_size + b.variable((start + b.render(step)) * stride, 0, self.panel_size)
         )

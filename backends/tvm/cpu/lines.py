@@ -13,7 +13,8 @@ from rabbet.backends.tvm.cpu.sweep import sweep
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.elements import lanes_of
 from rabbet.backends.tvm.expr import Expr, select
-from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position, lane, unflatten
+from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
+from rabbet.backends.tvm.sizes import is_open
 from rabbet.graph import Shape, Value, dtypes
 from rabbet.graph.primitives.reductions import Reducer, identity
 
@@ -37,14 +38,6 @@ class Line:
     def length(self) -> int:
         return prod(self.x.shape[axis] for axis in self.axes)
 
-    @property
-    def _is_leading(self) -> bool:
-        """Whether it runs along the first axis that is not 1, whose extent may differ from call to call."""
-        return prod(self.x.shape[: self.axes[0]]) == 1
-
-    def _bound(self, number: int) -> IndexLike:
-        return self.phase.extent(number) if self._is_leading else number
-
     def position(self, number: Index) -> Position:
         along = dict(zip(self.axes, unflatten(number, [self.x.shape[axis] for axis in self.axes]), strict=True))
         return tuple(along.get(axis, index) for axis, index in enumerate(self.start))
@@ -66,34 +59,30 @@ class Line:
         wide = "float64" if dtype == "float32" and reducer == "sum" and self.length > _LONG_SUM * self.lanes else dtype
         wide, width = "uint8" if wide == "bool" else wide, self.lanes * lanes_of(self.start)
         vectors, rest = divmod(self.length, self.lanes)
-        count = _ACCUMULATORS if vectors >= 2 * _ACCUMULATORS else 1
+        count = _ACCUMULATORS if is_open(vectors) or vectors >= 2 * _ACCUMULATORS else 1
         cells = [b.cell(wide, width, identity(reducer, self.x.dtype)) for _ in range(count)]
 
         def step(cell: int, vector: Index) -> None:
             value = element(vector * self.lanes + lane(self.lanes)).astype(wide)
             cells[cell].set(math.combine(reducer, cells[cell].get(), value))
 
-        if vectors:
-            with b.loop(self._bound(vectors // count)) as turn:
+        if is_open(vectors) or vectors:
+            with b.loop(vectors // count) as turn:
                 for cell in range(count):
                     step(cell, turn * count + cell)
-        if vectors % count:
-            with b.loop(self._bound(vectors - vectors % count), self._bound(vectors)) as vector:
+        if is_open(vectors) or vectors % count:
+            with b.loop(vectors - vectors % count, vectors) as vector:
                 step(0, vector)
         total = cells[0].get()
         for other in cells[1:]:
             total = math.combine(reducer, total, other.get())
         if self.lanes > 1:
             total = self._across_lanes(reducer, total)
-        if rest and self._is_leading:
-            last = b.cell(wide, initial=total)
-            with b.loop(self._bound(self.length - rest), self._bound(self.length)) as number:
-                last.set(math.combine(reducer, last.get(), element(number).astype(wide)))
-            total = last.get()
-        elif rest:
-            tail = element(vectors * self.lanes + lane(rest)).astype(wide).spread(rest)
-            total = math.combine(reducer, total, self._across_lanes(reducer, b.let(tail)))
-        return b.let(total.astype(dtype))
+        result = b.cell(wide, initial=total, lanes=total.lanes)
+        for number in self.phase.tail(vectors * self.lanes, rest) if self.lanes > 1 else ():
+            tail = b.let(element(number).astype(wide).spread(lanes_of([number])))
+            result.set(math.combine(reducer, result.get(), self._across_lanes(reducer, tail)))
+        return b.let(result.get().astype(dtype))
 
     def _across_lanes(self, reducer: Reducer, x: Expr) -> Expr:
         if x.lanes == 1:
@@ -108,7 +97,7 @@ def _for_each_line(writer: Writer, axes: tuple[int, ...], effort: int, body: Cal
     lanes = writer.lanes("float32")
     starts: Shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
     last_kept = max((axis for axis, extent in enumerate(starts) if extent > 1), default=-1)
-    length, run = x.size // prod(starts), prod(x.shape[last_kept + 1 :])
+    length, run = prod(x.shape[axis] for axis in axes), prod(x.shape[last_kept + 1 :])
     if run > lanes // 2 or last_kept < 0:
         with writer.phase(prod(starts), x.size * effort // lanes + 20 * prod(starts)) as phase:
             # Vectors must not straddle a gap between reduced axes.
@@ -185,8 +174,9 @@ def write_layer_norm(writer: Writer) -> None:
             centred = math.let(kept.get(i) - mean)
             return centred * centred
 
-        mean = math.let(line.fold("sum", lambda i: kept.put(i, line.read(i))) / line.length)
-        variance = line.fold("sum", square) / line.length
+        length = line.phase.builder.size(line.length).astype(kept.memory.dtype)
+        mean = math.let(line.fold("sum", lambda i: kept.put(i, line.read(i))) / length)
+        variance = line.fold("sum", square) / length
         scale = math.let(1 / math.library("sqrt", variance + writer.anchor.attrs["epsilon"]))
         for i in line.numbers():
             line.phase.elements.write(line.position(i), math.rounded_product(kept.get(i) - mean, scale))

@@ -13,6 +13,7 @@ from rabbet.backends.tvm.cpu.sweep import cuts_of, sweep
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import ZERO, Index, Position, flatten, lane, stretch, unflatten
+from rabbet.backends.tvm.sizes import is_open
 from rabbet.graph import NDArray, Node, Shape, Value, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives.movement import Padding
@@ -160,7 +161,8 @@ class _Right:
     def of(cls, writer: Writer, gemm: Gemm, arrange: Arrange) -> "_Right":
         dot, problem = gemm.dot, gemm.problem
         _, w, *zeros = writer.anchor.inputs
-        if not w.is_constant:
+        # Packed weights have one size for good, and integer products have no other kind.
+        if not w.is_constant or (is_open(w.size) and not zeros):
             return cls(_stage_right(writer, gemm, w), dot)
         layout = f"{writer.anchor.op} {problem.batches} {gemm.layout}"
         memory = writer.packed(

@@ -6,11 +6,13 @@ cut into parts, so that there are items for all threads.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from functools import reduce
 from itertools import accumulate, pairwise
 from math import prod
 
 from rabbet.backends.tvm.cpu.writer import Phase, Writer
-from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
+from rabbet.backends.tvm.index import Index, Position, lane, unflatten
+from rabbet.backends.tvm.sizes import about, is_open, larger, present
 from rabbet.graph import Shape, Value, dtypes
 from rabbet.graph import primitives as p
 from rabbet.lowering.sketches import Sketch
@@ -53,32 +55,28 @@ def sweep(
     lanes, cuts = lanes or sketch_lanes(writer), cuts or {}
     split = _best_split(writer, shape, body, cuts, lanes)
     runs = _runs(shape, split, cuts)
-    lines, longest = prod(shape[:split]), max(end - start for start, end in runs) // lanes
-    parts = 1 if lines >= 32 else -(-longest * effort // _VECTORS_A_PART) or 1
+    lines, longest = prod(shape[:split]), reduce(larger, (end - start for start, end in runs)) // lanes
+    parts = 1 if about(lines) >= 32 else larger(-(-longest * effort // _VECTORS_A_PART), 1)
     work = lines * -(-prod(shape[split:]) // lanes) * effort * (2 + len(writer.sketch.graph.nodes))
     with writer.phase(lines * parts, work) as phase:
         b = phase.builder
-        is_flat = lines == 1 and len(runs) == 1
-        line, part = (ZERO, phase.item) if is_flat else divmod(phase.item, parts)
+        line, part = divmod(phase.item, parts)
 
         def visit(offset: Index) -> None:
             body(phase, (*unflatten(line, shape[:split]), *unflatten(offset, shape[split:])))
 
         for start, end in runs:
             whole, rest = divmod(end - start, lanes)
-            if whole and (is_flat or parts > 1):
-                with phase.part(part, -(-whole // parts), whole) as (_, vector):
-                    visit(start + vector * lanes + lane(lanes))
-            elif whole:
-                with b.loop(whole) as vector:
-                    visit(start + vector * lanes + lane(lanes))
-            if rest and is_flat:
-                # One by one, so that the code is the same for every length.
-                with b.when(b.render(part).equals(0)), b.loop(phase.extent(end - rest), phase.extent(end)) as element:
-                    visit(element)
-            elif rest:
-                with b.when(b.less(part, 1)):
-                    visit(end - rest + lane(rest))
+            if is_open(whole) or whole:
+                if is_open(parts) or parts > 1:
+                    with phase.part(part, -(-whole // parts), whole) as (_, vector):
+                        visit(vector * lanes + lane(lanes) + start)
+                else:
+                    with b.loop(whole) as vector:
+                        visit(vector * lanes + lane(lanes) + start)
+            with b.when(b.less(part, 1)):
+                for offset in phase.tail(end - rest, rest):
+                    visit(offset)
 
 
 def _runs(shape: Shape, split: int, cuts: Cuts) -> list[tuple[int, int]]:
@@ -91,18 +89,19 @@ def _runs(shape: Shape, split: int, cuts: Cuts) -> list[tuple[int, int]]:
 def _best_split(writer: Writer, shape: Shape, body: Body, cuts: Cuts, lanes: int) -> int:
     """The first axis of the run. Merging axes fills the vectors, but may leave their loads no longer contiguous."""
     axes = [axis for axis, extent in enumerate(shape) if extent > 1]
-    if len(axes) <= 1 or shape[axes[-1]] >= 8 * lanes:
+    if len(axes) <= 1 or is_open(shape[axes[-1]]) or shape[axes[-1]] >= 8 * lanes:
         return axes[-1] if axes else 0
     costs = {}
     for split in reversed(axes):
         runs = _runs(shape, split, cuts)
-        start, end = max(runs, key=lambda run: run[1] - run[0])
-        trial, width = Phase(Writer(writer.sketch, writer.machine, 1, {})), min(lanes, end - start)
+        lengths = [present(end - start) for start, end in runs]
+        start, end = runs[lengths.index(max(lengths))]
+        trial, width = Phase(Writer(writer.sketch, writer.machine, 1, {})), min(lanes, max(lengths))
         with trial.items(prod(shape[:split])), trial.builder.loop((end - start) // width) as vector:
             trailing = unflatten(start + vector * width + lane(width), shape[split:])
             body(trial, (*unflatten(trial.item, shape[:split]), *trailing))
-        vectors = sum(-(-(end - start) // lanes) for start, end in runs)
-        costs[split] = (vectors * (4 + trial.builder.scattered) + 6) / prod(shape[split:])
-        if prod(shape[split:]) >= 8 * lanes or costs[split] > min(costs.values()):
+        vectors = sum(-(-length // lanes) for length in lengths)
+        costs[split] = (vectors * (4 + trial.builder.scattered) + 6) / sum(lengths)
+        if sum(lengths) >= 8 * lanes or costs[split] > min(costs.values()):
             break
     return min(costs, key=lambda split: costs[split])

@@ -10,6 +10,7 @@ from rabbet.backends.tvm.cpu.dots import Dot
 from rabbet.backends.tvm.cpu.writer import Phase
 from rabbet.backends.tvm.expr import Expr
 from rabbet.backends.tvm.index import Index, lane
+from rabbet.backends.tvm.sizes import least
 from rabbet.graph import NDArray
 
 # A processor starts about two multiply-adds and two loads a cycle, and a sum is ready after four.
@@ -64,7 +65,7 @@ class Columns:
 
     @property
     def used_lanes(self) -> int:
-        return min(self.count, self.lanes)
+        return min(least(self.count), self.lanes)
 
     def column(self, phase: Phase, vector: Index) -> Index:
         return phase.block_start(vector, self.used_lanes, self.count) + lane(self.used_lanes)

@@ -1,6 +1,7 @@
 """Schedules for windows that keep channels apart: pooling and depthwise convolution. Vectors run along the channels."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from math import prod
 
@@ -15,6 +16,7 @@ from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.elements import lanes_of
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import Index, Position, flatten, lane, unflatten
+from rabbet.backends.tvm.sizes import about, is_open, least
 from rabbet.graph import NDArray, Node, dtypes
 from rabbet.graph.primitives.reductions import identity
 
@@ -49,7 +51,7 @@ def is_depthwise(node: Node) -> bool:
         w.shape[-2] == 1
         and w.shape[-1] == node.attrs["groups"] > 1
         and w.shape[-3] <= _WIDEST_WINDOW
-        and max(node.attrs["padding"][-1]) <= _MOST_PADDING
+        and all(n <= _MOST_PADDING for n in node.attrs["padding"][-1])
         and (x.dtype.itemsize == w.dtype.itemsize == 1 if zeros else dtypes.is_float(x.dtype))
     )
 
@@ -64,7 +66,7 @@ def write_depthwise(writer: Writer) -> None:
     _, w, *zeros = node.inputs
     *outer, width, channels = node.output.shape
     dtype = held_as(node.output.dtype)
-    lanes = min(channels, writer.lanes(dtype))
+    lanes = min(least(channels), writer.lanes(dtype))
     # A product of bytes fits the instruction for pairs of words, if the weights' second words are zero.
     in_words = bool(zeros) and writer.machine.is_x86 and lanes in (4, 8, 16)
 
@@ -74,14 +76,14 @@ def write_depthwise(writer: Writer) -> None:
 
     dot = WordDot("int16", "int16", dtype) if in_words else Dot(dtype, dtype, dtype)
     weights = writer.packed(f"depthwise {dot}", dtype, centred, w, *zeros[1:]) if w.is_constant else None
-    widest = min(width, writer.machine.registers // 4)
-    sizes = sorted(range(max(1, widest // 2), widest + 1), key=lambda size: -(-width // size) * (size + 2))
+    widest = min(least(width), writer.machine.registers // 4)
+    sizes = sorted(range(max(1, widest // 2), widest + 1), key=lambda size: -(-least(width) // size) * (size + 2))
     kernel = _Depthwise(node, weights, dot, writer.knob("pixels", sizes), lanes)
-    parts = 1 if prod(outer) >= 4 * writer.threads else -(-width // (16 * kernel.pixels))
+    parts = 1 if about(prod(outer)) >= 4 * writer.threads else -(-width // (16 * kernel.pixels))
     work = node.output.size // kernel.lanes * (prod(w.shape[:-1]) + 4)
     with writer.phase(prod(outer) * parts, work) as phase:
         row, part = divmod(phase.item, parts)
-        for first in kernel.tiles(phase, part, parts):
+        for first in (kernel.open_tiles if is_open(width) else kernel.tiles)(phase, part, parts):
             with phase.builder.loop(-(-channels // kernel.lanes)) as vector:
                 channel = phase.block_start(vector, kernel.lanes, channels) + lane(kernel.lanes)
                 kernel.write_tile(phase, unflatten(row, outer), first, channel)
@@ -123,6 +125,20 @@ class _Depthwise:
                 yield inner[0] + number * self.pixels
             yield from edges(starts[starts.index(inner[-1]) + 1 :])
 
+    def open_tiles(self, phase: Phase, part: Index, parts: int) -> Iterator[Index]:
+        """For a width that is open, one loop. Its tiles are bounded, or else their loads are guarded."""
+        (x, w, *_), b, width = self.node.inputs, phase.builder, self.node.output.shape[-2]
+        stride, count = self.node.attrs["strides"][-1], -(-width // self.pixels)
+        lowest = -(self.column(Index(0), 0).offset // stride)
+        highest = (x.shape[-2] - 1 - self.column(Index(self.pixels - 1), w.shape[-3] - 1).offset) // stride
+        with phase.part(part, -(-count // parts), count) as (_, number):
+            first = phase.block_start(number, self.pixels, width)
+            is_inner = b.let(b.render(first) >= b.size(lowest)) & (b.render(first) <= b.size(highest))
+            with b.when(is_inner):
+                yield b.variable(b.render(first), lowest, highest)
+            with b.when(is_inner.negated()):
+                yield first
+
     def write_tile(self, phase: Phase, row: Position, first: Index, channel: Index) -> None:
         b, attrs, (x, w, *_) = phase.builder, self.node.attrs, self.node.inputs
         sums = [b.cell(self.dot.total, self.lanes, 0) for _ in range(self.pixels)]
@@ -133,7 +149,10 @@ class _Depthwise:
                 for tap in range(w.shape[-3]):
                     weight = self._weight(phase, (*taps, Index(tap), Index(0), channel)).spread(self.lanes)
                     for pixel, total in enumerate(sums):
-                        if b.inside(column := self.column(first + pixel, tap), x.shape[-2]) is not False:
+                        inside = b.inside(column := self.column(first + pixel, tap), x.shape[-2])
+                        if inside is False:
+                            continue
+                        with nullcontext() if inside is True else b.when(inside):
                             element = self._element(phase, (row[0], *source, column, channel)).spread(self.lanes)
                             total.set(self.dot.step(phase, total.get(), element, weight.view(self.dot.right)))
         stack = b.allocate(self.dot.total, self.pixels * self.lanes)

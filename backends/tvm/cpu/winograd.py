@@ -17,6 +17,7 @@ from rabbet.backends.tvm.cpu.vector_math import intrinsic, multiply_add
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import Index, Position, lane, unflatten
+from rabbet.backends.tvm.sizes import about
 from rabbet.graph import NDArray, Node, dtypes
 
 # Polynomials are evaluated at 0, at plus and minus each of these, and at infinity. These round least.
@@ -31,15 +32,15 @@ def tile_sizes(node: Node, lanes: int) -> list[int]:
     plain = attrs["groups"] == 1 and attrs["strides"] == attrs["dilation"] == (1, 1) and w.shape[:2] == (3, 3)
     if not (plain and w.is_constant and w.dtype == dtypes.float32 and min(w.shape[2:]) >= lanes):
         return [1]
-    batch, height, width, outputs = node.output.shape
-    inputs = w.shape[2]
+    batch, height, width, outputs = map(about, node.output.shape)
+    inputs = int(w.shape[2])
 
     def steps(size: int) -> float:
         points, tiles = (size + 2) ** 2, batch * -(-height // size) * -(-width // size)
         transforms = tiles * points * (inputs + outputs) / lanes * 12 if size > 1 else 0
         return transforms + points * inputs * outputs * max(tiles / lanes, 1 / _WEIGHTS_A_STEP)
 
-    return sorted([1, *(size for size in _POINTS if size <= min(height, width))], key=steps)
+    return sorted([1, *(size for size in _POINTS if all(size <= n for n in node.output.shape[1:3]))], key=steps)
 
 
 def write_winograd(writer: Writer, size: int) -> None:

@@ -13,6 +13,7 @@ from rabbet.backends.tvm.cpu.vector_math import VectorMath
 from rabbet.backends.tvm.elements import Elements
 from rabbet.backends.tvm.expr import Expr, bits
 from rabbet.backends.tvm.index import Index, IndexLike, Variable, lane
+from rabbet.backends.tvm.sizes import is_open
 from rabbet.backends.tvm.stack import ir, tirx
 from rabbet.graph import NDArray, Node, Value
 from rabbet.lowering.backend import Choice
@@ -111,7 +112,18 @@ class Writer:
         self.phases.append(Written(phase.function(), items, work, phase.arguments))
 
 
-class _StoringBuilder(Builder):
+class _PhaseBuilder(Builder):
+    def __init__(self, argument: Callable[[int], Expr]) -> None:
+        super().__init__("int64")
+        self._argument, self._sizes = argument, dict[int, Expr]()
+
+    def size(self, size: int) -> Expr:
+        if not is_open(size):
+            return super().size(size)
+        if size not in self._sizes:
+            self._sizes[size] = self._argument(size)
+        return self._sizes[size]
+
     def let(self, value: Expr) -> Expr:
         # TVM's LLVM generator analyses whatever is bound to a name, which fails on vectors and takes exponential time
         # on long chains. It does not look into memory, which LLVM turns back into registers.
@@ -130,7 +142,7 @@ class Phase:
     item: Index
 
     def __init__(self, writer: Writer) -> None:
-        self.writer, self.builder = writer, _StoringBuilder("int64")
+        self.writer, self.builder = writer, _PhaseBuilder(self._argument)
         self.math = VectorMath(self.builder)
         self.elements = Elements(writer.sketch, self.builder, self.math, lambda x: self.buffer(writer.stored(x)))
         self.arguments: list[int | Pointer] = []
@@ -168,16 +180,6 @@ class Phase:
                 self._buffers[memory] = self.builder.at_address(address, memory.dtype, memory.name)
         return self._buffers[memory]
 
-    def extent(self, size: int) -> Index:
-        """A size that is passed at run time, so that the same code serves other lengths and batch sizes."""
-        return Index(0, {Variable(self._argument(size), size, size): 1})
-
-    def divide(self, index: Index, size: int) -> tuple[Index, Index]:
-        """`divmod` by a size that is passed at run time."""
-        b = self.builder
-        dividend, divisor = b.let(b.render(index).astype("uint32")), self._argument(size).astype("uint32")
-        return b.variable(dividend / divisor, 0, index.high // size), b.variable(dividend % divisor, 0, size - 1)
-
     def load(self, memory: Memory, index: IndexLike) -> Expr:
         return self.builder.load(self.buffer(memory), index)
 
@@ -207,14 +209,11 @@ class Phase:
         address = self.builder.address_of(self.buffer(memory), index)
         self.builder.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
 
-    def block_start(self, block: Index, size: int, extent: int, *, at_run_time: bool = False) -> Index:
+    def block_start(self, block: Index, size: int, extent: int) -> Index:
         """Where a block of `size` starts. The last is moved back to end with the extent, and repeats a little work."""
-        b = self.builder
-        if at_run_time:
-            return b.variable(b.let(b.render(block * size)).at_most(self._argument(extent - size)), 0, extent - size)
-        return (
-            b.clamp(block * size, 0, extent - size) if extent % size else b.clamp(block, 0, extent // size - 1) * size
-        )
+        if not is_open(extent) and extent % size == 0:
+            return self.builder.clamp(block, 0, extent // size - 1) * size
+        return self.builder.clamp(block * size, 0, extent - size)
 
     @contextmanager
     def part(self, number: Index, size: int, total: int) -> Iterator[tuple[Index, Index]]:
@@ -226,13 +225,19 @@ class Phase:
             yield first, counter
 
     def vectors(self, extent: int, lanes: int) -> Iterator[Index]:
-        """A loop of whole vectors over an extent, and then what is left as one narrower vector."""
-        whole, rest = divmod(extent, lanes)
-        if whole:
-            with self.builder.loop(whole) as vector:
+        """A loop of whole vectors over an extent, and then its tail."""
+        if is_open(extent) or extent >= lanes:
+            with self.builder.loop(extent // lanes) as vector:
                 yield vector * lanes + lane(lanes)
-        if rest:
-            yield whole * lanes + lane(rest)
+        yield from self.tail(extent - extent % lanes, extent % lanes)
+
+    def tail(self, start: int, count: int) -> Iterator[Index]:
+        """What whole vectors leave: one narrower vector, or a loop of single elements if their number is open."""
+        if is_open(count):
+            with self.builder.loop(start, start + count) as element:
+                yield element
+        elif count:
+            yield lane(count) + start
 
 
 def importing(modules: Sequence[str], body: Any) -> Any:

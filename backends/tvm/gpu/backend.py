@@ -135,7 +135,7 @@ class GpuBackend(FusingBackend):
         return [self._kernel(sketch, *self._built[sketch.key]) for sketch in sketches]
 
     def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
-        sketch = Sketch.of(kernel.graph)
+        sketch = Sketch(kernel.graph)
         ranked = list(choices(sketch, self.target))
         present = self._tuned(sketch) or ranked[0]
         others = [choice for choice in ranked if choice != present][: _VARIANTS[level]]

@@ -1,4 +1,4 @@
-"""What is particular to `tvm-cpu`: other processors, its math, its threads, and code that serves many lengths."""
+"""What is particular to `tvm-cpu`: other processors, its math, and its threads."""
 
 import gc
 import threading
@@ -17,7 +17,7 @@ from rabbet.backends.tvm.cpu.machine import Machine, host_machine
 from rabbet.backends.tvm.cpu.schedules import write_kernel
 from rabbet.lowering.sketches import Sketch
 from rabbet.runtime.steps import Walk
-from tests.support import random, relative_error
+from tests.support import random
 
 BY_NAME = {case.name: case for case in CASES}
 AVX2 = frozenset({"ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
@@ -50,7 +50,7 @@ def test_kernels_for_a_lesser_processor(name, monkeypatch):
 )
 def test_kernels_cross_compile_for_neon(name, instruction):
     (kernel,) = kernels_of(BY_NAME[name])
-    phases = write_kernel(Sketch.of(kernel.graph), NEON, 4, {}).phases
+    phases = write_kernel(Sketch(kernel.graph), NEON, 4, {}).phases
     assert any(instruction in codegen.build_module({"kernel": x.function}, NEON).inspect_source("asm") for x in phases)
 
 
@@ -89,18 +89,6 @@ def test_workers_end_with_their_model():
         assert threading.active_count() == before + 2
     gc.collect()
     assert threading.active_count() == before
-
-
-def test_new_lengths_reuse_the_code_for_earlier_ones(monkeypatch):
-    def block(x):
-        heads = xp.reshape(x @ random(64, 64), (1, -1, 2, 32))
-        return nn.layer_norm(xp.reshape(nn.attention(heads, heads, heads), x.shape) + x)
-
-    model, reference = (rb.compile(rb.trace(block), backends=[name]) for name in ("tvm-cpu", "reference"))
-    model(random(1, 239, 64))
-    monkeypatch.setattr(codegen, "object_code", None)
-    x = random(1, 237, 64)
-    assert relative_error(model(x), reference(x)) < 1e-5
 
 
 def test_a_kernel_shows_its_source_also_when_its_plan_comes_from_the_cache():
