@@ -16,7 +16,7 @@ from rich.table import Table
 from benchmarks import engines, harness, models
 from benchmarks.harness import Result
 
-_OURS = {"on": "rabbet", "off": "rabbet, unfused"}
+_OURS = {"on": "rabbet", "off": "rabbet, unfused", "tuned": "rabbet, tuned"}
 _PACKAGES = ["rabbet", "apache-tvm", "jax", "onnxruntime", "openvino", "ai-edge-litert"]
 
 
@@ -37,8 +37,8 @@ def _parser() -> argparse.ArgumentParser:
     add("models", nargs="*", default=list(models.SETS), help="models, or sets of them")
     add("--threads", type=int, nargs="+", default=[1, 2], help="each engine gets this many threads and CPUs")
     add("--backends", nargs="+", default=["tvm-cpu", "xla", "reference"], help="rabbet's backends")
-    add("--fusion", nargs="+", choices=_OURS, default=["on"], help="give both to see what fusion buys")
-    add("--tuned", action="store_true", help="use your cache, with its tuning records, instead of an empty one")
+    add("--fusion", nargs="+", choices=["on", "off"], default=["on"], help="give both to see what fusion buys")
+    add("--tune", type=float, default=0, metavar="SECONDS", help="also time rabbet after tuning each model this long")
     add("--rounds", type=int, default=10, help="turns for each engine")
     add("--seconds", type=float, default=0.2, help="the length of a turn")
     add("--published", type=Path, default=models.PUBLISHED, help="the folder of the small published models")
@@ -51,11 +51,13 @@ def _measure(name: str, options: argparse.Namespace) -> Iterator[Row]:
     right = harness.outputs_of(engines.judge(model))
     for threads in options.threads:
         with TemporaryDirectory() as empty:
-            caches = {fusion: None if options.tuned else f"{empty}/{fusion}" for fusion in options.fusion}
             ours = {
-                _OURS[fusion]: engines.rabbet(model, threads, options.backends, fusion == "on", cache)
-                for fusion, cache in caches.items()
+                _OURS[fusion]: engines.rabbet(model, threads, options.backends, fusion == "on", Path(empty, fusion))
+                for fusion in options.fusion
             }
+            if options.tune:
+                cache = Path(empty, "tuned")
+                ours[_OURS["tuned"]] = engines.rabbet(model, threads, options.backends, True, cache, options.tune)
             peers = engines.peers(model, threads)
             results = harness.compare(
                 ours | peers,
@@ -113,7 +115,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, problem in failures.items():
         console.print(f"{name} FAILED: {problem}")
     if options.json:
-        settings = {"backends": options.backends, "tuned": options.tuned}
+        settings = {"backends": options.backends, "tuning_seconds": options.tune}
         harness.save(options.json, rows, _PACKAGES, **settings, summaries=summaries, failures=failures)
     return int(bool(failures))
 

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import Engine, Ready
@@ -14,11 +15,13 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 _STACKS = {"tvm-cpu": "tvm", "xla": "jax"}
 
 
-def _rabbet(model: Model, threads: int, **options: Any) -> Ready:
+def _rabbet(model: Model, threads: int, budget: float, **options: Any) -> Ready:
     import rabbet as rb
 
     compiled = rb.compile(rb.load(model.path), threads=threads, **options)
     inputs = {spec.name: x for spec, x in zip(compiled.inputs, model.inputs, strict=True)}
+    if budget:
+        rb.tune(compiled, inputs, budget=budget)
 
     def details() -> dict[str, Any]:
         return {"kernels": dict(Counter(kernel["backend"] for kernel in compiled.explain(inputs).to_dict()["kernels"]))}
@@ -26,11 +29,11 @@ def _rabbet(model: Model, threads: int, **options: Any) -> Ready:
     return Ready(partial(compiled.run, inputs), lambda outputs: list(outputs.values()), details)
 
 
-def rabbet(model: Model, threads: int, backends: list[str], fusion: bool, cache: str | None) -> Engine:
-    """With `cache`, that folder is used instead of the user's own."""
-    environment = {"PJRT_NPROC": str(threads), **({"RABBET_CACHE_DIR": cache} if cache else {})}
+def rabbet(model: Model, threads: int, backends: list[str], fusion: bool, cache: Path, budget: float = 0) -> Engine:
+    """With a `budget`, the model is first tuned for that many seconds."""
+    environment = {"PJRT_NPROC": str(threads), "RABBET_CACHE_DIR": str(cache)}
     imports = ["rabbet", model.path.suffix[1:], *(_STACKS[name] for name in backends if name in _STACKS)]
-    return Engine(partial(_rabbet, model, threads, backends=backends, fusion=fusion), imports, environment)
+    return Engine(partial(_rabbet, model, threads, budget, backends=backends, fusion=fusion), imports, environment)
 
 
 def _onnxruntime(model: Model, threads: int) -> Ready:

@@ -52,7 +52,7 @@ def overhead(folder: Path) -> Lines:
     onnx.save(onnx.parser.parse_model(_ONE_LAYER), folder / "relu.onnx")
     model = models.Model(folder / "relu.onnx", [x := np.linspace(-1, 1, 64, dtype="float32")[None]])
     contestants = {
-        "model.run": engines.rabbet(model, 1, ["tvm-cpu"], True, None),
+        "model.run": engines.rabbet(model, 1, ["tvm-cpu"], True, folder),
         "bound": harness.Engine(partial(_bound, model)),
         "ONNX Runtime": engines.peers(model, 1)["ONNX Runtime"],
     }

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from rabbet.graph import Composite, Graph, Node, Value
 
@@ -85,6 +85,22 @@ class View:
         return self.graph.outputs[0]
 
 
+class Trials(Protocol):
+    """How the tuning of one kernel stands. It changes as each variant is tried."""
+
+    @property
+    def level(self) -> str:
+        """How thorough it is: "rapid", "normal" or "exhaustive"."""
+
+    @property
+    def best(self) -> Choice:
+        """The fastest variant so far. It is empty while none has beaten the backend's own choice."""
+
+    @property
+    def latest(self) -> float:
+        """The seconds that the latest variant took: infinite if it was wrong, or had been tried by an earlier run."""
+
+
 class Backend(ABC):
     """A table of operators and a compiler. Making one is cheap: it imports its stack only when it is asked to work."""
 
@@ -140,6 +156,6 @@ class Backend(ABC):
 
         return launch_all
 
-    def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
+    def variants(self, kernel: Kernel, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
         """Other ways to build a kernel that has a tuning key, likeliest first, for a tuning run to check and time."""
         return iter(())

@@ -19,7 +19,7 @@ from rabbet.lowering.planner import Planner
 from rabbet.lowering.regions import Region, expand_in_place, form_regions
 from rabbet.runtime.arrays import Spaces
 from rabbet.runtime.cache import Cache
-from rabbet.runtime.settings import Settings
+from rabbet.runtime.settings import Settings, usable_cpus
 from rabbet.runtime.tuning.records import PlacementRecord, Records, stored_records
 from rabbet.runtime.workspace import Workspace
 
@@ -71,7 +71,8 @@ class Compiler:
         return fingerprint(subject, self._setup, self.settings.keep, self.settings.optimize, self._records_key)
 
     def region_key(self, region: Region) -> str:
-        return fingerprint(region.graph.key, self._setup)
+        """XLA's threads are as many as the process's CPUs, so those decide which backend is faster."""
+        return fingerprint(region.graph.key, self._setup, usable_cpus())
 
     @cached_property
     def _setup(self) -> str:

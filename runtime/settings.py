@@ -43,14 +43,14 @@ class Settings:
     @property
     def options(self) -> Options:
         """The choices that backends see, with this process's defaults filled in."""
-        threads = int(self.threads or _usable_cpus())
+        threads = int(self.threads or usable_cpus())
         device = self.device if self.device is None or isinstance(self.device, str) else int(self.device)
         return Options(self.precision, self.float32_layers, threads, device, self.fusion)
 
     @property
     def workers(self) -> int:
         """How many submitted calls run at once: as many as there are CPUs for."""
-        return max(1, _usable_cpus() // self.options.threads)
+        return max(1, usable_cpus() // self.options.threads)
 
 
 def names(option: str, value: Any) -> tuple[str, ...]:
@@ -69,5 +69,5 @@ def _is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _usable_cpus() -> int:
+def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     job.add_arguments(parser)
     add = parser.add_argument_group("tuning").add_argument
     add("--budget", type=job.seconds, default=60.0, metavar="TIME", help="how long to search: 90s, 5m; default: 60s")
-    add("--level", choices=LEVELS, default="normal", help="how many variants of each kernel to try; default: normal")
+    add("--level", choices=LEVELS, default="normal", help="all but rapid need rabbet[tuning]; default: normal")
     add("--export", type=job.destination, metavar="FILE", help="afterwards, write all tuning records to a file")
 
 

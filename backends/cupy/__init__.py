@@ -17,7 +17,7 @@ from rabbet.backends.cupy.planner import Planner
 from rabbet.backends.cupy.routines import Routine
 from rabbet.graph import Graph, Node, Value, fingerprint
 from rabbet.graph import primitives as p
-from rabbet.lowering.backend import Choice, Claim, Fit, Kernel, View
+from rabbet.lowering.backend import Choice, Claim, Fit, Kernel, Trials, View
 from rabbet.lowering.groups import subgraph
 from rabbet.lowering.transform import expand_layers
 
@@ -87,10 +87,10 @@ class Cupy(cuda.CudaStack):
         with ThreadPoolExecutor() as pool:
             return list(pool.map(self._kernel, units, graphs))
 
-    def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
+    def variants(self, kernel: Kernel, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
         (unit,) = matching.split(kernel.graph)
         recipes = list(self.planner.recipes(unit, kernel.graph))
-        for rank in range(_PLANS_TO_TRY[level]):
+        for rank in range(_PLANS_TO_TRY[trials.level]):
             for recipe in recipes:
                 if plans := self._builder.plans(recipe, rank):
                     yield {"recipe": recipe.name, "plan": rank}, self._routine(unit, kernel.graph, recipe, plans)

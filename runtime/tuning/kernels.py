@@ -1,5 +1,6 @@
 """Trying other ways to build one kernel, on the operands that it has in a real call."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -44,6 +45,7 @@ class Task:
         self.key: str = stop.kernel.tuning_key
         self.record = compiler.records.kernels.get(self.key, KernelRecord())
         self.launches = self.tried = self._wrong = 0
+        self.level, self.latest = level, math.inf
         self._name, self._backend = kernel.name, compiler.backends[stop.step.backend]
         self._workspace, self._stream = context.workspace, stop.stream
         self._precision = compiler.resources.options.precision
@@ -52,7 +54,7 @@ class Task:
             for value, handle in zip(kernel.graph.inputs, stop.inputs, strict=True)
         }
         self._expected = dict(zip(kernel.graph.outputs, map(walk.read, stop.outputs), strict=True))
-        self._variants: Iterator[tuple[Choice, Kernel]] = self._backend.variants(kernel, level)
+        self._variants: Iterator[tuple[Choice, Kernel]] = self._backend.variants(kernel, self)
         weights, operands = (sum(x.type.nbytes for x in xs) for xs in (kernel.graph.constants, kernel.graph.inputs))
         self._sweep = sweep if self._backend.space is HOST and weights > operands else None
         launch, _ = self._run(kernel)
@@ -60,6 +62,10 @@ class Task:
         self._repeats = 1 if self._sweep is not None else min(_MOST_REPEATS, int(_SAMPLE_SECONDS / (once or 1)) + 1)
         self._best = self._timer(launch, self._repeats)
         self._before = self.seconds = race(self._best)[0]
+
+    @property
+    def best(self) -> Choice:
+        return self.record.choice or {}
 
     @property
     def promise(self) -> float:
@@ -77,14 +83,16 @@ class Task:
         choice, variant = next(self._variants, (None, None))
         if choice is None or variant is None:
             return False
+        self.latest = math.inf
         if (mark := fingerprint(sorted(choice.items()))) in self.record.tried:
             return True
         kept = self.record.choice
         launch, outputs = self._run(variant)
         if agrees(outputs, [self._expected[x] for x in variant.graph.outputs], self._precision):
             held, challenged, wins = challenge(self._best, timer := self._timer(launch, self._repeats))
+            self.latest = self.seconds * challenged / held
             if wins:
-                kept, self._best, self.seconds = choice, timer, self.seconds * challenged / held
+                kept, self._best, self.seconds = choice, timer, self.latest
         else:
             self._wrong += 1
         self.record = KernelRecord(kept, self.seconds, (*self.record.tried, mark))

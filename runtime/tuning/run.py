@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -73,13 +74,15 @@ def tune(
     Args:
         inputs: Those of a typical call. A model of fixed shapes needs none.
         budget: Seconds after which no new trial starts. Ctrl-C ends the run early, and keeps what it found.
-        level: "rapid", "normal" or "exhaustive": how many variants of each kernel the backends offer.
+        level: "rapid", "normal" or "exhaustive". The last two add TVM's MetaSchedule, and need `rabbet[tuning]`.
         progress: Is called with the share of the budget that is spent, and with what is being tried.
     """
     if level not in LEVELS:
         raise InputError(f"level must be 'rapid', 'normal' or 'exhaustive', not {level!r}")
     if not isinstance(budget, Real) or not budget > 0:
         raise InputError(f"budget must be a number of seconds above 0, not {budget!r}")
+    if level != "rapid" and find_spec("xgboost") is None:
+        raise Error(f"level {level!r} needs XGBoost for its cost model; install rabbet[tuning], or use level 'rapid'")
     model = model if isinstance(model, Model) else compile(model)
     # Trials use backends of their own, so that the model stays usable meanwhile.
     with Context(Plans(model.network, Compiler(model.settings))) as context:

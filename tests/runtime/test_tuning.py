@@ -29,8 +29,8 @@ class Tunable(Watched):
         kernel = replace(super().item(kernel), tuning_key=kernel.name)
         return self._as(kernel, self.resources.tuned.get(kernel.name, {"way": "plain"})["way"])
 
-    def variants(self, kernel, level):
-        for way in ["slow"] if level == "rapid" else ["slow", "wrong", "fast", "as fast"]:
+    def variants(self, kernel, trials):
+        for way in ["slow"] if trials.level == "rapid" else ["slow", "wrong", "fast", "as fast"]:
             yield {"way": way}, self._as(kernel, way)
 
     def _as(self, kernel, way):

@@ -9,7 +9,7 @@ from rabbet.backends.base import Status
 from rabbet.backends.tvm.cpu.machine import host_machine
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
 from rabbet.graph import Node
-from rabbet.lowering.backend import Choice, Kernel
+from rabbet.lowering.backend import Choice, Kernel, Trials
 from rabbet.lowering.sketches import Sketch
 
 if TYPE_CHECKING:
@@ -52,8 +52,8 @@ class TvmCpu(FusingBackend):
     def kernels(self, sketches: Sequence[Sketch]) -> Sequence[Kernel]:
         return self._compiler.kernels(sketches)
 
-    def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
-        return self._compiler.variants(Sketch(kernel.graph), level)
+    def variants(self, kernel: Kernel, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
+        return self._compiler.variants(Sketch(kernel.graph), trials)
 
     def chain(self, launches: Sequence[Any]) -> Callable[[], object]:
         from rabbet.backends.tvm.cpu.launch import Launch

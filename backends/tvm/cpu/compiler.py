@@ -16,8 +16,9 @@ from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.schedules import write_kernel
 from rabbet.backends.tvm.cpu.team import Driver, load_driver
 from rabbet.backends.tvm.cpu.writer import Packing, Writer
+from rabbet.backends.tvm.search import TRIALS
 from rabbet.graph import fingerprint
-from rabbet.lowering.backend import Choice, Kernel
+from rabbet.lowering.backend import Choice, Kernel, Trials
 from rabbet.lowering.sketches import Sketch
 
 
@@ -36,20 +37,35 @@ class Compiler:
         kernels = {i: self._kernel(sketches[i], *drafts[i]) for i in order}
         return [kernels[i] for i in range(len(sketches))]
 
-    def variants(self, sketch: Sketch, level: str) -> Iterator[tuple[Choice, Kernel]]:
-        """At the rapid level each knob is turned by itself; at the others, all combinations follow."""
-        tuned = self._resources.tuned.get(self._key(sketch), {})
-        knobs = self._write(sketch, tuned).knobs
-        choices: list[Choice] = [{**tuned, name: setting} for name, settings in knobs.items() for setting in settings]
-        if level != "rapid":
-            choices += [dict(zip(knobs, settings, strict=True)) for settings in product(*knobs.values())]
-        seen = set()
-        for choice in choices:
+    def variants(self, sketch: Sketch, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
+        seen = {repr(self._write(sketch, trials.best).settings)}
+        for choice in self._choices(sketch, trials):
             writer = self._write(sketch, choice)
             if (settings := repr(writer.settings)) not in seen:
                 seen.add(settings)
                 self._compile([blueprint := Blueprint(writer)])
                 yield writer.settings, self._kernel(sketch, blueprint)
+
+    def _choices(self, sketch: Sketch, trials: Trials) -> Iterator[Choice]:
+        """Each knob is turned in the best kernel so far. At the exhaustive level every combination follows."""
+
+        def best() -> Choice:
+            return {name: setting for name, setting in trials.best.items() if name != "search"}
+
+        turned: set[str] = set()
+        # Turning one knob may bring up others.
+        while knob := next((x for x in self._write(sketch, best()).knobs.items() if x[0] not in turned), None):
+            turned.add(knob[0])
+            yield from ({**best(), knob[0]: setting} for setting in knob[1])
+        writer = self._write(sketch, best())
+        if trials.level == "exhaustive":
+            yield from (dict(zip(writer.knobs, settings, strict=True)) for settings in product(*writer.knobs.values()))
+            writer = self._write(sketch, best())
+        if writer.nest is not None and TRIALS[trials.level]:
+            from rabbet.backends.tvm.search.space import search
+
+            found = search(writer.nest, TRIALS[trials.level], lambda: trials.latest)
+            yield from ({**writer.settings, "search": decisions} for decisions in found)
 
     def _key(self, sketch: Sketch) -> str:
         return fingerprint("tvm-cpu", self._machine, self._threads, sketch.key, zero_points(sketch))

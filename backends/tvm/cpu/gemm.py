@@ -14,8 +14,10 @@ import numpy as np
 from rabbet.backends.tvm.cpu.dots import Dot
 from rabbet.backends.tvm.cpu.tiles import Columns, Tile, tile_shapes
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
-from rabbet.backends.tvm.expr import Expr, bits
-from rabbet.backends.tvm.index import Index, Position, flatten, lane
+from rabbet.backends.tvm.expr import Expr, bits, literal
+from rabbet.backends.tvm.index import Index, Position, flatten, lane, unflatten
+from rabbet.backends.tvm.search import Nest
+from rabbet.backends.tvm.search.translation import Translation, parallel_extents
 from rabbet.backends.tvm.sizes import about, is_open, larger, least, present, smaller
 from rabbet.graph import NDArray, Shape
 
@@ -37,6 +39,16 @@ class Problem:
     """If not 0, rows are evenly spaced in memory only within runs of this many."""
     sums_rows: bool = False
     """Whether each row's plain sum is wanted too. It is the product with one more vector, of ones."""
+
+
+@dataclass(frozen=True)
+class Operands:
+    left: Callable[[Phase, Index, Index, Position, Index], Expr]
+    """Reads the left operand, by its batch, row, tap and place in the depth."""
+    right: Memory
+    finish: Callable[[Phase, Index, Index, Index, Expr, Expr | None], None]
+    """Is given a batch, a row and a column, their sum, and the row's plain sum."""
+    right_batch: Callable[[Index], Index] = lambda batch: batch
 
 
 class Gemm:
@@ -72,16 +84,18 @@ class Gemm:
             w = np.pad(w, ((0, 0), (0, 0), (0, short), (0, 0), (0, 0)))
         return w.reshape(*w.shape[:2], self.steps, self.dot.depth, *w.shape[3:]).transpose(0, 4, 1, 2, 5, 3)
 
-    def write(
-        self,
-        writer: Writer,
-        left: Callable[[Phase, Index, Index, Position, Index], Expr],
-        right: Memory,
-        finish: Callable[[Phase, Index, Index, Index, Expr, Expr | None], None],
-        right_batch: Callable[[Index], Index] = lambda batch: batch,
-    ) -> None:
-        """`left(phase, batch, row, tap, k)` reads; `finish(phase, batch, row, column, sum, row's sum)` writes."""
-        problem, panels = self.problem, self.columns.panels
+    def write(self, writer: Writer, operands: Operands) -> None:
+        problem, columns = self.problem, self.columns
+        extents = (problem.batches, problem.rows, columns.panels, columns.vectors, prod(problem.taps), self.steps)
+        nest = Nest(*extents, "cpu", writer.threads, writer.machine.registers - 2)
+        if problem.sums_rows or (loops := writer.searched(nest)) is None:
+            self._write_own(writer, operands)
+            return
+        with writer.phase(parallel_extents(loops).get("parallel", 1), prod(extents)) as phase:
+            _Searched(nest, phase, self, operands).write(loops)
+
+    def _write_own(self, writer: Writer, operands: Operands) -> None:
+        problem, panels, left, right = self.problem, self.columns.panels, operands.left, operands.right
         tiles_a_run = -(-self.run // self.height)
         tiles = problem.rows // self.run * tiles_a_run
         chunk = self._chunk(writer, tiles)
@@ -92,7 +106,7 @@ class Gemm:
             b = phase.builder
             rest, panel = divmod(phase.item, panels)
             batch, which = divmod(rest, chunks)
-            weights = (right_batch(batch) * panels + panel) * self.panel_size
+            weights = (operands.right_batch(batch) * panels + panel) * self.panel_size
             with phase.part(which, chunk, tiles) as (first, number):
                 if self.run == problem.rows:
                     top = phase.block_start(number, self.height, self.run)
@@ -108,7 +122,7 @@ class Gemm:
                 with b.loop(self.columns.vectors) as vector, b.loop(self.height) as row:
                     column = self.columns.column(phase, panel * self.columns.vectors + vector)
                     row_sum = result(row, self.columns.vectors) if problem.sums_rows else None
-                    finish(phase, batch, top + row, column, result(row, vector), row_sum)
+                    operands.finish(phase, batch, top + row, column, result(row, vector), row_sum)
 
     def _sum(
         self,
@@ -155,3 +169,31 @@ class Gemm:
         return lambda step: phase.prefetch(
             right, weights + self.panel_size + b.variable((start + b.render(step)) * stride, 0, self.panel_size)
         )
+
+
+class _Searched(Translation):
+    """The same product, on the same packed weights, in loops that MetaSchedule chose."""
+
+    def __init__(self, nest: Nest, phase: Phase, gemm: Gemm, operands: Operands) -> None:
+        zero = literal(0, gemm.dot.total).spread(gemm.columns.lanes)
+        super().__init__(nest, phase.builder, zero, {"parallel": phase.item})
+        self._phase, self._gemm, self._operands = phase, gemm, operands
+
+    def left(self, position: Position) -> Expr:
+        (batch, row, tap, step), gemm = position, self._gemm
+        depth = step * gemm.dot.depth + lane(gemm.dot.depth)
+        element = self._operands.left(self._phase, batch, row, unflatten(tap, gemm.problem.taps), depth)
+        return gemm.dot.spread(self._phase, element, gemm.columns.lanes)
+
+    def right(self, position: Position) -> Expr:
+        width = self._gemm.columns.lanes * self._gemm.dot.depth
+        vector = flatten((self._operands.right_batch(position[0]), *position[1:]), self.shapes["right"])
+        return self._phase.load(self._operands.right, vector * width + lane(width))
+
+    def step(self, total: Expr, left: Expr, right: Expr) -> Expr:
+        return self._gemm.dot.step(self._phase, total, left, right)
+
+    def finish(self, position: Position, total: Expr) -> None:
+        (batch, row, panel, vector), columns = position, self._gemm.columns
+        column = columns.column(self._phase, panel * columns.vectors + vector)
+        self._operands.finish(self._phase, batch, row, column, total.pick(range(columns.used_lanes)), None)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.cpu.dots import ByteDot, Dot, choose_dot
-from rabbet.backends.tvm.cpu.gemm import Gemm, Problem
+from rabbet.backends.tvm.cpu.gemm import Gemm, Operands, Problem
 from rabbet.backends.tvm.cpu.sweep import cuts_of, sweep
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.expr import Expr, literal
@@ -48,7 +48,7 @@ def write_matmul(writer: Writer) -> None:
         total = right.corrected(phase, which_weights(batch) * shape[-1] + column, column, total, row_sum)
         phase.elements.write((*place(batch, row), column), total)
 
-    gemm.write(writer, read, right.memory, finish, which_weights)
+    gemm.write(writer, Operands(read, right.memory, finish, which_weights))
 
 
 def write_conv(writer: Writer) -> None:
@@ -77,7 +77,7 @@ def write_conv(writer: Writer) -> None:
             (*unflatten(row, pixels), channel), right.corrected(phase, channel, channel, total, row_sum)
         )
 
-    gemm.write(writer, read, right.memory, finish)
+    gemm.write(writer, Operands(read, right.memory, finish))
 
 
 @dataclass(frozen=True)

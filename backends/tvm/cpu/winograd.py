@@ -12,7 +12,7 @@ from math import prod
 import numpy as np
 
 from rabbet.backends.tvm.cpu.dots import Dot
-from rabbet.backends.tvm.cpu.gemm import Gemm, Problem
+from rabbet.backends.tvm.cpu.gemm import Gemm, Operands, Problem
 from rabbet.backends.tvm.cpu.vector_math import intrinsic, multiply_add
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.expr import Expr, literal
@@ -65,7 +65,7 @@ def write_winograd(writer: Writer, size: int) -> None:
     weights = writer.packed(
         f"winograd {size} {gemm.layout}", "float32", lambda w: gemm.pack(_transform_weights(w, size)), w
     )
-    gemm.write(writer, read, weights, finish)
+    gemm.write(writer, Operands(read, weights, finish))
 
     with writer.phase(tiling.count, tiling.count * points * outputs // lanes * 8) as phase:
         tiling.transform_output(phase, products)

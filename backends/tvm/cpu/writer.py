@@ -13,6 +13,7 @@ from rabbet.backends.tvm.cpu.vector_math import VectorMath
 from rabbet.backends.tvm.elements import Elements
 from rabbet.backends.tvm.expr import Expr, bits
 from rabbet.backends.tvm.index import Index, IndexLike, Variable, lane
+from rabbet.backends.tvm.search import Nest
 from rabbet.backends.tvm.sizes import is_open
 from rabbet.backends.tvm.stack import ir, tirx
 from rabbet.graph import NDArray, Node, Value
@@ -66,6 +67,8 @@ class Writer:
         self.scratch_bytes = 0
         self.knobs: dict[str, Sequence[Any]] = {}
         self.settings: dict[str, Any] = {}
+        self.nest: Nest | None = None
+        """What MetaSchedule could schedule in this kernel."""
         operands = (*sketch.graph.inputs, sketch.output)
         names = [*["input"] * len(sketch.graph.inputs), "output"]
         self._scratch = len(operands)
@@ -84,6 +87,17 @@ class Writer:
         self.knobs[name] = settings
         self.settings[name] = chosen = next((x for x in settings if x == self._choice.get(name)), settings[0])
         return chosen
+
+    def searched(self, nest: Nest) -> Any | None:
+        """The loops that a search found for a nest, if tuning chose any."""
+        self.nest = nest
+        if (decisions := self._choice.get("search")) is None:
+            return None
+        from rabbet.backends.tvm.search.space import scheduled
+
+        if (loops := scheduled(nest, decisions)) is not None:
+            self.settings["search"] = decisions
+        return loops
 
     def scratch(self, name: str, dtype: str, size: int, *, per_thread: bool = False) -> Memory:
         nbytes = -(-size * bits(dtype) // 8 // _CACHE_LINE) * _CACHE_LINE

@@ -14,8 +14,9 @@ from rabbet.backends.tvm.fusing import FusingBackend, Schedule
 from rabbet.backends.tvm.gpu import tensor_cores
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
 from rabbet.backends.tvm.gpu.tilings import Product, tilings
+from rabbet.backends.tvm.search import TRIALS, Nest
 from rabbet.graph import Kind, Node, dtypes, fingerprint
-from rabbet.lowering.backend import Choice, Fills, Handle, Kernel
+from rabbet.lowering.backend import Choice, Fills, Handle, Kernel, Trials
 from rabbet.lowering.sketches import Reads, Sketch
 
 _MOST_CONCATENATED = 64
@@ -106,6 +107,13 @@ def choices(sketch: Sketch, target: Target) -> Iterator[Choice]:
         yield from map(asdict, ways(Product.of(sketch.anchor), target))
 
 
+def _nest(sketch: Sketch, target: Target) -> Nest | None:
+    """What MetaSchedule could schedule in a sketch's kernel."""
+    if sketch.anchor is None or not _is_tiled(sketch.anchor) or _on_tensor_cores(sketch, target):
+        return None
+    return Product.of(sketch.anchor).nest(target)
+
+
 class GpuBackend(FusingBackend):
     alignment = WIDEST_ACCESS
 
@@ -129,26 +137,33 @@ class GpuBackend(FusingBackend):
         return super().refusal(node)
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
-        distinct = {sketch.key: sketch for sketch in sketches if sketch.key not in self._built}
-        functions = [write_function(x, self.target, self._tuned(x)) for x in distinct.values()]
-        self._built.update(zip(distinct, self._compiled(functions, _FUNCTIONS_PER_MODULE), strict=True))
-        return [self._kernel(sketch, *self._built[sketch.key]) for sketch in sketches]
+        kinds = [(x.key, repr(self.resources.tuned.get(self._tuning_key(x) or ""))) for x in sketches]
+        new = {kind: sketch for kind, sketch in zip(kinds, sketches, strict=True) if kind not in self._built}
+        functions = [write_function(x, self.target, self._tuned(x)) for x in new.values()]
+        self._built.update(zip(new, self._compiled(functions, _FUNCTIONS_PER_MODULE), strict=True))
+        return [self._kernel(sketch, *self._built[kind]) for kind, sketch in zip(kinds, sketches, strict=True)]
 
-    def variants(self, kernel: Kernel, level: str) -> Iterator[tuple[Choice, Kernel]]:
+    def variants(self, kernel: Kernel, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
         sketch = Sketch(kernel.graph)
         ranked = list(choices(sketch, self.target))
         present = self._tuned(sketch) or ranked[0]
-        others = [choice for choice in ranked if choice != present][: _VARIANTS[level]]
+        others = [choice for choice in ranked if choice != present][: _VARIANTS[trials.level]]
         # One for each core at a time, so that a run that is out of time has compiled few in vain.
         for first in range(0, len(others), _CORES):
             some = others[first : first + _CORES]
             functions = [write_function(sketch, self.target, choice) for choice in some]
             for choice, built in zip(some, self._compiled(functions, 1), strict=True):
                 yield choice, self._kernel(sketch, *built)
+        if TRIALS[trials.level] and (nest := _nest(sketch, self.target)):
+            from rabbet.backends.tvm.search.space import search
+
+            for decisions in search(nest, TRIALS[trials.level], lambda: trials.latest):
+                (built,) = self._compiled([write_function(sketch, self.target, {"search": decisions})], 1)
+                yield {"search": decisions}, self._kernel(sketch, *built)
 
     @cached_property
-    def _built(self) -> dict[str, tuple[Module, Function]]:
-        """By the sketch's key."""
+    def _built(self) -> dict[tuple[str, str], tuple[Module, Function]]:
+        """By the sketch's key, and what tuning chose for it."""
         return {}
 
     def _compiled(self, functions: Sequence[Function], together: int) -> list[tuple[Module, Function]]:
@@ -175,6 +190,10 @@ class GpuBackend(FusingBackend):
     def _tuned(self, sketch: Sketch) -> Choice | None:
         """The recorded choice, unless it is none that this release would make."""
         choice = self.resources.tuned.get(self._tuning_key(sketch) or "")
+        if choice and "search" in choice and (nest := _nest(sketch, self.target)):
+            from rabbet.backends.tvm.search.space import scheduled
+
+            return None if scheduled(nest, choice["search"]) is None else choice
         return next((x for x in choices(sketch, self.target) if x == choice), None) if choice else None
 
     def _kernel(self, sketch: Sketch, module: Module, function: Function) -> Kernel:

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 
-from rabbet.backends.tvm.builder import Cell, both
+from rabbet.backends.tvm.builder import Buffer, Cell, both
 from rabbet.backends.tvm.expr import Expr
 from rabbet.backends.tvm.gpu.operands import factor, pixel, zero
 from rabbet.backends.tvm.gpu.tilings import RUN, Product, Tiling
 from rabbet.backends.tvm.gpu.writer import Writer
 from rabbet.backends.tvm.index import Index, Position, unflatten
+from rabbet.backends.tvm.search import Nest
+from rabbet.backends.tvm.search.translation import Translation, parallel_extents
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def write_matmul(writer: Writer) -> None:
     def right(batch: Index, row: Index, column: Index) -> Expr:
         return factor(writer, 1, (*unflatten(batch, leading[:-1]), row, column))
 
-    _Block(writer, Matrices(lambda *at: factor(writer, 0, place(*at)), right, place)).write()
+    _write(writer, Matrices(lambda *at: factor(writer, 0, place(*at)), right, place))
 
 
 def write_conv(writer: Writer) -> None:
@@ -55,7 +57,55 @@ def write_conv(writer: Writer) -> None:
     def result(group: Index, row: Index, column: Index) -> Position:
         return (*unflatten(row, pixels), group * filters + column)
 
-    _Block(writer, Matrices(left, right, result)).write()
+    _write(writer, Matrices(left, right, result))
+
+
+def _write(writer: Writer, matrices: Matrices) -> None:
+    assert writer.choice is not None
+    if "search" not in writer.choice:
+        _Block(writer, matrices).write()
+        return
+    from rabbet.backends.tvm.search.space import scheduled
+
+    nest = Product.of(writer.anchor).nest(writer.target)
+    loops = scheduled(nest, writer.choice["search"])
+    _Searched(nest, writer, matrices, parallel_extents(loops)).write(loops)
+
+
+class _Searched(Translation):
+    """The product in loops that MetaSchedule chose. The nest's extents are rounded up, and its edges are guarded."""
+
+    def __init__(self, nest: Nest, writer: Writer, matrices: Matrices, extents: dict[str, int]) -> None:
+        tags = ("blockIdx.x", "threadIdx.x")
+        numbers = writer.builder.launch(*(extents.get(tag, 1) for tag in tags))
+        super().__init__(nest, writer.builder, zero(writer), dict(zip(tags, numbers, strict=True)))
+        self._writer, self._matrices, self._problem = writer, matrices, Product.of(writer.anchor)
+
+    def _element(self, read: Callable[..., Expr], batch: Index, at: Position, extents: tuple[int, int]) -> Expr:
+        inside = both(*map(self.builder.less, at, extents))
+        return self.builder.choose(inside, partial(read, batch, *at), partial(zero, self._writer), 1)
+
+    def left(self, position: Position) -> Expr:
+        batch, row, _, step = position
+        return self._element(self._matrices.left, batch, (row, step), (self._problem.rows, self._problem.depth))
+
+    def right(self, position: Position) -> Expr:
+        batch, _, _, step, column = position
+        return self._element(self._matrices.right, batch, (step, column), (self._problem.depth, self._problem.columns))
+
+    def step(self, total: Expr, left: Expr, right: Expr) -> Expr:
+        return self._writer.math.multiply_add(left, right, total)
+
+    def finish(self, position: Position, total: Expr) -> None:
+        (batch, row, _, column), less = position, self.builder.less
+        with self.builder.when(both(less(row, self._problem.rows), less(column, self._problem.columns))):
+            self._writer.write(self._matrices.result(batch, row, column), total)
+
+    def shared(self, size: int) -> Buffer:
+        return self._writer.builder.shared(zero(self._writer).dtype, size)
+
+    def barrier(self) -> None:
+        self._writer.builder.barrier()
 
 
 class _Block:

@@ -5,12 +5,14 @@ from functools import lru_cache
 from itertools import product
 from math import prod
 
-from rabbet.backends.tvm.gpu.target import Target
+from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Target
+from rabbet.backends.tvm.search import Nest
 from rabbet.graph import Node, dtypes
 
 RUN = 4
 """How many elements of 4 bytes a thread moves at once."""
 
+_ROUNDING, _MOST_SUMS = 8, 64
 _THREAD_TILES = ((1, 4), (2, 4), (4, 4), (8, 4), (8, 8))
 
 
@@ -36,6 +38,13 @@ class Product:
         # Where all the matrices on the left meet the same one on the right, they are one tall matrix.
         batch = 1 if prod(right.shape[:-2]) == 1 else prod(output.shape[:-2])
         return Product(batch, prod(output.shape[:-1]) // batch, output.shape[-1], right.shape[-2], itemsize)
+
+    def nest(self, target: Target) -> Nest:
+        """For MetaSchedule, whose tiles must divide the extents."""
+        rows, columns, depth = (-(-n // _ROUNDING) * _ROUNDING for n in (self.rows, self.columns, self.depth))
+        # Each of the two tiles in shared memory is aligned.
+        room = (target.shared_bytes - 2 * WIDEST_ACCESS) // self.itemsize
+        return Nest(self.batch, rows, 1, columns, 1, depth, "gpu", min(target.threads, 256), _MOST_SUMS, room)
 
 
 @dataclass(frozen=True)

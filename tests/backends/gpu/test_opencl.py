@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -131,9 +132,11 @@ def test_a_tuned_tiling_is_followed_and_an_impossible_one_is_not():
         return backend, *backend.compile(graph)
 
     backend, usual = build({})
-    choice, other = next(backend.variants(usual, "rapid"))
+    choice, other = next(backend.variants(usual, SimpleNamespace(level="rapid", best={})))
     assert other.code.source() != usual.code.source()
     assert build({usual.tuning_key: choice})[1].code.source() == other.code.source()
+    backend.resources.tuned[usual.tuning_key] = choice
+    assert backend.compile(graph)[0].code.source() == other.code.source()
     assert build({usual.tuning_key: {**choice, "slices": 4096}})[1].code.source() == usual.code.source()
 
     result, stream = backend.space.empty(graph.outputs[0].type), backend.space.stream()
