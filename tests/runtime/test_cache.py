@@ -154,9 +154,11 @@ def test_a_writer_that_is_killed_leaves_the_old_entry(monkeypatch):
     assert not partial.exists()
 
 
-def test_eight_processes_compile_one_model_at_once():
+@pytest.mark.parametrize("backend", ["reference", "tvm-cpu"])
+def test_eight_processes_compile_one_model_at_once(backend):
     code = """
-        import multiprocessing
+        import multiprocessing, sys
+        import rabbet.backends.tvm.cpu.compiler
         weights = np.full((128, 128), 2, "float32")
         context = multiprocessing.get_context("fork")
         barrier = context.Barrier(8)
@@ -164,15 +166,16 @@ def test_eight_processes_compile_one_model_at_once():
         def work():
             barrier.wait()
             for _ in range(3):
-                assert (rb.compile(rb.trace(lambda x: x @ weights), ["reference"])(weights) == 512).all()
+                assert (rb.compile(rb.trace(lambda x: x @ weights), sys.argv[1:])(weights) == 512).all()
 
         workers = [context.Process(target=work) for _ in range(8)]
         for worker in workers:
             worker.start()
         print({worker.join() or worker.exitcode for worker in workers})
     """
-    assert processes.run(code) == "{0}"
-    assert [kind.entries for kind in Cache().usage().values()] == [1, 0, 1]
+    assert processes.run(code, backend) == "{0}"
+    # The kernels are the product, and the loop that launches it.
+    assert [kind.entries for kind in Cache().usage().values()] == [1, 2 * (backend == "tvm-cpu"), 1]
 
 
 def test_a_new_process_runs_a_cached_file_without_its_compilers():

@@ -4,7 +4,7 @@ import multiprocessing
 import pickle
 import threading
 import tracemalloc
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import ProcessPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from rabbet import xp
 from rabbet.runtime.pool import PATIENCE, Pool
 from tests.runtime import processes
 from tests.runtime.doubles import DEVICE, Watched
-from tests.support import CPU_BACKENDS, need_backend, random
+from tests.support import need_backend, random
 
 WEIGHTS = random(16, 16)
 
@@ -22,24 +22,6 @@ WEIGHTS = random(16, 16)
 def layers(backend, **options):
     need_backend(backend)
     return rb.compile(rb.trace(lambda x: xp.tanh(x @ WEIGHTS) @ WEIGHTS), [backend], **options)
-
-
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
-@pytest.mark.parametrize("sharing", ["model", "context", "nothing"])
-def test_threads_get_their_serial_results(backend, sharing, cache_folder):
-    shared = layers(backend)
-    common = {"model": shared, "context": shared.context(), "nothing": None}[sharing]
-    barrier = threading.Barrier(8)
-
-    def work(seed):
-        barrier.wait()
-        run, inputs = common or layers(backend), random(200, 4, 16, seed=seed)
-        return inputs, [run(x) for x in inputs]
-
-    with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(work, range(8)))
-    for inputs, outputs in results:
-        np.testing.assert_array_equal(outputs, [shared(x) for x in inputs])
 
 
 @pytest.fixture

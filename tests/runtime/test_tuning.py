@@ -1,6 +1,8 @@
 """Tuning, on a backend whose variants take the time that they declare."""
 
+import errno
 import json
+import os
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -13,7 +15,8 @@ from rabbet import xp
 from rabbet.backends import host
 from rabbet.runtime.cache import Cache
 from rabbet.runtime.tuning import run
-from rabbet.runtime.tuning.records import records_path, stored_records
+from rabbet.runtime.tuning.records import KernelRecord, Records, records_path, store, stored_records
+from tests.runtime import processes
 from tests.runtime.doubles import Watched, events
 from tests.support import need_backend, random
 
@@ -141,6 +144,45 @@ def test_records_that_cannot_be_read_are_reported_and_never_overwritten(text):
         with pytest.raises(rb.InputError, match=r"tuning\.json"):
             rb.tune(model(), INPUTS)
     assert records_path().read_text() == text
+
+
+def test_a_process_that_is_killed_while_it_saves_loses_no_record():
+    rb.tune(model(), INPUTS)
+    before = stored_records()
+    writer = processes.start("""
+        import os, signal
+        from rabbet.runtime.tuning.records import KernelRecord, Records, store
+        os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
+        store(Records({"other": KernelRecord({"way": "fast"}, 1.0)}))
+    """)
+    writer.communicate()
+    assert writer.returncode < 0 and stored_records() == before
+    store(Records({"later": KernelRecord()}))
+    assert stored_records().kernels.keys() == {*before.kernels, "later"}
+
+
+def test_processes_that_save_at_once_keep_each_others_records():
+    code = """
+        import sys
+        from rabbet.runtime.tuning.records import KernelRecord, Records, store
+        for number in range(20):
+            store(Records({f"{sys.argv[1]} {number}": KernelRecord()}))
+    """
+    for writer in [processes.start(code, name) for name in "abc"]:
+        processes.finish(writer)
+    assert len(stored_records().kernels) == 60
+
+
+def test_on_a_full_disk_tuning_says_so_and_keeps_the_old_records(monkeypatch):
+    def fail(file):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    rb.tune(model(), INPUTS, level="rapid")
+    before = records_path().read_bytes()
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(rb.Error, match="No space left"):
+        rb.tune(model(), INPUTS)
+    assert records_path().read_bytes() == before
 
 
 @pytest.mark.parametrize("option", [{"level": "max"}, {"budget": 0}, {"budget": "long"}], ids=str)

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import rabbet as rb
+from rabbet.backends import registry
+from rabbet.lowering.backend import Claim, Fit
 from tests.support import BACKENDS, need_backend
 from tests.support.onnx_models import compiled, one_node, parse
 
@@ -126,10 +128,29 @@ def test_a_pad_before_a_pool(backends, mode, pool, sign, want):
     assert_gives(compiled(model, backends)(sign * image([[1, 2], [3, 4]])), want)
 
 
+IN_USE = parse(
+    """g (float[1, 1, 1, 2] x) => (c, y, z) {
+        c = Conv (x, w)  y = BatchNormalization <epsilon = 0.0> (c, three, one, zero, one)  z = Relu (c)
+    }""",
+    w=image([[2]]), three=floats(3), one=floats(1), zero=floats(0),
+)  # fmt: skip
+
+
 def test_a_tensor_in_use_is_not_fused_away(backends):
-    nodes = "c = Conv (x, w)  y = BatchNormalization <epsilon = 0.0> (c, three, one, zero, one)  z = Relu (c)"
-    weights = {"w": image([[2]]), "three": floats(3), "one": floats(1), "zero": floats(0)}
-    model = compiled(parse(f"g (float[1, 1, 1, 2] x) => (c, y, z) {{ {nodes} }}", **weights), backends)
+    assert_gives(compiled(IN_USE, backends)(image([[-1, 2]])), [[-2, 4], [-5, 13], [0, 4]])
+
+
+def test_a_tensor_in_use_is_there_for_a_relu_on_another_backend(backends, monkeypatch, tmp_path):
+    stack = registry.entry(backends[0]).stack
+
+    def claim(backend, group, real=stack.claim):
+        return Claim(Fit.NO, "not here") if group[0].layers[0].op == "Relu" else real(backend, group)
+
+    monkeypatch.setattr(stack, "claim", claim)
+    monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path))
+    other = "xla" if backends == ["reference"] else "reference"
+    model = compiled(IN_USE, [backends[0], other])
+    assert {layer["op"]: layer["backend"] for layer in model.explain().to_dict()["layers"]}["Relu"] == other
     assert_gives(model(image([[-1, 2]])), [[-2, 4], [-5, 13], [0, 4]])
 
 
