@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rabbet.frontend.network import Network
-from rabbet.graph import ModelError
+from rabbet.graph import ModelError, limits
 
 # What people often have in place of the model that they meant to download.
 _IMPOSTORS = {
@@ -22,7 +22,8 @@ _IMPOSTORS = {
 def load(path: str | PathLike[str], **options: Any) -> Network:
     """The network in an ONNX, TFLite or `.rabbet` file. For a TFLite file, `signature=` picks one of several."""
     path = Path(path)
-    network: Network = import_module(f"rabbet.frontend.{_importer(path)}").load(path, **options)
+    with limits.held_to(limits.Allowance()):
+        network: Network = import_module(f"rabbet.frontend.{_importer(path)}").load(path, **options)
     return network
 
 

@@ -22,6 +22,7 @@ from rabbet.graph import (
     UnsupportedError,
     Value,
     dtypes,
+    limits,
     require,
 )
 
@@ -49,6 +50,9 @@ class Network:
     >>> x = network.input("x", (1, 8), "float32")
     >>> network.output("y", nn.relu(x))
     """
+
+    _is_limited = True
+    """Whether its recipe follows a file, which is not trusted."""
 
     def __init__(self) -> None:
         self.inputs: tuple[Spec, ...] = ()
@@ -127,7 +131,8 @@ class Network:
     def build(self, inputs: Mapping[str, Array], state: Mapping[str, Array]) -> Built:
         """Apply the network to arrays."""
         if self._recipe is not None:
-            return self._recipe(inputs, state)
+            with limits.held_to(limits.Allowance() if self._is_limited else limits.allowance()):
+                return self._recipe(inputs, state)
         require(self._results, "the network has no outputs; add one with network.output(name, array)")
         graph = Graph(tuple(self._reads.values()), (*self._results.values(), *self._updates.values()))
         results = map(Array, graph.inline([{**inputs, **state}[name].value for name in self._reads]))

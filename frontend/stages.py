@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from rabbet.frontend.array import Array
-from rabbet.graph import Graph, Layer, NDArray, Node, Program, UnsupportedError, Value, require
+from rabbet.graph import Graph, Layer, NDArray, Node, Program, UnsupportedError, Value, limits, require
 
 Held: TypeAlias = Callable[[], Iterable[Any]]
 
@@ -81,7 +81,9 @@ class Stages:
             wanted = self._still_wanted(graph)
             stage = self._settle(Graph(graph.inputs, (value, *wanted)))
             # A stage changes no state, so to it the state is just more inputs.
-            elements = self._run(Program(stage, (*self._inputs, *self._state), ("stage",), handed=handed))
+            program = Program(stage, (*self._inputs, *self._state), ("stage",), handed=handed)
+            with limits.held_to(None):
+                elements = self._run(program)
             self._handed.update({x: number for number, x in enumerate(wanted, len(self._handed))})
             # Whoever asks the same again will start from what was just handed on.
             graph, handed = self._part([value])

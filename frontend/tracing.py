@@ -30,6 +30,8 @@ def trace(function: Callable[..., Any]) -> Network:
 class Traced(Network):
     """A function as a network. An array inside an argument is named as Python reaches it: `batch['ids']`, `pair[0]`."""
 
+    _is_limited = False
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         update_wrapper(self, function, updated=())

@@ -1,6 +1,6 @@
 """Tensor types, nodes and graphs, and the primitives that every layer is made of."""
 
-from rabbet.graph import dtypes, primitives
+from rabbet.graph import dtypes, limits, primitives
 from rabbet.graph.dtypes import DType, NDArray
 from rabbet.graph.errors import (
     BackendUnavailableError,
@@ -10,7 +10,8 @@ from rabbet.graph.errors import (
     ModelError,
     UnsupportedError,
 )
-from rabbet.graph.ir import Composite, Graph, Kind, Node, Op, Primitive, Value, constant, fingerprint, require, weight
+from rabbet.graph.ir import Graph, Node, Value, constant, fingerprint, weight
+from rabbet.graph.ops import Composite, Kind, Op, Primitive, require
 from rabbet.graph.origin import Layer, origin
 from rabbet.graph.program import Program
 from rabbet.graph.types import Quantization, Shape, Spec, TensorType
@@ -18,6 +19,6 @@ from rabbet.graph.types import Quantization, Shape, Spec, TensorType
 __all__ = [
     "BackendUnavailableError", "Composite", "DType", "Error", "Graph", "InputError", "Kind", "Layer",
     "MemoryImportError", "ModelError", "NDArray", "Node", "Op", "Primitive", "Program", "Quantization", "Shape",
-    "Spec", "TensorType", "UnsupportedError", "Value", "constant", "dtypes", "fingerprint", "origin", "primitives",
-    "require", "weight",
+    "Spec", "TensorType", "UnsupportedError", "Value", "constant", "dtypes", "fingerprint", "limits", "origin",
+    "primitives", "require", "weight",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""Making indices safe: negative ones are wrapped, and one out of range sets an error flag instead of being used."""
+"""Error flags for what shows only at run time: an index out of range, which is not used, and a loop without an end."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
-from rabbet.graph import Graph, Node, Program, TensorType, Value, constant, dtypes
+from rabbet.graph import Graph, Node, Program, TensorType, Value, constant, dtypes, limits
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise
 from rabbet.lowering.transform import transform
@@ -16,8 +16,8 @@ from rabbet.lowering.transform import transform
 Flags = list[tuple[str, Value]]
 
 
-def guard_indices(program: Program) -> Program:
-    """The same program with every gather and scatter in range, and a check for each that might not have been."""
+def guard(program: Program) -> Program:
+    """The same program with every index in range and every loop bounded, and a check for each that might not be."""
     graph, flags = _guard(program.graph)
     graph = Graph(graph.inputs, (*graph.outputs, *(flag for _, flag in flags)))
     return replace(program, graph=graph, checks=(*program.checks, *(problem for problem, _ in flags)))
@@ -38,8 +38,7 @@ def _guard_access(node: Node, flags: Flags) -> Sequence[Value]:
             continue
         outside = xp.any((index < -extent) | (index >= extent)).value
         if not outside.is_constant or outside.data:
-            layer = node.layers[0].name if node.layers else node.op.name
-            flags.append((f"layer {layer!r} has an index out of range for an axis of size {extent}", outside))
+            flags.append((f"layer {_name(node)!r} has an index out of range for an axis of size {extent}", outside))
         indices[position] = xp.clip(xp.where(index < 0, index + extent, index), 0, max(extent - 1, 0)).value
     if 0 in extents:
         # There is nothing to read, and the flag is set if anything was asked for.
@@ -75,13 +74,19 @@ def _guard_cond(node: Node, flags: Flags) -> Sequence[Value]:
 
 def _guard_loop(node: Node, flags: Flags) -> Sequence[Value]:
     body, inner = _guard(node.attrs["body"])
-    if not inner:
-        return node.rebuild(node.inputs, body=body)
-    # The flag is carried last, and ends the loop as soon as it is set.
-    count, failed = len(body.outputs), _either(inner)
-    again = elementwise.bitwise_and(body.outputs[0], elementwise.bitwise_invert(failed))
-    inputs = (*body.inputs[:count], Value(TensorType((), dtypes.bool_)), *body.inputs[count:])
-    operands = (*node.inputs[:count], constant(False), *node.inputs[count:])
-    *outputs, flag = node.rebuild(operands, body=Graph(inputs, (again, *body.outputs[1:], failed)))
-    flags.append((_summary(inner), flag))
+    count, passes = len(body.outputs), Array(Value(TensorType((), dtypes.int64)))
+    endless = (passes >= limits.MOST_PASSES - 1) & Array(body.outputs[0])
+    failed = _either(inner)
+    # The count and the flags are carried last, and the loop ends as soon as a flag is set.
+    again = Array(body.outputs[0]) & ~endless & ~Array(failed)
+    starts = [constant(0, dtypes.int64), constant(False), constant(False)]
+    inputs = (*body.inputs[:count], passes.value, *(Value(x.type) for x in starts[1:]), *body.inputs[count:])
+    body = Graph(inputs, (again.value, *body.outputs[1:], (passes + 1).value, endless.value, failed))
+    *outputs, _, too_long, flag = node.rebuild((*node.inputs[:count], *starts, *node.inputs[count:]), body=body)
+    flags.append((f"layer {_name(node)!r} has not ended after {limits.MOST_PASSES:,} passes", too_long))
+    flags += [(_summary(inner), flag)] if inner else []
     return outputs
+
+
+def _name(node: Node) -> str:
+    return node.layers[0].name if node.layers else node.op.name

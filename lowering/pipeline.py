@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rabbet.graph import Graph, Program, Value
 from rabbet.lowering.backend import Backend
-from rabbet.lowering.indices import guard_indices
+from rabbet.lowering.guards import guard
 from rabbet.lowering.options import Options
 from rabbet.lowering.placement import Placement, place
 from rabbet.lowering.precision import apply_precision
@@ -27,7 +27,7 @@ def lower(program: Program, backends: Sequence[Backend], options: Options, *, re
     """Rewrite a program and split it. Without `rewrite`, only what backends rely on is done."""
     graph = apply_precision(optimize(program.graph) if rewrite else program.graph, options)
     graph = expand_layers(graph, keep=lambda node: any(backend.takes_whole(node) for backend in backends))
-    program = guard_indices(replace(program, graph=graph))
+    program = guard(replace(program, graph=graph))
     graph = simplify(program.graph)
     graph, placement = expand_in_place(graph, place(graph, backends))
     return Lowered(replace(program, graph=graph), placement, form_regions(graph, placement))

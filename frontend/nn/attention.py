@@ -10,6 +10,7 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import softmax, widen
 from rabbet.graph import Kind, dtypes, require
+from rabbet.graph.limits import admit_table
 
 
 def attention(
@@ -35,6 +36,7 @@ def attention(
     require(key.shape[2] and query.shape[2] % key.shape[2] == 0, f"{shapes}: the heads do not divide")
     masks = [] if mask is None else [as_array(mask)]
     if causal:
+        admit_table(query.shape[1], key.shape[1])
         masks.append(as_array(np.tri(query.shape[1], key.shape[1], dtype=bool)))
     zero = xp.zeros((1, 1, 1, 1), dtype=query.dtype)
     biases = [xp.where(m, zero, -math.inf) if m.dtype == dtypes.bool_ else m for m in masks]

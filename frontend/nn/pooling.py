@@ -11,6 +11,7 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.windows import PaddingLike, Sizes, explicit_padding, per_axis
 from rabbet.graph import NDArray, Shape, primitives, require
+from rabbet.graph.limits import admit_table
 from rabbet.graph.primitives.movement import Padding
 from rabbet.graph.primitives.products import window_positions
 from rabbet.graph.primitives.reductions import Reducer
@@ -63,6 +64,7 @@ class Pooling:
         positions = window_positions(self.shape, self.window, self.strides, self.reach, self.dilation)
         along = []
         for axis, (n, (low, high)) in enumerate(zip(self.shape, self.padding, strict=True)):
+            admit_table(positions[axis], self.window[axis])
             starts = np.arange(positions[axis]) * self.strides[axis] - low
             visited = starts[:, None] + np.arange(self.window[axis]) * self.dilation[axis]
             counts = ((visited < n + high) if count_padding else (visited >= 0) & (visited < n)).sum(axis=1)

@@ -10,6 +10,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.windows import Sizes, per_axis
 from rabbet.graph import Shape, primitives, require
+from rabbet.graph.limits import admit_table
 
 PadMode: TypeAlias = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 Amounts: TypeAlias = Sequence[Sequence[int]]
@@ -31,6 +32,7 @@ def pad(x: Any, amounts: Amounts, mode: PadMode = "constant", value: Any = 0) ->
     for axis, pair in enumerate(padding):
         if any(pair):
             require(y.shape[axis], f"an empty axis has nothing to {mode}-pad with")
+            admit_table(y.shape[axis] + sum(pair))
             y = xp.take(y, np.pad(np.arange(y.shape[axis]), pair, mode), axis=axis)
     return y
 

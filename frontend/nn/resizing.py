@@ -12,6 +12,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import normalize_axis, widen
 from rabbet.graph import ModelError, NDArray, dtypes, require
+from rabbet.graph.limits import admit_table
 
 Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
 
@@ -60,6 +61,7 @@ def resize(
         ends = (0.0, 1.0) if region is None else region[place]
         if count == extent and scale in (0, 1) and tuple(ends) == (0, 1):
             continue
+        admit_table(count)
         positions = _positions(coordinates, extent, count, scale, ends) if count else np.zeros(0)
         if mode == "nearest":
             # Scales are stored as float32, so a position is only that accurate: 3 / 0.6 is meant to be 5.
@@ -89,6 +91,7 @@ def resize_image(
     for axis, count in enumerate(map(int, size), start=1):
         extent, corners = x.shape[axis], int(align_corners and count > 1)
         offset, step = np.float32(half_pixel_centers / 2), np.float32(extent - corners) / np.float32(count - corners)
+        admit_table(count)
         positions = (np.arange(count, dtype=np.float32) + offset) * step
         if mode == "nearest":
             y = _pick(y, axis, np.floor(positions.astype(np.float64) + align_corners / 2))
@@ -142,6 +145,7 @@ def _taps(
 ) -> tuple[NDArray, NDArray]:
     """The indices that each output reads and their weights, both `[taps, outputs]`."""
     reach = ceil((2 if mode == "cubic" else 1) * stretch)
+    admit_table(2 * reach, len(positions))
     indices = np.floor(positions) + np.arange(1 - reach, 1 + reach)[:, None]
     distance = np.abs(indices - positions) / stretch
     if mode == "cubic":

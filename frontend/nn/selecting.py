@@ -9,6 +9,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import normalize_axis
 from rabbet.graph import dtypes, primitives, require
+from rabbet.graph.limits import admit_table
 
 Combine: TypeAlias = Literal["update", "add", "subtract", "multiply", "max", "min", "mean"]
 
@@ -58,6 +59,7 @@ def _coordinates(x: Array, indices: Array, batch_dims: int) -> tuple[Array, ...]
 def one_hot(indices: Any, depth: int, on: Any = 1, off: Any = 0, *, axis: int = -1) -> Array:
     """A new axis of `depth` elements: `on` at the index, if that is from 0 to `depth - 1`, and `off` elsewhere."""
     spaced = xp.expand_dims(xp.astype(indices, dtypes.int64), axis)
+    admit_table(depth)
     classes = np.arange(depth).reshape(depth, *[1] * (spaced.ndim - 1 - normalize_axis(axis, spaced)))
     return xp.where(spaced == classes, on, off)
 

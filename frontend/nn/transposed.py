@@ -23,6 +23,7 @@ from rabbet.frontend.nn.windows import (
     to_channels_last,
 )
 from rabbet.graph import Shape, require
+from rabbet.graph.limits import admit_table
 
 
 def conv_transpose(
@@ -91,6 +92,7 @@ def _by_phase(weights: Array, strides: Shape, gaps: Shape, spans: Sequence[int],
     weights = pad(weights, [*[(0, 1)] * rank, (0, 0), (0, 0)])  # A tap of zeros, for phases that have fewer taps.
     for axis in reversed(range(rank)):
         step, gap, span = (strides[axis], gaps[axis], spans[axis]) if strides[axis] > 1 else (1, 1, window[axis])
+        admit_table(span + step)
         taps = np.full(-(-span // step) * step, window[axis])
         taps[:span:gap] = np.arange(window[axis])
         weights = xp.take(weights, taps.reshape(-1, step)[::-1], axis=axis)

@@ -1,16 +1,16 @@
 """A file's graphs and functions as lists of calls, and running those on arrays to build a graph of ours."""
 
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.onnx.noise import Noise
 from rabbet.frontend.onnx.registry import Operator
-from rabbet.frontend.onnx.tensors import MOST_ELEMENTS
 from rabbet.frontend.stages import holding
-from rabbet.graph import Error, Layer, ModelError, Spec, UnsupportedError, Value, origin, require
+from rabbet.graph import Error, Layer, ModelError, Spec, Value, origin, require
 
 FAULTS = (Error, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, MemoryError)
 """Our errors, and what Python raises when a file gives an operator operands or attributes of the wrong kind."""
@@ -73,6 +73,12 @@ class Call:
     stream: int | None = None
     """What sets this node's random numbers apart from those of others, if it draws any."""
 
+    @property
+    def reads(self) -> list[str]:
+        """Its inputs, and what its graphs capture."""
+        bodies = (body for body in self.graphs.values() if isinstance(body, Body))
+        return [*self.inputs, *(name for body in bodies for name in sorted(body.captures))]
+
     def run(self, scope: Scope) -> None:
         if self.layer is None:
             return self._apply(scope)
@@ -93,10 +99,8 @@ class Call:
         for name, result in zip(self.outputs, results, strict=False):
             if name:
                 scope.names[name] = stored = _stored(result)
-                if type(stored) is Value:
-                    _check_size(stored)
-                    if self.layer and stored.name is None and not stored.is_constant:
-                        stored.name = name
+                if self.layer and type(stored) is Value and stored.name is None and not stored.is_constant:
+                    stored.name = name
 
 
 @dataclass(frozen=True)
@@ -119,22 +123,25 @@ class Body:
         with holding(lambda: map(scope.names.get, self._read_from(done))):
             for call in self.calls:
                 call.run(scope)
+                for name in self._last_read.get(done, ()):
+                    # Masks and the like are large, and are made anew for each layer.
+                    if type(x := scope.names.get(name)) is Value and x.is_constant:
+                        del scope.names[name]
                 done += 1
         return [_opened(scope.names[name]) for name in self.outputs]
 
-    def _read_from(self, first: int) -> Iterator[str]:
+    def _read_from(self, first: int) -> list[str]:
         """The names that the calls from one on, and the outputs, read."""
-        for call in self.calls[first:]:
-            yield from call.inputs
-            for body in call.graphs.values():
-                yield from sorted(body.captures) if isinstance(body, Body) else ()
-        yield from self.outputs
+        return [*(name for call in self.calls[first:] for name in call.reads), *self.outputs]
 
-
-def _check_size(x: Value) -> None:
-    # A few damaged bytes can ask for any size, which must be refused before memory is taken for it.
-    if x.size > MOST_ELEMENTS:
-        raise UnsupportedError(f"it gives {x.type}, and a tensor has at most {MOST_ELEMENTS:,} elements")
+    @cached_property
+    def _last_read(self) -> Mapping[int, Sequence[str]]:
+        """By each call's position, the results that nothing reads after it."""
+        last = {name: position for position, call in enumerate(self.calls) for name in (*call.reads, *call.outputs)}
+        found = defaultdict(list)
+        for name in {name for call in self.calls for name in call.outputs} - {"", *self.outputs}:
+            found[last[name]].append(name)
+        return dict(found)
 
 
 def _stored(x: Any) -> Any:

@@ -17,7 +17,6 @@ FunctionName: TypeAlias = tuple[str, str, str]
 """A domain, a name and an overload."""
 
 MOST_NODES = 1_000_000
-MOST_DEPTH = 64
 
 
 def call(*inputs: Any, body: Subgraph) -> tuple[Any, ...]:
@@ -34,15 +33,13 @@ def local_functions(model: onnx.ModelProto) -> dict[FunctionName, onnx.FunctionP
     main = ("", "", "")
     calls = {name: list(_calls(body.node)) for name, body in [*functions.items(), (main, model.graph)]}
     sizes: dict[FunctionName, int] = {}
-    depths: dict[FunctionName, int] = {}
     try:
         for name in TopologicalSorter(calls).static_order():
             sizes[name] = 1 + sum(sizes[callee] for callee in calls.get(name, ()))
-            depths[name] = 1 + max((depths[callee] for callee in calls.get(name, ())), default=0)
     except CycleError as error:
         raise ModelError(f"function {error.args[1][0][1]!r} calls itself") from None
-    if sizes[main] > MOST_NODES or depths[main] > MOST_DEPTH:
-        raise UnsupportedError(f"its functions expand to over {MOST_NODES:,} nodes, or nest over {MOST_DEPTH} deep")
+    if sizes[main] > MOST_NODES:
+        raise UnsupportedError(f"its functions expand to over {MOST_NODES:,} nodes")
     return functions
 
 

@@ -24,6 +24,10 @@ from rabbet.graph import Layer, ModelError, UnsupportedError, Value, weight
 
 Attributes: TypeAlias = Mapping[str, onnx.AttributeProto]
 
+MOST_DEPTH = 32
+# A loop's body is built up to three times, so that the time grows threefold with each loop around it.
+MOST_NESTED_LOOPS = 5
+
 _CONSTANT_DTYPES = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -61,6 +65,8 @@ class Parser:
     """The attributes of the node that called the function."""
     prefix: str | None = ""
     """What its layers' names start with; None where nodes are not layers of the user's."""
+    around: tuple[str, ...] = ()
+    """The operators whose graphs, and the functions whose bodies, these nodes are in."""
 
     def graph(self, graph: onnx.GraphProto, inputs: Sequence[str]) -> Body:
         stored = {x.name: x for x in graph.initializer} | {x.values.name: x for x in graph.sparse_initializer}
@@ -103,6 +109,8 @@ class Parser:
         given = {x.name: self.arguments.get(x.ref_attr_name) if x.ref_attr_name else x for x in node.attribute}
         attributes = {key: x for key, x in given.items() if x is not None}
         call = Call(layer, functions.call, _trimmed(node.input), _trimmed(node.output), {})
+        if any(x.type == x.GRAPH for x in attributes.values()) or (node.domain, name, node.overload) in self.local:
+            self = self._inside(name)
 
         if (function := custom.find(name, domain)) is not None:
             return self._customised(call, function, attributes)
@@ -125,6 +133,14 @@ class Parser:
             return self._customised(call, function, attributes)
         self.findings.missing[f"{domain}.{name}" if domain else name] += 1
         return call
+
+    def _inside(self, op: str) -> "Parser":
+        around = (*self.around, op)
+        if len(around) > MOST_DEPTH or sum(name in ("Loop", "Scan") for name in around) > MOST_NESTED_LOOPS:
+            raise UnsupportedError(
+                f"graphs and functions nest at most {MOST_DEPTH} deep, and loops {MOST_NESTED_LOOPS}"
+            )
+        return replace(self, around=around)
 
     def _customised(self, call: Call, function: Operator, attributes: Attributes) -> Call:
         self.findings.is_customised = True

@@ -8,8 +8,7 @@ import onnx
 
 from rabbet.graph import DType, ModelError, NDArray, Spec, UnsupportedError, dtypes, require
 from rabbet.graph.dtypes import Category
-
-MOST_ELEMENTS = 2**32
+from rabbet.graph.limits import admit_table
 
 
 def dtype_of(code: int) -> DType:
@@ -65,7 +64,7 @@ def _dense(tensor: onnx.TensorProto, model: Path | None) -> NDArray:
 
 
 def _sparse(tensor: onnx.SparseTensorProto, model: Path | None) -> NDArray:
-    require(prod(tensor.dims) <= MOST_ELEMENTS, "it is too large")
+    admit_table(*tensor.dims)
     values, indices = decode(tensor.values, model), decode(tensor.indices, model)
     data = np.zeros(tuple(tensor.dims), values.dtype)
     data.reshape(-1)[np.ravel_multi_index(tuple(indices.T), data.shape) if indices.ndim == 2 else indices] = values

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from rabbet.graph import DType, NDArray, Shape, dtypes, require
+from rabbet.graph.limits import admit_table
 
 TYPES: dict[int, tuple[str, DType | None]] = dict(
     enumerate(
@@ -65,6 +66,7 @@ def decode(contents: NDArray, type_name: str, dtype: DType, shape: Shape, sparsi
 def _densify(elements: NDArray, shape: Shape, sparsity: Sparsity) -> NDArray:
     order, rank = sparsity.traversal_order, len(shape)
     require(sorted(order) == list(range(rank + len(sparsity.block_map))), "its sparse axes do not fit its shape")
+    admit_table(*shape)
     columns: dict[int, NDArray] = {}
     count = 1
     for axis, level in zip(order, sparsity.levels, strict=True):

@@ -10,6 +10,7 @@ from rabbet.frontend.xp.logic import where
 from rabbet.frontend.xp.manipulation import stack
 from rabbet.frontend.xp.operands import SCALARS, as_dtype, cast, integers, reshaped, scalar, stretched, value_of
 from rabbet.graph import DType, ModelError, constant, dtypes, require
+from rabbet.graph.limits import admit_table
 
 __all__ = [
     "arange", "asarray", "empty", "empty_like", "eye", "from_dlpack", "full", "full_like", "linspace", "meshgrid",
@@ -107,6 +108,7 @@ def arange(
     check_device(device)
     require(step != 0, "arange cannot step by 0")
     bounds = [np.asarray(n).item() for n in ((0, start, step) if stop is None else (start, stop, step))]
+    admit_table((bounds[1] - bounds[0]) / bounds[2])
     if not all(isinstance(n, int) for n in bounds):
         return Array(cast(constant(np.arange(*bounds, dtype=dtypes.float64)), _or(dtype, dtypes.float64)))
     numbers, dtype = range(*bounds), _or(dtype, dtypes.int64)
@@ -137,6 +139,7 @@ def eye(
     """A matrix with ones on diagonal `k`, counted upwards from the main one, and zeros elsewhere."""
     check_device(device)
     require(min(n_rows, n_cols or 0) >= 0, f"a matrix cannot have {n_rows} rows and {n_cols} columns")
+    admit_table(n_rows, n_rows if n_cols is None else n_cols)
     return Array(constant(np.eye(n_rows, n_cols, k, _or(dtype, dtypes.float64))))
 
 
@@ -169,6 +172,7 @@ def _up_to_diagonal(x: Array, k: int) -> Array:
     if x.ndim < 2:
         raise ModelError(f"{x.value.type} is not a matrix or a stack of them")
     rows, columns = x.shape[-2:]
+    admit_table(rows, columns)
     return Array(constant(np.tri(rows, columns, min(max(k, -rows), columns), dtypes.bool_)))
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from rabbet.graph import dtypes
+from rabbet.graph import dtypes, limits
 from rabbet.graph.dtypes import NDArray
-from rabbet.graph.ir import Graph, Kind, Value, primitive, require
+from rabbet.graph.ir import Graph, Value
+from rabbet.graph.ops import Kind, primitive, require
 from rabbet.graph.types import TensorType
 
 _FLAG = TensorType((), dtypes.bool_)
@@ -31,6 +32,8 @@ def cond(flag: TensorType, *operands: TensorType, then: Graph, otherwise: Graph)
 def _loop(*operands: NDArray, body: Graph) -> list[NDArray]:
     carried, fixed = list(operands[: len(body.outputs)]), operands[len(body.outputs) :]
     while carried[0]:
+        if (allowance := limits.allowance()) is not None:
+            allowance.admit_pass(len(body.nodes))
         carried = body.interpret([*carried, *fixed])
     return carried
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rabbet.graph import dtypes
 from rabbet.graph.dtypes import Category, DType, NDArray
-from rabbet.graph.ir import Kind, Primitive, primitive, require
+from rabbet.graph.ops import Kind, Primitive, primitive, require
 from rabbet.graph.types import Shape, TensorType
 
 

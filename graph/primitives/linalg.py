@@ -7,7 +7,7 @@ import numpy as np
 
 from rabbet.graph import dtypes
 from rabbet.graph.dtypes import DType, NDArray
-from rabbet.graph.ir import Kind, primitive, require
+from rabbet.graph.ops import Kind, primitive, require
 from rabbet.graph.types import TensorType
 
 _DTYPES = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)

@@ -9,7 +9,7 @@ import numpy as np
 from rabbet.graph import dtypes
 from rabbet.graph.dtypes import DType, NDArray
 from rabbet.graph.errors import InputError
-from rabbet.graph.ir import Kind, primitive, require
+from rabbet.graph.ops import Kind, primitive, require
 from rabbet.graph.primitives.elementwise import stretched
 from rabbet.graph.types import Shape, TensorType
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rabbet.graph import dtypes
 from rabbet.graph.dtypes import Category, NDArray
-from rabbet.graph.ir import Kind, primitive, require
+from rabbet.graph.ops import Kind, primitive, require
 from rabbet.graph.primitives.elementwise import stretched
 from rabbet.graph.primitives.movement import Padding, padded, slices
 from rabbet.graph.primitives.reductions import UFUNCS, Reducer, check_reducer, identity, widened

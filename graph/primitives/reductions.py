@@ -6,7 +6,7 @@ import numpy as np
 
 from rabbet.graph import dtypes
 from rabbet.graph.dtypes import Category, DType, NDArray
-from rabbet.graph.ir import Kind, primitive, require
+from rabbet.graph.ops import Kind, primitive, require
 from rabbet.graph.primitives.movement import replaced
 from rabbet.graph.types import TensorType
 

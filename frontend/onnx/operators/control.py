@@ -12,8 +12,8 @@ from rabbet.frontend.onnx.bodies import Subgraph
 from rabbet.frontend.onnx.registry import number, numbers, operator
 from rabbet.frontend.stages import holding, staged_by
 from rabbet.graph import Error, Spec, UnsupportedError, dtypes, require
+from rabbet.graph.limits import MOST_PASSES
 
-MOST_PASSES = 10_000_000
 MOST_UNROLLED = 10_000
 
 

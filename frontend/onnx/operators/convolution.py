@@ -14,6 +14,7 @@ from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import choose, numbers, operator
 from rabbet.graph import NDArray, Shape, UnsupportedError, dtypes, require
+from rabbet.graph.limits import admit_table
 from rabbet.graph.primitives.products import window_positions
 
 Ints: TypeAlias = Sequence[int] | None
@@ -127,6 +128,7 @@ def _window_places(
 ) -> tuple[NDArray, NDArray]:
     """The flat index of each element of each window, `[taps, windows]`, and whether it is inside the padding."""
     positions = window_positions(shape, window, strides, padding, dilation)
+    admit_table(*positions, *window, len(shape))
     starts = np.indices(positions).reshape(len(shape), -1).T * strides - [low for low, _ in padding]
     coordinates = starts + np.indices(window).reshape(len(shape), -1).T[:, None] * dilation
     inside = ((coordinates >= 0) & (coordinates < shape)).all(axis=-1)

@@ -16,6 +16,7 @@ from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.operators.convolution import Ints, window_options
 from rabbet.frontend.onnx.registry import choose, operator
 from rabbet.graph import dtypes, require
+from rabbet.graph.limits import admit_table
 
 
 class Tap(NamedTuple):
@@ -128,6 +129,7 @@ def roi_align(
     starts, sizes = ends[..., 1::-1], ends[..., :1:-1] - ends[..., 1::-1]
     bins = (sizes if shift else xp.maximum(sizes, 1)) / xp.asarray([output_height, output_width], dtype=image.dtype)
     counts = xp.full_like(bins, sampling_ratio) if sampling_ratio > 0 else xp.maximum(xp.ceil(bins), 0)
+    admit_table(output_height, output_width)
     grid = np.moveaxis(np.indices((output_height, output_width)), 0, -1).astype(image.dtype)
     extents = np.array(x.shape[2:], image.dtype)
     rows, columns = xp.unstack(xp.astype(xp.max(counts, axis=(0, 1, 2)), dtypes.int64))

@@ -15,6 +15,7 @@ from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import choose, number, numbers, operator
 from rabbet.frontend.onnx.tensors import dtype_of
 from rabbet.graph import dtypes, require
+from rabbet.graph.limits import admit_table
 
 _BLOCKS_FIRST = {"DCR": True, "CRD": False}
 
@@ -167,6 +168,7 @@ def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
 @operator("Trilu")
 def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     rows, columns = x.shape[-2:]
+    admit_table(rows, columns)
     diagonals = as_array(np.arange(columns) - np.arange(rows)[:, None])
     offset = 0 if k is None else xp.reshape(k, ())
     return xp.where(diagonals >= offset if upper else diagonals <= offset, x, xp.zeros((), dtype=x.dtype))

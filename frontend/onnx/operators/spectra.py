@@ -10,6 +10,7 @@ from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.onnx.registry import number, operator
 from rabbet.frontend.onnx.tensors import dtype_of
 from rabbet.graph import require
+from rabbet.graph.limits import admit_table
 
 
 def _transform(x: Array, length: int | None, axis: int, inverse: int, onesided: int) -> Array:
@@ -49,6 +50,7 @@ def stft(
 ) -> Array:
     x = x[..., None] if x.ndim == 2 else x
     size = number(length) if length is not None else x.shape[1] if window is None else len(window)
+    admit_table(max(1, (x.shape[1] - size) / number(step)), size)
     samples = np.arange(0, x.shape[1] - size + 1, number(step))[:, None] + np.arange(size)
     # In float32 a faint bin can cancel to exactly zero, and vocoders take the phase as atan(imaginary / real).
     frames = xp.take(xp.astype(x, xp.float64), samples, axis=1)
@@ -61,6 +63,7 @@ def mel_weights(
 ) -> Array:
     """Triangles whose corners are evenly spaced in pitch, and then moved down to whole bins."""
     count, size = number(bands), number(length)
+    admit_table(count, size // 2 + 1)
     pitches = np.linspace(np.log1p(number(lowest) / 700), np.log1p(number(highest) / 700), count + 2, endpoint=False)
     corners = (size + 1) * 700 * np.expm1(pitches) // number(rate)
     left, peak, right, bins = corners[:-2], corners[1:-1], corners[2:], np.arange(size // 2 + 1)[:, None]

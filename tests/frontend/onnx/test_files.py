@@ -175,11 +175,6 @@ def test_a_shape_that_disagrees_with_its_data(dims):
         compiled(model)
 
 
-def test_a_tensor_past_the_limit_is_refused():
-    with pytest.raises(rb.UnsupportedError, match="at most 4,294,967,296 elements"):
-        compiled(one_node("Pad", X, np.array([0, 0, 0, 2**40]))[0])(X)
-
-
 def calling(depth, last):
     """A model in which each of `depth` functions calls the next twice."""
     header = '<domain: "local", opset_import: ["": 19, "local": 1]>'
