@@ -29,7 +29,7 @@ def leaky_relu(x: Array, alpha: float = 0.01) -> Array:
 
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Array, alpha: float = 1.0) -> Array:
-    return xp.where(x <= alpha, 0, x)
+    return xp.where(x > alpha, x, 0)
 
 
 @operator("HardSigmoid")
@@ -69,7 +69,7 @@ def gelu(x: Array, *, approximate: str = "none") -> Array:
 
 @operator("Shrink")
 def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
-    return xp.astype(xp.where(x < -lambd, x + bias, xp.where(x <= lambd, 0, x - bias)), x.dtype)
+    return xp.astype(xp.where(x < -lambd, x + bias, xp.where(x > lambd, x - bias, 0)), x.dtype)
 
 
 def _hardmax(x: Array, axis: int) -> Array:

@@ -85,6 +85,8 @@ TWELVE = np.arange(12, dtype=np.float32).reshape(3, 4)
         case("asymmetric", "Resize", WIDEN, [0, 1.5, 3, 3], mode="linear", coordinate_transformation_mode="asymmetric"),
         case("half pixel", "Resize", WIDEN, [0, 0.75, 2.25, 3], mode="linear"),
         case("NaN through relu", "Relu", [floats(NAN, 1, NAN, -2)], [NAN, 1, NAN, 0]),
+        case("NaN is above no threshold", "ThresholdedRelu", [floats(NAN, 2)], [0, 2]),
+        case("NaN is shrunk", "Shrink", [floats(NAN, 2)], [0, 2]),
         case("NaN through max", "Max", [floats(NAN, 1), floats(1, NAN)], [NAN, NAN], fed=2),
         case("NaN through clip", "Clip", [floats(NAN, 7), np.float32(0), np.float32(6)], [NAN, 6]),
         case(
