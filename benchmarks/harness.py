@@ -77,7 +77,7 @@ class _Worker:
     def start(self) -> list[np.ndarray]:
         for module in self.engine.imports:
             importlib.import_module(module)
-        self.baseline, start = _memory("VmRSS"), time.perf_counter()
+        self.baseline, start = memory("VmRSS"), time.perf_counter()
         self.ready = self.engine.prepare()
         first = self.ready.run()
         self.compile_time = time.perf_counter() - start
@@ -91,7 +91,7 @@ class _Worker:
 
     def finish(self, rounds: Sequence[float]) -> Result:
         low, median, high = map(float, np.percentile(rounds, [25, 50, 75]))
-        peak = _memory("VmHWM") - self.baseline
+        peak = memory("VmHWM") - self.baseline
         return Result(median, (high - low) / median, self.compile_time, peak, rounds, self.ready.details())
 
 
@@ -108,7 +108,7 @@ def _time(run: Callable[[], Any], seconds: float, calls: int) -> list[float]:
     return times
 
 
-def _memory(kind: str) -> int:
+def memory(kind: str) -> int:
     (kibibytes,) = re.findall(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kibibytes) * 1024
 

@@ -4,6 +4,7 @@ python -m benchmarks.runtime [PART ...]
 """
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -11,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -97,19 +98,18 @@ def start(folder: Path) -> Lines:
     yield f"ResNet-50: {ours:.2f} s, against ONNX Runtime's {theirs:.2f} s, {ours / theirs:.2f}x"
 
 
-def _new_shapes(name: str, path: Path, calls: Sequence[Inputs]) -> str:
+def _new_shapes(name: str, path: Path, calls: Sequence[Inputs]) -> Lines:
     load = statistics.median(_seconds(partial(onnxruntime.InferenceSession, path)) for _ in range(3))
     with rb.compile(rb.load(path)) as model:
         model.run(calls[0])
         before = psutil.Process().memory_info().rss
-        first = statistics.median(_seconds(partial(model.run, inputs)) for inputs in calls[1:])
+        first = [_seconds(partial(model.run, inputs)) for inputs in calls[1:]]
         growth, weights = psutil.Process().memory_info().rss - before, model.memory["host"].weights
         again = statistics.median(_seconds(partial(model.run, inputs)) for inputs in calls[1:])
-    return (
-        f"{name}: {first * 1e3:.0f} ms a first call ({again * 1e3:.0f} ms the second time), against ONNX Runtime's "
-        f"load of {load * 1e3:.0f} ms, {first / load:.2f}x; grew by {growth / 1e6:.0f} MB in {len(calls) - 1} shapes, "
-        f"with {weights / 1e6:.0f} MB of weights"
-    )
+    median = statistics.median(first)
+    yield f"{name}: {median * 1e3:.0f} ms a first call, {median / load:.2f}x ONNX Runtime's load of {load * 1e3:.0f} ms"
+    yield f"{name}: the slowest {max(first) * 1e3:.0f} ms, and {again * 1e3:.0f} ms the second time"
+    yield f"{name}: grew by {growth / 1e6:.0f} MB in {len(first)} shapes, with {weights / 1e6:.0f} MB of weights"
 
 
 def shapes(folder: Path) -> Lines:
@@ -117,14 +117,40 @@ def shapes(folder: Path) -> Lines:
     lengths = [64, *np.random.default_rng(0).permutation(np.arange(9, 129, 6))]
     names = ("input_ids", "attention_mask", "token_type_ids")
     texts = [dict(zip(names, models.tokens(length), strict=True)) for length in lengths]
-    yield _new_shapes("MiniLM", models.load("minilm").path, texts)
+    yield from _new_shapes("MiniLM", models.load("minilm").path, texts)
     voice = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
     scales, rng = np.float32([0, 1, 0]), np.random.default_rng(0)
     phrases = [
         {"input": rng.integers(1, 100, (1, length)), "input_lengths": np.array([length]), "scales": scales}
         for length in [30, *range(10, 30)]
     ]
-    yield _new_shapes("Piper", Path(voice), phrases)
+    yield from _new_shapes("Piper", Path(voice), phrases)
+
+
+def _compile_layers(folder: Path, count: int) -> tuple[float, float]:
+    """Seconds and bytes, in a process that has compiled the same kernels before."""
+
+    def compile_blocks(blocks: int) -> None:
+        network, rng = rb.Network(), np.random.default_rng(blocks)
+        x = network.input("x", (8, 16))
+        for _ in range(blocks):
+            x = rb.nn.layer_norm(x + rb.nn.relu(x @ rng.random((16, 16), "float32") + rng.random(16, "float32")))
+        network.output("y", x)
+        rb.compile(network, ["tvm-cpu"])(np.ones((8, 16), "float32"))
+
+    os.environ["RABBET_CACHE_DIR"] = str(folder / str(count))
+    compile_blocks(2)
+    before = harness.memory("VmRSS")
+    seconds = _seconds(partial(compile_blocks, count // 5))
+    return seconds, harness.memory("VmHWM") - before
+
+
+def layers(folder: Path) -> Lines:
+    """How compiling grows with a network's depth."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        (short, small), (long, large) = pool.map(partial(_compile_layers, folder), (1_000, 10_000))
+    yield f"1,000 layers: {short:.2f} s and {small / 1e6:.0f} MB"
+    yield f"10,000 layers: {long:.2f} s and {large / 1e6:.0f} MB, {long / short:.1f}x and {large / small:.1f}x"
 
 
 def leaks(folder: Path) -> Lines:
@@ -148,7 +174,7 @@ def leaks(folder: Path) -> Lines:
         yield f"{count:,} {name}: {gained / 1e6:+.1f} MB, {more_threads:+} threads"
 
 
-PARTS = {part.__name__: part for part in (overhead, threads, arena, start, shapes, leaks)}
+PARTS = {part.__name__: part for part in (overhead, threads, arena, start, shapes, layers, leaks)}
 
 
 def main() -> None:

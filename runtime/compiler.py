@@ -1,10 +1,8 @@
 """Compiling a program: lowering it, having each backend build its regions, and planning the result."""
 
-import gc
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -84,8 +82,7 @@ class Compiler:
     def compile(self, *parts: Program) -> Compiled:
         """One plan: for a program, or for all of a call's stages and the program that follows them."""
         backends, options = list(self.backends.values()), self.resources.options
-        with _collector_paused():
-            each = [lower(part, backends, options, rewrite=self.settings.optimize) for part in parts]
+        each = [lower(part, backends, options, rewrite=self.settings.optimize) for part in parts]
         lowered = join(each) if len(each) > 1 else each[0]
         job, placements = _Job(self, lowered), self.records.placements
         records = [placements.get(self.region_key(region)) if placements else None for region in lowered.regions]
@@ -173,19 +170,6 @@ class _Job:
             if new is not old:
                 writer = self.placement[new.node].backend if new.node in graph.nodes else backends[-1]
                 self.planner.add(View(Graph((new,), (old,))), writer)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Lowering copies a graph several times. Copies that die young cost Python's collector a fraction of the time."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def _describe(graph: Graph) -> str:

@@ -1,13 +1,16 @@
 """A model's plans: one for each set of input types, and for each outcome of the stages that decide its shapes."""
 
+import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from threading import Lock, RLock
 from typing import TypeAlias
 
 from rabbet.backends import forks
 from rabbet.frontend.network import Network
+from rabbet.frontend.tracing import Traced
 from rabbet.graph import Graph, InputError, NDArray, Program, TensorType
 from rabbet.lowering.plan import Plan
 from rabbet.runtime.compiler import Compiled, Compiler
@@ -59,7 +62,7 @@ class Plans:
         """The plan for a call, and what its stages gave."""
         seen: list[NDArray] = []
         if (plan := _descend(types, seen, observe, self._recall)) is None:
-            with self.compiling:
+            with self.compiling, nullcontext() if isinstance(self.network, Traced) else _collector_paused():
                 if (plan := _descend(types, seen, observe, self._load)) is None:
                     plan = self._plan(self._trace(types, seen, observe)[-1])
                     self._store(_path(types, seen), plan)
@@ -136,6 +139,22 @@ class Plans:
             self._tree[path] = found
             if len(self._tree) > MOST_PLANS:
                 self._tree.popitem(last=False)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning copies a graph several times, and copies that die young cost Python's collector far less.
+
+    A traced function is the user's code, which may count on the collector, so it does not run under this.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _descend(

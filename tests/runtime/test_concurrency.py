@@ -186,17 +186,19 @@ def test_a_fork_after_use_works_or_says_why(backend, outcome):
 
 def test_the_host_program_is_left_as_it_was(cache_folder):
     code = """
-        import logging, os, signal, sys, warnings
+        import gc, logging, os, signal, sys, warnings
         import jax
 
         def snapshot():
             root = logging.getLogger()
             settings = dict(jax.config.values), np.geterr(), sys.getrecursionlimit(), signal.getsignal(signal.SIGINT)
-            return settings, os.sched_getaffinity(0), sys.excepthook, root.level, list(root.handlers)
+            return settings, os.sched_getaffinity(0), sys.excepthook, root.level, list(root.handlers), gc.isenabled()
 
         before = snapshot()
         for backend in rb.available_backends():
-            rb.compile(rb.trace(lambda x: x @ x), [backend], threads=2)(np.ones((64, 64), "float32"))
+            network = rb.Network()
+            network.output("y", (x := network.input("x", (64, 64))) @ x)
+            rb.compile(network, [backend], threads=2)(np.ones((64, 64), "float32"))
             assert snapshot() == before, backend
         print(jax.numpy.asarray(np.ones(1)).dtype)
     """
