@@ -4,6 +4,7 @@ import argparse
 import faulthandler
 import os
 import resource
+import signal
 import sys
 import traceback
 from collections import Counter
@@ -78,8 +79,18 @@ def outcome(seed, folder, backends):
         with rb.compile(rb.load(path), backends, threads=1) as model:
             model.run({spec.name: x for spec, x in zip(model.inputs, _original(name)[2], strict=False)})
     except (rb.ModelError, rb.UnsupportedError, rb.InputError) as error:
+        if isinstance(error.__cause__, MemoryError):
+            raise
         return type(error).__name__
     return "ran"
+
+
+class _Hang(BaseException):
+    """Not an `Exception`, which an importer might blame on the file."""
+
+
+def _give_up(*_):
+    raise _Hang
 
 
 def main():
@@ -88,20 +99,22 @@ def main():
     add("--files", type=int, default=1000, help="how many (default: %(default)s)")
     add("--first", type=int, default=0, help="the first file's seed (default: %(default)s)")
     add("--backends", nargs="+", default=["reference"], help="default: reference")
-    add("--seconds", type=int, default=60, help="after which a file counts as a hang (default: %(default)s)")
+    add("--seconds", type=int, default=60, help="of processor time that count as a hang (default: %(default)s)")
     add("--gigabytes", type=int, default=8, help="of memory that the process may take (default: %(default)s)")
     options, outcomes = parser.parse_args(), Counter()
     resource.setrlimit(resource.RLIMIT_DATA, (options.gigabytes << 30,) * 2)
     faulthandler.enable()
+    signal.signal(signal.SIGPROF, _give_up)
     with TemporaryDirectory() as folder:
         os.environ["RABBET_CACHE_DIR"] = folder
         for seed in track(range(options.first, options.first + options.files), transient=True):
-            faulthandler.dump_traceback_later(options.seconds, exit=True)
+            signal.setitimer(signal.ITIMER_PROF, options.seconds)
             try:
                 outcomes[outcome(seed, folder, options.backends)] += 1
-            except Exception:
+            except (Exception, _Hang):
                 outcomes["failed"] += 1
                 print(f"seed {seed}, {altered(seed)[0]}: {traceback.format_exc(limit=-4)}", flush=True)
+    signal.setitimer(signal.ITIMER_PROF, 0)
     print(dict(outcomes))
     return bool(outcomes["failed"])
 
