@@ -60,7 +60,7 @@ class Arithmetic(ABC):
     """A method for each elementwise primitive, of the same name. A target supplies the abstract ones."""
 
     def __init__(self, builder: Builder) -> None:
-        self.let = builder.let
+        self.builder, self.let = builder, builder.let
 
     @abstractmethod
     def library(self, name: str, *operands: Expr) -> Expr:

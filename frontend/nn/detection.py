@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.control import while_loop
+from rabbet.frontend.nn.selecting import top_k
 from rabbet.graph import dtypes, require
 
 
@@ -116,15 +117,15 @@ def detection_post_process(
     if detections_per_class is None:
         chosen, _, count = choose(xp.max(scores, axis=1), max_detections)
         candidates = xp.take(scores, chosen, axis=0)
-        classes = xp.argsort(candidates, descending=True)[:, :classes_per_detection]
-        best, chosen = xp.take_along_axis(candidates, classes), xp.broadcast_to(chosen[:, None], classes.shape)
+        best, classes = top_k(candidates, min(classes_per_detection, scores.shape[1]))
+        chosen = xp.broadcast_to(chosen[:, None], classes.shape)
         used = xp.broadcast_to(xp.arange(max_detections)[:, None] < count, classes.shape)
     else:
         limit = min(detections_per_class, max_detections)
         each = choose(scores.T, limit)
         ranked = xp.reshape(xp.where(xp.arange(limit) < each.count[:, None], each.scores, -inf), -1)
-        order = xp.argsort(ranked, descending=True)[:max_detections]
-        chosen, classes, best = xp.take(each.indices, order), order // limit, xp.take(ranked, order)
+        best, order = top_k(ranked, min(max_detections, ranked.size))
+        chosen, classes = xp.take(each.indices, order), order // limit
         used, count = best > -inf, xp.minimum(xp.sum(each.count), max_detections)
     used, chosen, classes, best = (xp.reshape(x, -1) for x in (used, chosen, classes, best))
     picked = xp.where(used[:, None], xp.take(boxes, chosen, axis=0), 0)

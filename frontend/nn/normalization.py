@@ -54,11 +54,15 @@ def group_norm(x: Any, groups: int, scale: Any = None, bias: Any = None, *, epsi
     """Normalise each group of channels of each item of `[N, *spatial, C]`, then scale and shift each channel."""
     x = as_array(x)
     require(x.ndim >= 2 and groups > 0 and x.shape[-1] % groups == 0, f"{x.shape} has no {groups} groups of channels")
-    grouped = xp.reshape(widen(x), (*x.shape[:-1], groups, x.shape[-1] // groups))
-    axes = (*range(1, x.ndim - 1), x.ndim)
-    centred = grouped - xp.mean(grouped, axis=axes, keepdims=True)
-    normal = centred * (1 / xp.sqrt(xp.mean(centred * centred, axis=axes, keepdims=True) + epsilon))
-    y = xp.astype(xp.reshape(normal, x.shape), x.dtype)
+
+    def group_mean(y: Array) -> Array:
+        """Channel by channel first, so that the large tensor keeps its shape, and any layout suits it."""
+        each = xp.mean(y, axis=tuple(range(1, y.ndim - 1)), keepdims=True)
+        grouped = xp.reshape(each, (len(y), groups, y.shape[-1] // groups))
+        return xp.reshape(xp.broadcast_to(xp.mean(grouped, axis=-1, keepdims=True), grouped.shape), each.shape)
+
+    centred = widen(x) - group_mean(widen(x))
+    y = xp.astype(centred * (1 / xp.sqrt(group_mean(centred * centred) + epsilon)), x.dtype)
     y = y if scale is None else y * scale
     return y if bias is None else y + bias
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import normalize_axis
-from rabbet.graph import dtypes, primitives, require
+from rabbet.graph import Kind, dtypes, primitives, require
 from rabbet.graph.limits import admit_table
 
 Combine: TypeAlias = Literal["update", "add", "subtract", "multiply", "max", "min", "mean"]
@@ -72,5 +73,11 @@ def top_k(x: Any, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Arra
     if k == 1 and largest:
         indices = xp.argmax(x, axis=axis, keepdims=True)
     else:
-        indices = xp.argsort(x, axis=axis, descending=largest)[*[slice(None)] * axis, :k]
+        indices = xp.moveaxis(_top_places(xp.moveaxis(x, axis, -1), k=k, largest=bool(largest)), -1, axis)
     return xp.take_along_axis(x, indices, axis=axis), indices
+
+
+@layer(Kind.ANCHOR)
+def _top_places(x: Array, *, k: int, largest: bool) -> Array:
+    """Along the last axis."""
+    return xp.argsort(x, descending=largest)[..., :k]

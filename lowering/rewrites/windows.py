@@ -13,6 +13,9 @@ from rabbet.lowering.rewrites.epilogues import LONGEST_EPILOGUE
 from rabbet.lowering.rewrites.matching import reshaped, scalar
 from rabbet.lowering.rewrites.reshapes import inverse
 
+_A_PASS = 8
+"""Storing a tensor and reading it back costs about as much as this many steps of a pool."""
+
 
 def _widened(padding: Padding, more: Padding) -> Padding:
     return tuple((low + before, high + after) for (low, high), (before, after) in zip(padding, more, strict=True))
@@ -44,6 +47,26 @@ def fold_pad_into_pool(node: Node, editor: Editor) -> Value | None:
     ):
         return node.op(x, **{**node.attrs, "padding": padding})
     return None
+
+
+@rule(p.window_reduce)
+def pool_axis_by_axis(node: Node, editor: Editor) -> Value | None:
+    """A large window that overlaps its neighbours is reduced along its first axis, and then along the others."""
+    window, strides = node.attrs["window"], node.attrs["strides"]
+    first, *others = [axis for axis, size in enumerate(window) if size > 1] or [0]
+    apart = window[first] * prod(strides[axis] for axis in others) + prod(window) // window[first] + _A_PASS
+    # A half-precision sum would be rounded in between.
+    if apart >= prod(window) or (node.attrs["reducer"] in ("sum", "prod") and node.output.dtype.itemsize < 4):
+        return None
+    idle = {"window": 1, "strides": 1, "dilation": 1, "padding": (0, 0)}
+    y = node.inputs[0]
+    for is_first in (True, False):
+        along = {
+            name: tuple(x if (axis == first) == is_first else rest for axis, x in enumerate(node.attrs[name]))
+            for name, rest in idle.items()
+        }
+        (y,) = node.rebuild([y], **along)
+    return y
 
 
 def _conv_and_epilogue(value: Value, editor: Editor) -> list[Node] | None:
@@ -108,4 +131,4 @@ def space_to_batch_as_dilation(node: Node, editor: Editor) -> Value | None:
     return reshaped(_redone(chain, x, dilation=dilation, padding=padding), node.output.shape)
 
 
-RULES = (fold_pad_into_conv, fold_pad_into_pool, fold_crop_into_conv)
+RULES = (fold_pad_into_conv, fold_pad_into_pool, pool_axis_by_axis, fold_crop_into_conv)

@@ -6,7 +6,9 @@ from rabbet.backends.testing import CASES
 from tests.support import BACKENDS, need_backend
 
 NO_TVM_SCHEDULE = {"division-float32", "complex", "sort", "cond", "while-loop", "scan"}
-NO_GPU_SCHEDULE = NO_TVM_SCHEDULE | {case.name for case in CASES if case.name.startswith(("scatter", "cumulative"))}
+NO_GPU_SCHEDULE = NO_TVM_SCHEDULE | {
+    case.name for case in CASES if case.name.startswith(("scatter", "cumulative", "top-k"))
+}
 MAY_REFUSE = {
     "reference": set(),
     "xla": set(),

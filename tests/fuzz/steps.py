@@ -151,8 +151,12 @@ def reduce(draw):
 
 @step(1)
 def along_an_axis(draw):
+    def top(x, axis):
+        return nn.top_k(x, draw.randint(1, x.shape[axis]), axis=axis, largest=draw.chance())
+
     x = draw.tensor(NUMBERS, exact=True, filled=True)
-    return draw.choice([xp.argmax, xp.argmin, xp.sort, xp.argsort, xp.cumulative_sum])(x, axis=draw.axis(x))
+    functions = [xp.argmax, xp.argmin, xp.sort, xp.argsort, xp.cumulative_sum, top]
+    return draw.choice(functions)(x, axis=draw.axis(x))
 
 
 @step(2)

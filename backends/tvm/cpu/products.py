@@ -9,7 +9,7 @@ import numpy as np
 from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.cpu.dots import ByteDot, Dot, choose_dot
 from rabbet.backends.tvm.cpu.gemm import Gemm, Operands, Problem
-from rabbet.backends.tvm.cpu.sweep import cuts_of, sweep
+from rabbet.backends.tvm.cpu.sweep import cuts_of, fill
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import ZERO, Index, Position, flatten, lane, stretch, unflatten
@@ -130,9 +130,7 @@ def stage_left(writer: Writer, dot: Dot, padding: Padding, depth: int, order: tu
         phase.store(left.memory, left.offset(position), dot.stage_left(phase, element, zero_point(phase)))
 
     lanes = writer.lanes(dot.left if is_stored else "float32")
-    sweep(
-        writer, tuple(shape[axis] for axis in order), copy, dict(enumerate(cuts[axis] for axis in order)), lanes=lanes
-    )
+    fill(writer, tuple(shape[axis] for axis in order), copy, dict(enumerate(cuts[axis] for axis in order)), lanes=lanes)
     return left
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rabbet.backends.tvm.cpu import attention, lines, ordered, products, windows, winograd
+from rabbet.backends.tvm.cpu import attention, lines, ordered, products, ranking, windows, winograd
 from rabbet.backends.tvm.cpu.dots import integer_refusal
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.sweep import write_elementwise
@@ -47,6 +47,7 @@ SCHEDULES: dict[str, Schedule[Callable[[Writer], None]]] = {
     "arg_reduce": Schedule(lines.write_arg_reduce),
     "cumulative": Schedule(ordered.write_cumulative),
     "scatter": Schedule(ordered.write_scatter),
+    "top_places": Schedule(ranking.write_top_places, _views, ranking.refusal),
     "softmax": Schedule(lines.write_softmax, refusal=_floats_only),
     "layer_norm": Schedule(lines.write_layer_norm, refusal=_floats_only),
 }

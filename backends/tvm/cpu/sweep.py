@@ -1,7 +1,7 @@
 """The schedule for work that is independent for each element of a shape.
 
 The leading axes become the items. The trailing ones are merged into one run, which is walked in vectors; a long run is
-cut into parts, so that there are items for all threads.
+cut into parts, so that there are items for all threads. Work that transposes is walked in squares instead.
 """
 
 from collections import defaultdict
@@ -12,9 +12,10 @@ from math import prod
 
 from rabbet.backends.tvm.cpu.writer import Phase, Writer
 from rabbet.backends.tvm.index import Index, Position, lane, unflatten
-from rabbet.backends.tvm.sizes import about, is_open, larger, present
+from rabbet.backends.tvm.sizes import about, is_open, larger, least, present
 from rabbet.graph import Shape, Value, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.primitives.movement import replaced
 from rabbet.lowering.sketches import Sketch
 
 Body = Callable[[Phase, Position], None]
@@ -23,11 +24,12 @@ Cuts = Mapping[int, Collection[int]]
 
 _VECTORS_A_PART = 64
 _MOST_CUTS = 16
+_WIDEST_SQUARE = 16
 
 
 def write_elementwise(writer: Writer) -> None:
     output = writer.sketch.output
-    sweep(writer, output.shape, lambda phase, position: phase.elements.write(position), cuts_of(writer.sketch, output))
+    fill(writer, output.shape, lambda phase, position: phase.elements.write(position), cuts_of(writer.sketch, output))
 
 
 def cuts_of(sketch: Sketch, value: Value) -> dict[int, set[int]]:
@@ -46,6 +48,15 @@ def sketch_lanes(writer: Writer) -> int:
     """As many as fill a register with the sketch's widest type, but 64-bit types take two registers."""
     values = (x for node in writer.sketch.graph.nodes for x in (*node.inputs, node.output))
     return writer.machine.vector_bytes // min(4, max(dtypes.accumulator(x.dtype).itemsize for x in values))
+
+
+def fill(writer: Writer, shape: Shape, body: Body, cuts: Cuts | None = None, *, lanes: int = 0) -> None:
+    """`sweep`, for a body that only stores what it computes, and so may be called twice for a position."""
+    side = min(lanes or sketch_lanes(writer), _WIDEST_SQUARE)
+    if (axis := _axis_of_reading(writer, shape, body, side)) is None:
+        sweep(writer, shape, body, cuts, lanes=lanes)
+    else:
+        _sweep_squares(writer, shape, body, axis, side)
 
 
 def sweep(
@@ -77,6 +88,38 @@ def sweep(
             with b.when(b.less(part, 1)):
                 for offset in phase.tail(end - rest, rest):
                     visit(offset)
+
+
+def _axis_of_reading(writer: Writer, shape: Shape, body: Body, lanes: int) -> int | None:
+    """The axis along which the body's reads are contiguous, if that is not the last, and both are long enough."""
+    nodes = writer.sketch.graph.nodes
+    if not shape or least(shape[-1]) < lanes or all(x.op is not p.transpose for x in nodes):
+        return None
+    for axis in (axis for axis in range(len(shape) - 1) if least(shape[axis]) >= lanes):
+        trial = Phase(Writer(writer.sketch, writer.machine, 1, {}))
+        with trial.items(prod(shape)):
+            _visit_square(trial, body, unflatten(trial.item, shape), shape, axis, lanes)
+        if trial.builder.turned:
+            return axis
+    return None
+
+
+def _sweep_squares(writer: Writer, shape: Shape, body: Body, axis: int, lanes: int) -> None:
+    """An item is a strip of squares along the last axis, as wide as a cache line along the axis of reading."""
+    down, across = (-(-shape[i] // lanes) for i in (axis, -1))
+    strip = max(1, _WIDEST_SQUARE // lanes)
+    outer = replaced(shape, axis, -(-down // strip))[:-1]
+    with writer.phase(prod(outer), prod(shape) // lanes * (4 + len(writer.sketch.graph.nodes))) as phase:
+        place = unflatten(phase.item, outer)
+        with phase.builder.loop(across) as column, phase.builder.loop(strip) as square:
+            corner = (*place[:axis], place[axis] * strip + square, *place[axis + 1 :], column)
+            _visit_square(phase, body, corner, shape, axis, lanes)
+
+
+def _visit_square(phase: Phase, body: Body, which: Position, shape: Shape, axis: int, lanes: int) -> None:
+    top, left = (phase.block_start(which[i], lanes, shape[i]) for i in (axis, -1))
+    with phase.builder.across(lanes, [*which, top, left]) as row:
+        body(phase, (*which[:axis], top + row, *which[axis + 1 : -1], left + lane(lanes)))
 
 
 def _runs(shape: Shape, split: int, cuts: Cuts) -> list[tuple[int, int]]:

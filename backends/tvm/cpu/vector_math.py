@@ -1,18 +1,20 @@
 """Arithmetic for LLVM, with the common transcendental functions as float32 vector code.
 
-The coefficients are minimax fits. `exp` and `log` are within 2 ulp, `tanh` and `erf` within 6, and all keep NaN and
-infinities. Other functions, and float64, call the C library lane by lane.
+The coefficients are minimax fits, or Taylor's. `exp`, `log`, `sin` and `cos` are within 2 ulp, `expm1` and `log1p`
+within 3, and `tanh` and `erf` within 6. All keep NaN and infinities. Other functions, and float64, call the C library
+lane by lane.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
 from rabbet.backends.tvm.arithmetic import Arithmetic
-from rabbet.backends.tvm.expr import Expr, Operand, aligned, bits, call, select, shuffle, vector_type
+from rabbet.backends.tvm.expr import Expr, Operand, aligned, bits, call, literal, select, shuffle, vector_type
 from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import Node
 
 _INSTRUCTIONS = ("sqrt", "ceil", "floor", "trunc", "rint")
+_VECTORISED = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")
 
 # Adding this to a small float32 rounds it to an integer, which then stands in the sum's low bits.
 _ROUNDER = 1.5 * 2**23
@@ -21,6 +23,12 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 _EXP = (1.0, 1.0, 0.49999994, 0.166665196, 0.0416683927, 0.00836878084, 0.00138144661)
+_EXPM1 = tuple(1 / math.factorial(n) for n in range(2, 9))
+_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5))
+_COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(6))
+# A quarter turn in two parts, of which the first has 33 bits. Up to this angle, its multiples are exact in float64.
+_QUARTER_HIGH, _QUARTER_LOW = float.fromhex("0x1.921fb544p0"), 6.077100506506192e-11
+_WIDEST_ANGLE = 2.0**20
 _TANH = (
     (1.0, 0.133810237, 0.00349558657, 2.06090572e-05, 1.33546303e-08),
     (1.0, 0.467143387, 0.0258769765, 0.000328563212, 7.77654463e-07),
@@ -35,6 +43,10 @@ def intrinsic(name: str, like: Expr, *operands: Expr) -> Expr:
     """One of LLVM's intrinsics, whose result has the type of `like`."""
     tir = tirx.call_llvm_pure_intrin(vector_type(like.dtype, like.lanes), f"llvm.{name}", *(x.tir for x in operands))
     return Expr(tir, like.dtype, like.lanes)
+
+
+def any_lane(condition: Expr) -> Expr:
+    return condition if condition.lanes == 1 else intrinsic("vector.reduce.or", literal(0, "bool"), condition)
 
 
 def multiply_add(x: Expr, y: Operand, z: Operand) -> Expr:
@@ -56,9 +68,13 @@ class VectorMath(Arithmetic):
         x = operands[0]
         if name in _INSTRUCTIONS:
             return intrinsic(name, x, x)
-        if x.dtype == "float32" and name in ("exp", "log", "tanh", "erf"):
+        if x.dtype == "float32" and name in _VECTORISED:
             vectorised: Callable[[Expr], Expr] = getattr(self, f"_{name}")
             return vectorised(x)
+        return self._by_lane(name, *operands)
+
+    def _by_lane(self, name: str, *operands: Expr) -> Expr:
+        x = operands[0]
         symbol = f"{name}f" if x.dtype == "float32" else name
         if x.lanes == 1:
             return call(symbol, x.dtype, *operands)
@@ -101,21 +117,54 @@ class VectorMath(Arithmetic):
         """`exp` for `x <= 0`, as in a softmax. What would be subnormal is 0."""
         if x.dtype != "float32":
             return self.library("exp", x)
-        fraction, exponent = self._exp_parts(self.let(x).at_least(-88.0))
-        return fraction * _power_of_two(exponent)
+        rest, exponent = self._in_octaves(self.let(x).at_least(-88.0))
+        return _polynomial(rest, _EXP) * _power_of_two(exponent)
 
     def _exp(self, x: Expr) -> Expr:
-        fraction, exponent = self._exp_parts(self.let(x.at_least(-104.0)).at_most(89.0))
+        rest, exponent = self._in_octaves(self.let(x.at_least(-104.0)).at_most(89.0))
         # In two steps, so that each power is a normal number even where the result overflows or is subnormal.
         half = self.let(exponent >> 1)
-        return fraction * _power_of_two(half) * _power_of_two(exponent - half)
+        return self.let(_polynomial(rest, _EXP)) * _power_of_two(half) * _power_of_two(exponent - half)
 
-    def _exp_parts(self, x: Expr) -> tuple[Expr, Expr]:
+    def _expm1(self, x: Expr) -> Expr:
+        rest, exponent = self._in_octaves(self.let(x.at_least(-20.0)).at_most(89.0))
+        small = self.let(multiply_add(rest * rest, _polynomial(rest, _EXPM1), rest))
+        half = self.let(_power_of_two(exponent - 1))
+        return select(self.abs(x) < 2.0**-30, x, multiply_add(half, small, half - 0.5) * 2.0)
+
+    def _in_octaves(self, x: Expr) -> tuple[Expr, Expr]:
+        """`rest` and `n`, such that `x` is `n * log(2) + rest`."""
         x = self.let(x)
         rounded = self.let(multiply_add(x, 1 / math.log(2), _ROUNDER))
         whole = self.let(rounded - _ROUNDER)
         rest = self.let(multiply_add(whole, -_LN2_LOW, multiply_add(whole, -_LN2_HIGH, x)))
-        return self.let(_polynomial(rest, _EXP)), self.let((rounded.view("int32") << 16) >> 16)
+        return rest, self.let((rounded.view("int32") << 16) >> 16)
+
+    def _log1p(self, x: Expr) -> Expr:
+        """What the sum rounded away is added back, over the slope."""
+        total = self.let(x + 1.0)
+        lost = select((total > 0.0) & (total < 2.0**24), (x - (total - 1.0)) / total, 0.0)
+        return select(self.abs(x) < 2.0**-30, x, self._log(total) + lost)
+
+    def _sin(self, x: Expr) -> Expr:
+        return self._wave("sin", x, 0)
+
+    def _cos(self, x: Expr) -> Expr:
+        return self._wave("cos", x, 1)
+
+    def _wave(self, name: str, x: Expr, quarters_ahead: int) -> Expr:
+        def near() -> Expr:
+            rounded = self.let(multiply_add(x, 2 / math.pi, _ROUNDER))
+            whole = self.let((rounded - _ROUNDER).astype("float64"))
+            rest = multiply_add(whole, -_QUARTER_LOW, multiply_add(whole, -_QUARTER_HIGH, x.astype("float64")))
+            angle, quarter = self.let(rest.astype("float32")), self.let((rounded.view("int32") & 3) + quarters_ahead)
+            square = self.let(angle * angle)
+            sine = select(self.abs(x) < 2.0**-30, x, multiply_add(angle * square, _polynomial(square, _SIN), angle))
+            size = select((quarter & 1).equals(0), sine, _polynomial(square, _COS))
+            return (size.view("int32") ^ (quarter >> 1 << 31)).view("float32")
+
+        is_far = any_lane(self.let(self.abs(x) > _WIDEST_ANGLE))
+        return self.builder.choose(is_far, lambda: self._by_lane(name, x), near, x.lanes)
 
     def _log(self, x: Expr) -> Expr:
         tiny = self.let(x < 2.0**-126)

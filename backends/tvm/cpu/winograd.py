@@ -13,7 +13,7 @@ import numpy as np
 
 from rabbet.backends.tvm.cpu.dots import Dot
 from rabbet.backends.tvm.cpu.gemm import Gemm, Operands, Problem
-from rabbet.backends.tvm.cpu.vector_math import intrinsic, multiply_add
+from rabbet.backends.tvm.cpu.vector_math import any_lane, multiply_add
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import Index, Position, lane, unflatten
@@ -140,7 +140,7 @@ class _Tiling:
                 for number, value in enumerate(values):
                     results.put(line, Index(number), value)
             flags = b.let(phase.math.isnan(witness.get()))
-            with b.when(intrinsic("vector.reduce.or", literal(0, "bool"), flags)), b.loops((size, size)) as (i, j):
+            with b.when(any_lane(flags)), b.loops((size, size)) as (i, j):
                 results.put(i, j, self._directly(phase, (image, top + i, left + j, channel)))
             # A tile that was moved back leaves the overlap to its neighbour, whose results round differently.
             with b.loop(skipped[0], size) as i, b.loop(skipped[1], size) as j:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rabbet.backends.tvm.arithmetic import stored_as
-from rabbet.backends.tvm.builder import Buffer, Builder, pointer
+from rabbet.backends.tvm.builder import Buffer, pointer
 from rabbet.backends.tvm.cpu.launch import Pointer
 from rabbet.backends.tvm.cpu.machine import Machine
+from rabbet.backends.tvm.cpu.turning import TurningBuilder
 from rabbet.backends.tvm.cpu.vector_math import VectorMath
 from rabbet.backends.tvm.elements import Elements
 from rabbet.backends.tvm.expr import Expr, bits
@@ -126,7 +127,7 @@ class Writer:
         self.phases.append(Written(phase.function(), items, work, phase.arguments))
 
 
-class _PhaseBuilder(Builder):
+class _PhaseBuilder(TurningBuilder):
     def __init__(self, argument: Callable[[int], Expr]) -> None:
         super().__init__("int64")
         self._argument, self._sizes = argument, dict[int, Expr]()

@@ -8,7 +8,7 @@ from rabbet.frontend.nn.activations import normalize_axis, widen
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import operator
 from rabbet.frontend.onnx.tensors import dtype_of
-from rabbet.graph import UnsupportedError, require
+from rabbet.graph import UnsupportedError, primitives, require
 
 
 @operator("BatchNormalization")
@@ -42,8 +42,11 @@ def batch_norm(
 
 @operator("InstanceNormalization")
 def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
-    if x.ndim == 3:  # How exporters spell a group norm: each row is contiguous already.
-        return nn.layer_norm(x, scale[:, None], bias[:, None], epsilon=epsilon)
+    # Exporters spell a group norm as this, on an image that is reshaped to a row for each group.
+    if (rows := x.value.made_by(primitives.reshape)) and x.ndim == 3 and x.size:
+        image, groups = Array(rows.inputs[0]), x.shape[1]
+        if image.ndim >= 3 and len(image) == len(x) and image.shape[1] % groups == 0:
+            return xp.reshape(group_norm(image, scale, bias, num_groups=groups, epsilon=epsilon), x.shape)
     return to_channels_first(nn.instance_norm(to_channels_last(x), scale, bias, epsilon=epsilon))
 
 

@@ -63,6 +63,12 @@ def test_the_driver_cross_compiles_for_neon():
     [
         (xp.exp, np.exp, -87, 88.7, 2),
         (xp.log, np.log, 0.01, 9, 2),
+        (xp.expm1, np.expm1, -30, 88.7, 3),
+        (xp.log1p, np.log1p, -0.9999, 1e9, 3),
+        (xp.log1p, np.log1p, -0.9999, 2, 3),
+        (xp.sin, np.sin, -20, 20, 2),
+        (xp.cos, np.cos, -20, 20, 2),
+        (xp.sin, np.sin, -1e6, 3e6, 2),
         (xp.tanh, np.tanh, -10, 10, 6),
         (nn.erf, scipy.special.erf, -5, 5, 6),
         (nn.sigmoid, scipy.special.expit, -80, 20, 3),

@@ -72,6 +72,8 @@ PAIRS = [
     ("integer_add", lambda x, q, scale: stored(real(q) + real(q.T, scale)), 0.05, COLUMNS),
     ("integer_add", lambda x, q, scale: stored(real(q) + real(q.T), scale), 0.03719, 1e-5),
     ("integer_multiply", lambda x, q, other: stored(real(q) * other(x, q)), lambda x, q: real(q.T), lambda x, q: x),
+    ("pool_axis_by_axis", lambda x, q, step: nn.max_pool(x[None, ..., None], 5, stride=step, padding=2), 1, 3),
+    ("pool_axis_by_axis", lambda x, q, size: nn.avg_pool(x[None, ..., None], size, stride=1, padding=1), (7, 5), 3),
     ("integer_sum", lambda x, q, scale: xp.sum(real(q, scale), axis=1), 0.02, COLUMNS),
     ("cancel_round_trip", lambda x, q, scale: stored(real(q), scale), 0.02, 0.021),
     ("tabulate", lambda x, q, shift: stored(xp.sin(real(q) + shift)), 1, COLUMNS),
