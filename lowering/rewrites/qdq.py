@@ -185,6 +185,23 @@ def integer_add(node: Node, editor: Editor) -> Value | None:
     return xp.astype(xp.clip(steps + zero_point, *dtypes.extremes(node.output.dtype)), node.output.dtype).value
 
 
+def _has_no_nan(value: Value, depth: int = _LONGEST_FUNCTION // 2) -> bool:
+    """Whether it is sums, products and picks of dequantised integers and constant numbers."""
+    if value.is_constant:
+        return value.is_weight or not np.isnan(value.data).any()
+    if (node := value.node) is None or node.op is DEQUANTIZE or not depth:
+        return value.made_by(DEQUANTIZE) is not None
+    is_safe = node.op.kind is Kind.INDEX or node.op.name in (
+        *_LIMITS,
+        "add",
+        "subtract",
+        "multiply",
+        "maximum",
+        "minimum",
+    )
+    return is_safe and all(_has_no_nan(x, depth - 1) for x in node.inputs if dtypes.is_float(x.dtype))
+
+
 @rule(QUANTIZE)
 def hoist_quantize(node: Node, editor: Editor) -> Value | None:
     """Quantising keeps the order of numbers, so it can be done before whatever only picks among them."""
@@ -196,6 +213,9 @@ def hoist_quantize(node: Node, editor: Editor) -> Value | None:
         return node.rebuild([value, *(reshaped(v, (1,) * value.ndim) for v in node.inputs[1:])])[0]
 
     inner, (first, *others) = x.node, x.node.inputs
+    # NaN wins every comparison, and what it is quantised to does not.
+    if (inner.op.name in _LIMITS or inner.op in (e.maximum, e.minimum)) and not _has_no_nan(x):
+        return None
     if inner.op.name in _LIMITS:
         low, high = (quantized(constant(limit, x.dtype)) for limit in _LIMITS[inner.op.name])
         return xp.clip(Array(quantized(first)), Array(low), Array(high)).value

@@ -75,6 +75,7 @@ PAIRS = [
     ("pool_axis_by_axis", lambda x, q, step: nn.max_pool(x[None, ..., None], 5, stride=step, padding=2), 1, 3),
     ("pool_axis_by_axis", lambda x, q, size: nn.avg_pool(x[None, ..., None], size, stride=1, padding=1), (7, 5), 3),
     ("integer_sum", lambda x, q, scale: xp.sum(real(q, scale), axis=1), 0.02, COLUMNS),
+    ("hoist_quantize", lambda x, q, step: stored(xp.maximum(step(real(q)), 1)), lambda x: x, xp.log),
     ("cancel_round_trip", lambda x, q, scale: stored(real(q), scale), 0.02, 0.021),
     ("tabulate", lambda x, q, shift: stored(xp.sin(real(q) + shift)), 1, COLUMNS),
     ("tabulate", lambda x, q, between: stored(xp.sin(between(xp.sin(real(q))))), xp.cos, nn.softmax),
