@@ -23,6 +23,16 @@ def guard(program: Program) -> Program:
     return replace(program, graph=graph, checks=(*program.checks, *(problem for problem, _ in flags)))
 
 
+def distinct_checks(program: Program) -> Program:
+    """Without the checks that were found to be the same as an earlier one, or never to fail."""
+    graph, count = program.graph, len(program.graph.outputs) - len(program.checks)
+    checks: dict[Value, str] = {}
+    for flag, problem in zip(graph.outputs[count:], program.checks, strict=True):
+        if not flag.is_constant or flag.data:
+            checks.setdefault(flag, problem)
+    return replace(program, graph=Graph(graph.inputs, (*graph.outputs[:count], *checks)), checks=(*checks.values(),))
+
+
 def _guard(graph: Graph) -> tuple[Graph, Flags]:
     flags: Flags = []
     guards = {p.gather: _guard_access, p.scatter: _guard_access, p.cond: _guard_cond, p.loop: _guard_loop}

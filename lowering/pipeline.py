@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rabbet.graph import Graph, Program, Value
 from rabbet.lowering.backend import Backend
-from rabbet.lowering.guards import guard
+from rabbet.lowering.guards import distinct_checks, guard
 from rabbet.lowering.options import Options
 from rabbet.lowering.placement import Placement, place
 from rabbet.lowering.precision import apply_precision
@@ -28,8 +28,8 @@ def lower(program: Program, backends: Sequence[Backend], options: Options, *, re
     graph = apply_precision(optimize(program.graph) if rewrite else program.graph, options)
     graph = expand_layers(graph, keep=lambda node: any(backend.takes_whole(node) for backend in backends))
     program = guard(replace(program, graph=graph))
-    graph = simplify(program.graph)
-    graph, placement = expand_in_place(graph, place(graph, backends))
+    program = distinct_checks(replace(program, graph=simplify(program.graph)))
+    graph, placement = expand_in_place(program.graph, place(program.graph, backends))
     return Lowered(replace(program, graph=graph), placement, form_regions(graph, placement))
 
 
