@@ -15,6 +15,8 @@ from rabbet.graph import NDArray
 
 # A processor starts about two multiply-adds and two loads a cycle, and a sum is ready after four.
 _LATENCY = 4
+# With no more than these, x86 has no multiply-add that broadcasts, and loads keep up less well.
+_FEW_REGISTERS = 16
 
 
 def tile_shapes(
@@ -31,7 +33,8 @@ def tile_shapes(
         height, vectors = shape
         loads = height + vectors + spare
         # Wide tiles stream the right operand faster than the second-level cache delivers it.
-        step = max(height * (vectors + spare) / 2, loads / 2, _LATENCY, 2 * vectors) + vectors / 4 + loads / 16
+        loading = loads / (2 if registers > _FEW_REGISTERS else 1.8)
+        step = max(height * (vectors + spare) / 2, loading, _LATENCY, 2 * vectors) + vectors / 4 + loads / 16
         return -(-columns // vectors) * (steps * step + 3 * height * vectors + 10) / height
 
     shapes = [
@@ -86,6 +89,9 @@ class Tile:
 
     def step(self, left: Callable[[int], Expr], right: Callable[[int], Expr]) -> None:
         """Add the products of each row's element of the left operand with each vector of the right."""
+        if self.vectors == 1 and self.phase.writer.machine.registers <= _FEW_REGISTERS:
+            # Unrolled, the broadcasts of two steps are live at once, and sums are spilled.
+            self.phase.keep_rolled()
         vectors = [right(vector) for vector in range(self.vectors)]
         for row, sums in enumerate(self._sums):
             element = self.phase.builder.let(self.dot.spread(self.phase, left(row), self.lanes))

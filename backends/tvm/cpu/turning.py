@@ -48,6 +48,7 @@ class TurningBuilder(Builder):
         corner = base - counter
         if (
             lanes != count
+            or count not in (2, 4, 8, 16)
             or depth != len(self._blocks)
             or surely(step == 1)
             or not known.issuperset(_variables(corner))

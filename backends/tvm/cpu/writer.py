@@ -216,8 +216,15 @@ class Phase:
         """
         machine = self.writer.machine
         names = ",".join(f"~{{{'xmm' if machine.is_x86 else 'v'}{n}}}" for n in range(machine.registers))
-        self.imports.add(f'define void @rabbet_clobber() {{ call void asm sideeffect "", "{names}"() ret void }}')
-        self.builder.emit(tirx.Evaluate(tirx.call_extern("void", "rabbet_clobber")))
+        self._empty_assembly("rabbet_clobber", names)
+
+    def keep_rolled(self) -> None:
+        """Keep the compiler from unrolling the loop that this is in, as it unrolls none that calls something."""
+        self._empty_assembly("rabbet_nothing", "")
+
+    def _empty_assembly(self, name: str, clobbers: str) -> None:
+        self.imports.add(f'define void @{name}() {{ call void asm sideeffect "", "{clobbers}"() ret void }}')
+        self.builder.emit(tirx.Evaluate(tirx.call_extern("void", name)))
 
     def prefetch(self, memory: Memory, index: IndexLike) -> None:
         """Ask for a line to be brought into the second-level cache. Any address will do."""
