@@ -19,7 +19,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and "tvm-cuda" not in rb.available_backends():
+    if _needs_gpu(item) and "tvm-cuda" not in rb.available_backends():
         pytest.skip("needs an NVIDIA GPU and rabbet[cuda]")
 
 
@@ -33,7 +33,11 @@ def pytest_make_collect_report(collector):
     return _without_skip((yield), collector)
 
 
+def _needs_gpu(node):
+    return any(marker.kwargs.get("needed", True) for marker in node.iter_markers("gpu"))
+
+
 def _without_skip(report, node):
-    if report.skipped and node.config.getoption("--no-skips") and not node.get_closest_marker("gpu"):
+    if report.skipped and node.config.getoption("--no-skips") and not _needs_gpu(node):
         report.outcome, report.longrepr = "failed", f"only tests that need a GPU may skip: {report.longrepr}"
     return report

@@ -12,7 +12,11 @@ ROOT = Path(__file__).parents[2]
 SHARED_MODELS = ROOT.parent / "shared" / "models"
 
 CPU_BACKENDS = ["reference", "xla", "tvm-cpu"]
-BACKENDS = [*CPU_BACKENDS, "tvm-opencl", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "tvm-cuda"))]
+BACKENDS = [
+    *CPU_BACKENDS,
+    pytest.param("tvm-opencl", marks=pytest.mark.gpu(needed=False)),
+    *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "tvm-cuda")),
+]
 
 random = sample
 
