@@ -22,7 +22,8 @@ def debug(context: Context, inputs: Arrays, callback: Callback) -> None:
     graph = Graph(source.graph.inputs, tuple(layers))
     program = replace(source, graph=graph, input_names=reads, output_names=names, state_names=(), structure=None)
     with context.lock:
-        plan = context.plans.compiler.compile(program).plan
+        with context.plans.compiling:
+            plan = context.plans.compiler.compile(program).plan
         results = context.call(plan, walk.operands, (), Mode.AUTO).runner(walk.operands, ())
     for layer, result in zip(layers.values(), results, strict=True):
         callback(layer, walk.read(result))

@@ -9,6 +9,7 @@ import pytest
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.runtime.compiler import Compiler
+from tests.runtime.networks import HOSTILE, named
 from tests.support import BACKENDS, need_backend, random
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -122,6 +123,18 @@ def test_buffers_that_are_not_aligned(on, offset):
     x, y = (aligned(random(130, 130), offset) for _ in range(2))
     on(lambda x: x * 2).run({"x": x}, out={"output": y})
     np.testing.assert_array_equal(y, x * 2)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_name_reaches_generated_source_or_a_path(backend, cache_folder):
+    need_backend(backend)
+    name, network = f"../../marker */ {HOSTILE}", rb.Network()
+    x = network.input(f"{name} in", (4, 8))
+    network.output(f"{name} out", named(f"{name} 2", xp.sin, named(f"{name} 1", xp.matmul, x, random(8, 8))))
+    model = rb.compile(network, [backend])
+    assert model(random(4, 8)).shape == (4, 8)
+    assert not any("marker" in (kernel.code.source() or "") for kernel in model.explain().plan.launches)
+    assert not any("marker" in path.name for path in cache_folder.parent.rglob("*"))
 
 
 def test_the_cache_serves_each_model_and_no_other(on, monkeypatch):
