@@ -32,6 +32,13 @@ def _own_records(tmp_path, monkeypatch):
     monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path))
 
 
+@pytest.fixture(autouse=True)
+def _repeatable_search():
+    # The cost model remembers earlier searches, and until it is trained it draws from NumPy's global generator.
+    space._cost_model.cache_clear()
+    np.random.seed(0)
+
+
 def product_of(case, backend):
     """A compiled case's backend, and its kernel that can be tuned."""
     model = rb.compile(case.network(), [backend], threads=2)
@@ -63,7 +70,7 @@ def test_recorded_candidates_are_followed_and_are_right(backend, name):
 def test_a_searched_kernel_is_written_for_cuda_without_a_device():
     sketch = Sketch(product_of(BY_NAME["conv-stem"], "tvm-cpu")[1].graph)
     target = cuda_target(132)
-    decisions = next(space.search(Product.of(sketch.anchor).nest(target), 1, lambda: 1.0, seed=1))
+    decisions = next(space.search(Product.of(sketch.anchor).nest(target), 32, lambda: 1.0, seed=1))
     function = write_function(sketch, target, {"search": decisions})
     assert "__syncthreads" in function.text and 32 <= function.threads <= 256
 
@@ -72,17 +79,15 @@ def test_a_searched_kernel_is_written_for_cuda_without_a_device():
     "spoil", [lambda x: x[:-1], lambda x: [7, *x[1:]], lambda x: [x[0], x[1], [5] * 4, *x[3:]], str]
 )
 def test_decisions_from_another_space_are_not_followed(spoil):
-    decisions = json.loads(json.dumps(next(space.search(NEST, 1, lambda: 1.0, seed=1))))
+    decisions = json.loads(json.dumps(next(space.search(NEST, 32, lambda: 1.0, seed=1))))
     assert space.scheduled(NEST, decisions) is not None
     assert space.scheduled(NEST, spoil(decisions)) is None
 
 
 def test_the_search_moves_towards_what_is_measured_to_be_fast():
-    space._cost_model.cache_clear()
     heights = []
     for decisions in space.search(NEST, 60, lambda: 1e-3 * math.exp(abs(heights[-1] - 6)), seed=1):
         heights.append(decisions[2][-1])
-    space._cost_model.cache_clear()
     assert np.mean(np.equal(heights[-20:], 6)) > 2 * np.mean(np.equal(heights[:15], 6))
 
 
