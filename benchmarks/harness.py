@@ -3,6 +3,7 @@
 So no engine's idle threads spin while another is timed, each keeps its own settings, and each starts cold.
 """
 
+import faulthandler
 import gc
 import importlib
 import json
@@ -71,6 +72,7 @@ class _Worker:
     def __init__(self, engine: Engine, cores: int | None) -> None:
         if cores is not None:
             os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+        faulthandler.enable()
         os.environ.update(engine.environment)
         self.engine, _Worker.current = engine, self
 
