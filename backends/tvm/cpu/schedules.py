@@ -16,7 +16,7 @@ from rabbet.lowering.sketches import Reads, Sketch
 def _write_conv(writer: Writer) -> None:
     if windows.is_depthwise(writer.anchor):
         windows.write_depthwise(writer)
-    elif (size := writer.knob("winograd", winograd.tile_sizes(writer.anchor, writer.lanes("float32")))) > 1:
+    elif (size := writer.knob("winograd", winograd.tile_sizes(writer))) > 1:
         winograd.write_winograd(writer, size)
     else:
         products.write_conv(writer)

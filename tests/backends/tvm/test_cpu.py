@@ -10,6 +10,7 @@ import scipy.special
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.backends.testing import CASES
+from rabbet.backends.testing.case import Case, sample
 from rabbet.backends.tvm import cpu
 from rabbet.backends.tvm.cpu import codegen
 from rabbet.backends.tvm.cpu.driver import driver_functions
@@ -22,6 +23,14 @@ from tests.support import random
 BY_NAME = {case.name: case for case in CASES}
 AVX2 = frozenset({"ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
 NEON = Machine("aarch64-unknown-linux-gnu", "cortex-a76", frozenset({"neon", "dotprod", "fullfp16"}))
+
+
+@pytest.fixture
+def lesser_processor(monkeypatch):
+    host = host_machine()
+    lesser = Machine(host.triple, "x86-64" if host.is_x86 else "generic", host.features & (AVX2 | {"neon"}))
+    monkeypatch.setattr(cpu, "host_machine", lambda: lesser)
+    return lesser
 
 
 def kernels_of(case):
@@ -37,11 +46,23 @@ def kernels_of(case):
         "conv-depthwise", "integer-conv-stem", "integer-conv-uint8", "integer-conv-int16", "attention-key-mask",
     ],
 )  # fmt: skip
-def test_kernels_for_a_lesser_processor(name, monkeypatch):
-    host = host_machine()
-    lesser = Machine(host.triple, "x86-64" if host.is_x86 else "generic", host.features & (AVX2 | {"neon"}))
-    monkeypatch.setattr(cpu, "host_machine", lambda: lesser)
+def test_kernels_for_a_lesser_processor(name, lesser_processor):
     assert BY_NAME[name].check("tvm-cpu")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize(("channels", "by_winograd"), [(51, True), (917, True), (918, False)])
+def test_integer_winograd_is_exact_up_to_the_largest_sums(dtype, channels, by_winograd, lesser_processor):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x, w = sample(2, 13, 11, channels, dtype=dtype), sample(3, 3, channels, 35, dtype=dtype, seed=1)
+    x_zero, w_zero = np.array(low, dtype), sample(35, dtype=dtype, seed=2)
+    x[0], w[..., :2], w_zero[:2] = high, [low, high], [high, low]
+    attrs = {"strides": (1, 1), "padding": ((1, 1), (0, 2)), "dilation": (1, 1), "groups": 1}
+    case = Case("extremes", lambda x: nn.integer_conv(x, w, x_zero, w_zero, **attrs), [x])
+    (kernel,) = kernels_of(case)
+    settings = write_kernel(Sketch(kernel.graph), lesser_processor, 2, {}).settings
+    assert settings["winograd"] == (2 if by_winograd and lesser_processor.is_x86 else 1)
+    assert case.check("tvm-cpu")
 
 
 @pytest.mark.parametrize(
