@@ -109,7 +109,7 @@ class Elements:
                 return self._read_guarded(node.inputs[first], inner, [axis], guard)
             middle = (first + end) // 2
             before = self.builder.less(position[axis], starts[middle])
-            guard = guard if isinstance(before, bool) else before
+            guard = before if isinstance(before, Expr) and before.lanes > 1 else guard
             return self.builder.choose(
                 before, lambda: among(first, middle, guard), lambda: among(middle, end, guard), lanes_of(position)
             )

@@ -23,7 +23,7 @@ Cuts = Mapping[int, Collection[int]]
 """For some axes, the indices at which a pad or a concatenation changes its source."""
 
 _VECTORS_A_PART = 64
-_MOST_CUTS = 16
+_MOST_CUTS = 64
 _WIDEST_SQUARE = 16
 
 

@@ -13,9 +13,9 @@ from rabbet.backends.tvm.cpu.turning import TurningBuilder
 from rabbet.backends.tvm.cpu.vector_math import VectorMath
 from rabbet.backends.tvm.elements import Elements
 from rabbet.backends.tvm.expr import Expr, bits
-from rabbet.backends.tvm.index import Index, IndexLike, Variable, lane
+from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Variable, lane
 from rabbet.backends.tvm.search import Nest
-from rabbet.backends.tvm.sizes import is_open
+from rabbet.backends.tvm.sizes import is_open, surely
 from rabbet.backends.tvm.stack import ir, tirx
 from rabbet.graph import NDArray, Node, Value
 from rabbet.lowering.backend import Choice
@@ -138,6 +138,13 @@ class _PhaseBuilder(TurningBuilder):
         if size not in self._sizes:
             self._sizes[size] = self._argument(size)
         return self._sizes[size]
+
+    def less(self, left: IndexLike, right: IndexLike) -> Expr | bool:
+        """Where the bound can only fall between two vectors, the first lane answers for all."""
+        first, step, lanes = Index.of(left).as_ramp() or (ZERO, 0, 1)
+        gap = Index.of(right) - first
+        is_whole = surely(step == 1) and all(surely(k % lanes == 0) for k in (gap.offset, *gap.terms.values()))
+        return super().less(first if is_whole and not gap.varies_by_lane else left, right)
 
     def let(self, value: Expr) -> Expr:
         # TVM's LLVM generator analyses whatever is bound to a name, which fails on vectors and takes exponential time
