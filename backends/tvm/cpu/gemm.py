@@ -95,7 +95,7 @@ class Gemm:
             _Searched(nest, phase, self, operands).write(loops)
 
     def _write_own(self, writer: Writer, operands: Operands) -> None:
-        problem, panels, left, right = self.problem, self.columns.panels, operands.left, operands.right
+        problem, panels = self.problem, self.columns.panels
         tiles_a_run = -(-self.run // self.height)
         tiles = problem.rows // self.run * tiles_a_run
         chunk = self._chunk(writer, tiles)
@@ -103,26 +103,38 @@ class Gemm:
         steps = prod(problem.taps) * self.steps
         work = problem.batches * tiles * panels * self.height * self.columns.vectors * (steps + 8)
         with writer.phase(problem.batches * chunks * panels, work) as phase:
-            b = phase.builder
             rest, panel = divmod(phase.item, panels)
             batch, which = divmod(rest, chunks)
-            weights = (operands.right_batch(batch) * panels + panel) * self.panel_size
             with phase.part(which, chunk, tiles) as (first, number):
                 if self.run == problem.rows:
                     top = phase.block_start(number, self.height, self.run)
                 else:
                     run, within = divmod(number, tiles_a_run)
                     top = run * self.run + phase.block_start(within, self.height, self.run)
-                ahead = self._prefetcher(phase, right, weights, number - first, chunk)
-                tile = self._sum(
-                    phase, lambda row, tap, k: left(phase, batch, top + row, tap, k), right, weights, ahead
+                ahead = self._prefetcher(
+                    phase, operands.right, self._start(operands, batch, panel), number - first, chunk
                 )
-                result = tile.spill(self.columns.used_lanes)
-                # Rows are innermost, so that what the epilogue needs for a column is prepared once.
-                with b.loop(self.columns.vectors) as vector, b.loop(self.height) as row:
-                    column = self.columns.column(phase, panel * self.columns.vectors + vector)
-                    row_sum = result(row, self.columns.vectors) if problem.sums_rows else None
-                    operands.finish(phase, batch, top + row, column, result(row, vector), row_sum)
+                self.write_tile(phase, operands, (batch, top, panel), ahead)
+
+    def write_tile(
+        self, phase: Phase, operands: Operands, place: Position, prefetch: Callable[[Index], None] = lambda step: None
+    ) -> None:
+        """One register tile, at a batch, a first row and a panel."""
+        b, (batch, top, panel) = phase.builder, place
+
+        def left(row: int, tap: Position, k: Index) -> Expr:
+            return operands.left(phase, batch, top + row, tap, k)
+
+        tile = self._sum(phase, left, operands.right, self._start(operands, batch, panel), prefetch)
+        result = tile.spill(self.columns.used_lanes)
+        # Rows are innermost, so that what the epilogue needs for a column is prepared once.
+        with b.loop(self.columns.vectors) as vector, b.loop(self.height) as row:
+            column = self.columns.column(phase, panel * self.columns.vectors + vector)
+            row_sum = result(row, self.columns.vectors) if self.problem.sums_rows else None
+            operands.finish(phase, batch, top + row, column, result(row, vector), row_sum)
+
+    def _start(self, operands: Operands, batch: Index, panel: Index) -> Index:
+        return (operands.right_batch(batch) * self.columns.panels + panel) * self.panel_size
 
     def _sum(
         self,

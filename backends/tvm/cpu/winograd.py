@@ -1,6 +1,6 @@
 """Winograd's algorithm for 3x3 convolutions: `m` by `m` results take `(m + 2) ** 2` products, not `9 * m * m`.
 
-Three phases: each tile of the input is transformed; each of the tile's points is one matrix product over the channels;
+Three steps: each tile of the input is transformed; each of the tile's points is one matrix product over the channels;
 and the products are transformed back.
 """
 
@@ -18,11 +18,13 @@ from rabbet.backends.tvm.cpu.vector_math import any_lane, multiply_add
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.expr import Expr
 from rabbet.backends.tvm.index import Index, Position, lane, unflatten
-from rabbet.backends.tvm.sizes import about
+from rabbet.backends.tvm.sizes import about, least
 from rabbet.graph import NDArray, Node, dtypes
 
 # In the time of one vector multiply-add, main memory delivers about this many weights.
 _WEIGHTS_A_STEP = 1.0
+# A block's points fit the second-level cache, and the weights that it meets the third.
+_BLOCK_BYTES, _MOST_BLOCKED_WEIGHT_BYTES = 256 << 10, 4 << 20
 # With more channels, four times a sum of products of bytes might not fit in int32.
 _MOST_INTEGER_INPUTS = 2**31 // (4 * 9 * 255**2)
 
@@ -46,7 +48,7 @@ def tile_sizes(writer: Writer) -> list[int]:
 
     def steps(size: int) -> float:
         points, tiles = (size + 2) ** 2, batch * -(-height // size) * -(-width // size)
-        transforms = tiles * points * (inputs + outputs) / lanes * 12 if size > 1 else 0
+        transforms = tiles * points * (inputs / writer.lanes(dot.left) + outputs / lanes) * 12 if size > 1 else 0
         return transforms + points * inputs * outputs * max(tiles / lanes, 1 / _WEIGHTS_A_STEP)
 
     return sorted([1, *(size for size in sizes if all(size <= n for n in node.output.shape[1:3]))], key=steps)
@@ -56,14 +58,13 @@ def write_winograd(writer: Writer, size: int) -> None:
     node = writer.anchor
     batch, height, width, outputs = node.output.shape
     (_, w, *zeros), dot, lanes = node.inputs, choose_dot(node, writer.machine), writer.lanes("float32")
-    grid = (batch, -(-height // size), -(-width // size))
-    tiling = (_IntegerTiling if zeros else _FloatTiling)(node, size, grid, dot)
-    inputs, points = w.shape[2], tiling.span**2
-    spread = writer.scratch("transformed", dot.left, points * tiling.plane(inputs))
-    products = writer.scratch("products", dot.total, points * tiling.plane(outputs))
-
-    with writer.phase(tiling.count, tiling.count * points * inputs // lanes * 8) as phase:
-        tiling.transform_input(phase, spread)
+    grid, inputs, points = (batch, -(-height // size), -(-width // size)), w.shape[2], (size + 2) ** 2
+    count = prod(grid)
+    gemm = Gemm(writer, dot, Problem(points, count, (), inputs, outputs))
+    block = writer.knob("winograd_block", _block_sizes(gemm, writer.threads))
+    tiling = (_IntegerTiling if zeros else _FloatTiling)(node, size, grid, dot, block or count)
+    spread = writer.scratch("transformed", dot.left, points * tiling.plane(inputs), per_thread=bool(block))
+    products = writer.scratch("products", dot.total, points * tiling.plane(outputs), per_thread=bool(block))
 
     def read(phase: Phase, point: Index, tile: Index, tap: Position, k: Index) -> Expr:
         return phase.load(spread, tiling.slot(point, tile, k, inputs))
@@ -71,19 +72,40 @@ def write_winograd(writer: Writer, size: int) -> None:
     def finish(phase: Phase, point: Index, tile: Index, channel: Index, total: Expr, row_sum: Expr | None) -> None:
         phase.store(products, tiling.slot(point, tile, channel, outputs), total)
 
-    gemm = Gemm(writer, dot, Problem(points, tiling.count, (), inputs, outputs))
-    transform = tiling.transform_weights
-    weights = writer.packed(
-        f"winograd {size} {gemm.layout}",
-        dot.right,
-        lambda *data: gemm.pack(transform(dot.pack_right(*data), size)),
-        w,
-        *zeros[1:],
-    )
-    gemm.write(writer, Operands(read, weights, finish))
+    def pack(*data: NDArray) -> NDArray:
+        return gemm.pack(transform(dot.pack_right(*data), size))
 
-    with writer.phase(tiling.count, tiling.count * points * outputs // lanes * 8) as phase:
-        tiling.transform_output(phase, products)
+    transform = tiling.transform_weights
+    operands = Operands(read, writer.packed(f"winograd {size} {gemm.layout}", dot.right, pack, w, *zeros[1:]), finish)
+    work = count * points * 8 // lanes
+    if not block:
+        with writer.phase(count, work * inputs) as phase:
+            tiling.transform_input(phase, spread, phase.item, phase.item)
+        gemm.write(writer, operands)
+        with writer.phase(count, work * outputs) as phase:
+            tiling.transform_output(phase, products, phase.item, phase.item)
+        return
+    with writer.phase(-(-count // block), work * (inputs + outputs + inputs * outputs // 8)) as phase:
+        b, first = phase.builder, phase.block_start(phase.item, block, count)
+        with b.loop(block) as tile:
+            tiling.transform_input(phase, spread, first + tile, tile)
+        with b.loops((points, gemm.columns.panels, block // gemm.height)) as (point, panel, row):
+            gemm.write_tile(phase, operands, (point, row * gemm.height, panel))
+        with b.loop(block) as tile:
+            tiling.transform_output(phase, products, first + tile, tile)
+
+
+def _block_sizes(gemm: Gemm, threads: int) -> list[int]:
+    """How many tiles a thread may take through all three steps, best first. With 0, each step is a phase.
+
+    A block's points stay in the cache, but every block reads all the weights, so it pays unless those are large.
+    """
+    problem = gemm.problem
+    inputs, outputs, count = about(problem.depth), about(problem.columns), least(problem.rows)
+    tiles = _BLOCK_BYTES // (4 * problem.batches * (inputs + outputs))
+    sizes = [max(1, n // gemm.height) * gemm.height for n in (tiles, tiles // 2, tiles * 2)]
+    sizes = [n for n in dict.fromkeys(sizes) if n * 4 * threads <= count]
+    return [*sizes, 0] if 4 * problem.batches * inputs * outputs <= _MOST_BLOCKED_WEIGHT_BYTES else [0, *sizes]
 
 
 @dataclass(frozen=True)
@@ -92,6 +114,8 @@ class _Tiling(ABC):
     size: int
     grid: tuple[int, int, int]
     dot: Dot
+    held: int
+    """How many tiles the scratch memory holds."""
 
     @staticmethod
     @abstractmethod
@@ -105,20 +129,16 @@ class _Tiling(ABC):
     def span(self) -> int:
         return self.size + 2
 
-    @property
-    def count(self) -> int:
-        return prod(self.grid)
-
     def plane(self, channels: int) -> int:
         """The room for one point of all tiles. The spare line keeps a tile's points out of each other's cache sets."""
-        return self.count * channels + 16
+        return self.held * channels + 16
 
     def slot(self, point: Index, tile: Index, channel: Index, channels: int) -> Index:
         return point * self.plane(channels) + tile * channels + channel
 
-    def corner(self, phase: Phase) -> Position:
-        """The image, the row and the column of this item's first result."""
-        image, row, column = unflatten(phase.item, self.grid)
+    def corner(self, phase: Phase, tile: Index) -> Position:
+        """The image, the row and the column of a tile's first result."""
+        image, row, column = unflatten(tile, self.grid)
         _, height, width, _ = self.node.output.shape
         return image, phase.block_start(row, self.size, height), phase.block_start(column, self.size, width)
 
@@ -128,9 +148,9 @@ class _Tiling(ABC):
         element = phase.elements.read_padded(self.node.inputs[0], position, padding, lambda: zero_point(phase))
         return self.dot.stage_left(phase, element, zero_point(phase))
 
-    def transform_input(self, phase: Phase, spread: Memory) -> None:
+    def transform_input(self, phase: Phase, spread: Memory, tile: Index, held_as: Index) -> None:
         b, span, channels = phase.builder, self.span, self.node.inputs[0].shape[-1]
-        image, top, left = self.corner(phase)
+        image, top, left = self.corner(phase, tile)
         half = _Grid(phase, self.dot.left, span, span)
         with b.loop(-(-channels // half.lanes)) as vector:
             channel = phase.block_start(vector, half.lanes, channels) + lane(half.lanes)
@@ -140,12 +160,12 @@ class _Tiling(ABC):
                     half.put(Index(row), column, value)
             with b.loop(span) as line:
                 for point, value in enumerate(to_points(phase, half.row(line))):
-                    phase.store(spread, self.slot(line * span + point, phase.item, channel, channels), value)
+                    phase.store(spread, self.slot(line * span + point, held_as, channel, channels), value)
 
-    def transform_output(self, phase: Phase, products: Memory) -> None:
+    def transform_output(self, phase: Phase, products: Memory, tile: Index, held_as: Index) -> None:
         b, span, size, channels = phase.builder, self.span, self.size, self.node.output.shape[-1]
-        image, top, left = self.corner(phase)
-        _, *place = unflatten(phase.item, self.grid)
+        image, top, left = self.corner(phase, tile)
+        _, *place = unflatten(tile, self.grid)
         skipped = [
             b.clamp(number * size - start, 0, size - 1) for number, start in zip(place, (top, left), strict=True)
         ]
@@ -153,7 +173,7 @@ class _Tiling(ABC):
         with b.loop(-(-channels // half.lanes)) as vector:
             channel = phase.block_start(vector, half.lanes, channels) + lane(half.lanes)
             with b.loop(span) as column:
-                slots = [self.slot(row * span + column, phase.item, channel, channels) for row in range(span)]
+                slots = [self.slot(row * span + column, held_as, channel, channels) for row in range(span)]
                 for row, value in enumerate(from_points(phase, [phase.load(products, slot) for slot in slots])):
                     half.put(Index(row), column, value)
             self.finish_tile(phase, half, results, (image, top, left, channel))

@@ -65,6 +65,27 @@ def test_integer_winograd_is_exact_up_to_the_largest_sums(dtype, channels, by_wi
     assert case.check("tvm-cpu")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_winograd_in_blocks_of_tiles(dtype, lesser_processor):
+    x, w = sample(2, 61, 67, 33, dtype=dtype), sample(3, 3, 33, 41, dtype=dtype, seed=1)
+    attrs = {"strides": (1, 1), "padding": ((1, 1), (1, 1)), "dilation": (1, 1), "groups": 1}
+    if dtype == "uint8":
+        case = Case("blocks", lambda x: nn.integer_conv(x, w, np.uint8(7), np.uint8(131), **attrs), [x])
+    else:
+        x[1, 30, 30, 5] = np.nan
+        case = Case("blocks", lambda x: nn.conv(x, w, padding=1), [x])
+    (kernel,) = kernels_of(case)
+    settings = write_kernel(Sketch(kernel.graph), lesser_processor, 2, {}).settings
+    assert settings.get("winograd_block") or not lesser_processor.is_x86
+    assert case.check("tvm-cpu", threads=2)
+
+
+@pytest.mark.parametrize("widths", [(32, 16), (16, 5, 11, 32), (5, 27, 16, 3, 13), (16,) * 70, (3, 13) * 40])
+def test_a_convolution_of_joined_channels(widths):
+    w, pieces = sample(3, 3, sum(widths), 32), [sample(1, 12, 13, n, seed=i) for i, n in enumerate(widths)]
+    assert Case("joined", lambda *xs: nn.conv(xp.concat(xs, axis=-1), w, padding=1), pieces).check("tvm-cpu")
+
+
 @pytest.mark.parametrize(
     ("name", "instruction"),
     [("matmul-tiles", "fmla"), ("conv-3x3-deep", "fmla"), ("attention-plain", "fmla"), ("integer-conv-uint8", "sdot")],
