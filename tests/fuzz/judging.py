@@ -47,7 +47,8 @@ def _distance(x, y):
 @lru_cache(2)
 def expect(case, trials):
     wanted = case.graph.interpret(case.inputs)
-    graph, rng = expand_layers(case.graph), np.random.default_rng(0)
+    # Noise may take an element to the other side of prelu's kink, where the same error counts for more.
+    graph, rng = expand_layers(case.graph, keep=lambda node: node.op.name == "prelu"), np.random.default_rng(0)
     # Integers come only from floats that are exact, so noise must not reach them, as it would through a quantiser.
     whole = tuple(x for node in graph.nodes for x in node.outputs if not dtypes.is_float(x.dtype))
     exact = dict(zip(whole, Graph(graph.inputs, whole).interpret(case.inputs), strict=True))
