@@ -1,5 +1,6 @@
 """Whether a candidate is right, and whether it is faster."""
 
+import time
 from collections.abc import Callable, Sequence
 from statistics import median
 from typing import TypeAlias
@@ -15,6 +16,8 @@ MARGIN = 0.02
 
 _TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "float16": 1e-2, "bfloat16": 3e-2}
 _FEWEST_SAMPLES, _MOST_SAMPLES, _ENOUGH_SECONDS = 5, 50, 0.02
+# A pause outlasts the tick at which the system counts a thread's time.
+_PAUSE_SECONDS, _MOST_PAUSES = 0.005, 50
 
 
 def agrees(got: Sequence[NDArray], want: Sequence[NDArray], precision: str) -> bool:
@@ -30,11 +33,22 @@ def _agrees(got: NDArray, want: NDArray, precision: str) -> bool:
     finite = np.isfinite(want)
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
         return False
-    return bool(np.linalg.norm(got[finite] - want[finite]) <= tolerance * np.linalg.norm(want[finite]))
+    error, size = (np.sqrt(np.sum(np.abs(x) ** 2)) for x in (got[finite] - want[finite], want[finite]))
+    return bool(error <= tolerance * size)
+
+
+def settle() -> None:
+    """Wait for the process to be idle. BLAS's and XLA's threads spin after their work, on cores that kernels need."""
+    for _ in range(_MOST_PAUSES):
+        used = time.process_time()
+        time.sleep(_PAUSE_SECONDS)
+        if time.process_time() - used < _PAUSE_SECONDS / 4:
+            return
 
 
 def race(*timers: Timer) -> list[float]:
     """The median time of each. They take turns, so that a busy moment slows them alike."""
+    settle()
     for timer in timers:
         timer()
     rounds: list[list[float]] = []

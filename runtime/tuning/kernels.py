@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -43,7 +43,7 @@ class Task:
         assert isinstance(stop.step, Launch) and stop.kernel is not None and stop.kernel.tuning_key is not None
         compiler, kernel = context.plans.compiler, stop.kernel
         self.key: str = stop.kernel.tuning_key
-        self.record = compiler.records.kernels.get(self.key, KernelRecord())
+        self.record = self._earlier = compiler.records.kernels.get(self.key, KernelRecord())
         self.launches = self.tried = self._wrong = 0
         self.level, self.latest = level, math.inf
         self._name, self._backend = kernel.name, compiler.backends[stop.step.backend]
@@ -98,6 +98,10 @@ class Task:
         self.record = KernelRecord(kept, self.seconds, (*self.record.tried, mark))
         self.tried += 1
         return True
+
+    def revert(self) -> None:
+        """Go back to the choice from before this run. What was tried stays tried."""
+        self.record, self.seconds = replace(self._earlier, tried=self.record.tried), self._before
 
     def _run(self, kernel: Kernel) -> tuple[Callable[[], object], list[NDArray]]:
         """Launch a kernel once, on memory of its own. Gives a way to do that again, and the outputs."""

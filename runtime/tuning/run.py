@@ -21,7 +21,7 @@ from rabbet.runtime.model import Model, compile
 from rabbet.runtime.plans import Plans
 from rabbet.runtime.report.text import duration, table
 from rabbet.runtime.steps import Walk
-from rabbet.runtime.tuning.judging import Timer, agrees, challenge, race
+from rabbet.runtime.tuning.judging import Timer, agrees, challenge, race, settle
 from rabbet.runtime.tuning.kernels import Task, TunedKernel, find_tasks
 from rabbet.runtime.tuning.records import PlacementRecord, Records, store, stored_records
 
@@ -121,6 +121,11 @@ class _Run:
         self._tune_kernels(until=1 - _PLACEMENT_SHARE if contested else 1)
         compiled = self._compile()
         best, _ = self._bind(compiled.plan)
+        # A kernel that wins alone may lose among the others, whose results it finds in other caches.
+        if challenge(best, original)[2]:
+            for task in self.tasks:
+                task.revert()
+            compiled, best = self._compile(), original
         for region in self._by_urgency(compiled.regions):
             best = self._place(region, best)
         self.before, self.after = race(original, best)
@@ -199,10 +204,15 @@ class _Run:
         workspace, operands = self._context.workspace, self._operands
         runner = self._context.call(plan, operands, (), Mode.AUTO).runner
 
-        def timer() -> float:
+        def once() -> float:
             start = time.perf_counter()
             runner(operands, ())
             workspace.synchronize()
             return time.perf_counter() - start
+
+        def timer() -> float:
+            # The plan before may have used another stack's threads. The first call then wakes this one's.
+            settle()
+            return min(once(), once())
 
         return timer, [workspace.to_host(x) for x in runner(operands, ())]

@@ -17,7 +17,7 @@ from rabbet.runtime.cache import Cache
 from rabbet.runtime.tuning import run
 from rabbet.runtime.tuning.records import KernelRecord, Records, records_path, store, stored_records
 from tests.runtime import processes
-from tests.runtime.doubles import Watched, events
+from tests.runtime.doubles import Watched, events, launches
 from tests.support import need_backend, random
 
 INPUTS = {"x": random(8)}
@@ -81,8 +81,21 @@ def test_a_variant_is_kept_only_if_it_is_right_and_clearly_faster():
     json.dumps(result.to_dict())
 
 
+def test_variants_that_win_alone_but_slow_the_model_are_dropped(monkeypatch):
+    def after_launch(self, choice, outputs, usual=Tunable.after_launch):
+        usual(self, choice, outputs)
+        if choice == "fast" and launches[-1][1] == launches[-2][2]:
+            clock.now += 0.02
+
+    monkeypatch.setattr(Tunable, "after_launch", after_launch)
+    result = rb.tune(model(), INPUTS)
+    assert ways(model()) == {"plain"} and result.after == pytest.approx(result.before)
+    assert sum(x.tried for x in result.kernels) == 8
+    assert sum(x.tried for x in rb.tune(model(), INPUTS).kernels) == 0
+
+
 def test_the_budget_goes_first_to_the_kernel_that_costs_most():
-    result = rb.tune(model(), INPUTS, budget=0.6)
+    result = rb.tune(model(), INPUTS, budget=0.78)
     assert [(x.name, x.tried) for x in result.kernels] == [("sin", 1), ("cos", 0)]
 
 
