@@ -111,9 +111,8 @@ class Gemm:
                 else:
                     run, within = divmod(number, tiles_a_run)
                     top = run * self.run + phase.block_start(within, self.height, self.run)
-                ahead = self._prefetcher(
-                    phase, operands.right, self._start(operands, batch, panel), number - first, chunk
-                )
+                weights = self._start(operands, batch, panel)
+                ahead = self._prefetcher(phase, operands.right, weights, number - first, chunk)
                 self.write_tile(phase, operands, (batch, top, panel), ahead)
 
     def write_tile(

@@ -75,6 +75,7 @@ def write_winograd(writer: Writer, size: int) -> None:
     def pack(*data: NDArray) -> NDArray:
         return gemm.pack(transform(dot.pack_right(*data), size))
 
+    # A packing outlives the graph, so it must not hold the tiling.
     transform = tiling.transform_weights
     operands = Operands(read, writer.packed(f"winograd {size} {gemm.layout}", dot.right, pack, w, *zeros[1:]), finish)
     work = count * points * 8 // lanes
@@ -148,7 +149,7 @@ class _Tiling(ABC):
         element = phase.elements.read_padded(self.node.inputs[0], position, padding, lambda: zero_point(phase))
         return self.dot.stage_left(phase, element, zero_point(phase))
 
-    def transform_input(self, phase: Phase, spread: Memory, tile: Index, held_as: Index) -> None:
+    def transform_input(self, phase: Phase, spread: Memory, tile: Index, place_held: Index) -> None:
         b, span, channels = phase.builder, self.span, self.node.inputs[0].shape[-1]
         image, top, left = self.corner(phase, tile)
         half = _Grid(phase, self.dot.left, span, span)
@@ -160,9 +161,9 @@ class _Tiling(ABC):
                     half.put(Index(row), column, value)
             with b.loop(span) as line:
                 for point, value in enumerate(to_points(phase, half.row(line))):
-                    phase.store(spread, self.slot(line * span + point, held_as, channel, channels), value)
+                    phase.store(spread, self.slot(line * span + point, place_held, channel, channels), value)
 
-    def transform_output(self, phase: Phase, products: Memory, tile: Index, held_as: Index) -> None:
+    def transform_output(self, phase: Phase, products: Memory, tile: Index, place_held: Index) -> None:
         b, span, size, channels = phase.builder, self.span, self.size, self.node.output.shape[-1]
         image, top, left = self.corner(phase, tile)
         _, *place = unflatten(tile, self.grid)
@@ -173,7 +174,7 @@ class _Tiling(ABC):
         with b.loop(-(-channels // half.lanes)) as vector:
             channel = phase.block_start(vector, half.lanes, channels) + lane(half.lanes)
             with b.loop(span) as column:
-                slots = [self.slot(row * span + column, held_as, channel, channels) for row in range(span)]
+                slots = [self.slot(row * span + column, place_held, channel, channels) for row in range(span)]
                 for row, value in enumerate(from_points(phase, [phase.load(products, slot) for slot in slots])):
                     half.put(Index(row), column, value)
             self.finish_tile(phase, half, results, (image, top, left, channel))
