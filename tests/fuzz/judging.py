@@ -76,7 +76,9 @@ def _noisy(rng, exact):
         (result,) = results
         signs = rng.choice([-1.0, 1.0], result.shape)
         with np.errstate(all="ignore"):
-            moved = result + signs * rng.uniform(0.5, 1, result.shape) * _rounding(node, operands, result)
+            # A step may be off by little or nothing, so that a difference can cancel to zero and stay there.
+            shares = rng.uniform(-0.5, 1, result.shape).clip(0)
+            moved = result + signs * shares * _rounding(node, operands, result)
             # The sign of a computed zero is left open.
             return [np.where(moved == 0, signs * 0.0, moved).astype(result.dtype)]
 
@@ -98,7 +100,7 @@ def _rounding(node, operands, result):
 
 def disagreement(case, outputs):
     """What is wrong with the outputs, or None. A few trials' noise may cancel by chance, so many have the last word."""
-    for trials in (3, 60):
+    for trials in (3, 200):
         problems = (want.problem(np.asarray(got)) for got, want in zip(outputs, expect(case, trials), strict=True))
         if not (found := [f"output {i} {problem}" for i, problem in enumerate(problems) if problem]):
             return None
