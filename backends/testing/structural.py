@@ -92,6 +92,8 @@ _REDUCTIONS = [
     Case("reduce-bool", lambda x: [xp.any(x > 2, axis=1), xp.all(x > -2, axis=0), xp.any(x > 9)], [sample(19, 40)]),
     Case("product", lambda x: xp.prod(1 + x / 8, axis=1), [sample(3, 40)]),
     Case("long-sum", xp.sum, [np.full(1_000_003, 0.1, np.float32)]),
+    Case("long-sum-of-short-axes", xp.sum, [np.full((30, 29, 30, 31), 0.0473, np.float32)]),
+    Case("long-sum-of-pixels", lambda x: xp.sum(x, axis=(0, 1)), [np.full((500, 500, 4), 0.0473, np.float32)]),
     Case("mean-float16", lambda x: xp.mean(x, axis=1), [np.full((2, 4096), 100, np.float16)]),
     Case(
         "distances", lambda x, y: xp.sqrt(xp.sum((x[:, None] - y[None]) ** 2, axis=2)), [sample(9, 20), sample(17, 20)]

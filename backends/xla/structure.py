@@ -1,5 +1,6 @@
 """The primitives that move, reduce, sort and decompose, in JAX."""
 
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from rabbet.backends.xla.products import COMBINE
 from rabbet.graph import Shape, dtypes
 from rabbet.graph.primitives.movement import ScatterMode
 from rabbet.graph.primitives.reductions import Reducer, identity
+
+_MOST_TERMS = 64
 
 
 def _slice(x: Array, *, starts: Shape, steps: Shape, shape: Shape) -> Array:
@@ -31,8 +34,19 @@ def _scatter(x: Array, updates: Array, *indices: Array, axis: int, mode: Scatter
 
 def _reduce(x: Array, *, reducer: Reducer, axes: Shape) -> Array:
     x = widened(x)
-    total = lax.reduce(x, np.array(identity(reducer, x.dtype), x.dtype), COMBINE[reducer], axes)
-    return jnp.expand_dims(total, axes)
+
+    def over(x: Array, axes: Shape) -> Array:
+        return jnp.expand_dims(
+            lax.reduce(x, np.array(identity(reducer, x.dtype), x.dtype), COMBINE[reducer], axes), axes
+        )
+
+    # XLA adds up to 32 elements along every axis in one running sum, which loses digits if there are several axes.
+    # The barrier keeps it from joining the steps again.
+    if reducer == "sum" and x.dtype.kind in "fc":
+        for axis in axes[:-1]:
+            if x.shape[axis] > 1 and prod(x.shape[other] for other in axes) > _MOST_TERMS:
+                x = lax.optimization_barrier(over(x, (axis,)))  # type: ignore[no-untyped-call]
+    return over(x, axes)
 
 
 def _cumulative(x: Array, *, reducer: Reducer, axis: int) -> Any:

@@ -36,7 +36,10 @@ def widened(x: NDArray) -> NDArray:
 
 def _reduce(x: NDArray, *, reducer: Reducer, axes: tuple[int, ...]) -> Any:
     x = widened(x)
-    return UFUNCS[reducer].reduce(x, axes, x.dtype, keepdims=True, initial=identity(reducer, x.dtype))
+    # Along any axis but the last NumPy adds one element after another, which loses a long float32 sum's digits.
+    kept = np.promote_types(x.dtype, np.float64) if reducer == "sum" and x.dtype.kind in "fc" else x.dtype
+    total = UFUNCS[reducer].reduce(x, axes, kept, keepdims=True, initial=identity(reducer, x.dtype))
+    return total.astype(x.dtype, copy=False)
 
 
 @primitive(Kind.ANCHOR, _reduce)
