@@ -57,13 +57,18 @@ def test_recorded_candidates_are_followed_and_are_right(backend, name):
     need_backend(backend)
     stack, usual = product_of(case := BY_NAME[name], backend)
     sketch = Sketch(usual.graph)
-    on_cpu = backend == "tvm-cpu"
-    nest = write_kernel(sketch, host_machine(), 2, {}).nest if on_cpu else Product.of(sketch.anchor).nest(stack.target)
+    if backend == "tvm-cpu":
+        knobs = {"winograd_block": 0}
+        nest = write_kernel(sketch, host_machine(), 2, knobs).nest
+    else:
+        knobs, nest = {}, Product.of(sketch.anchor).nest(stack.target)
     found = list(islice(space.search(nest, 8, lambda: 1.0, seed=1), 2))
     assert len(found) == 2
+    store(Records({usual.tuning_key: KernelRecord(knobs or None, 1.0)}))
+    unsearched = product_of(case, backend)[1].code.source()
     for decisions in found:
-        store(Records({usual.tuning_key: KernelRecord({"search": decisions}, 1.0)}))
-        assert product_of(case, backend)[1].code.source() != usual.code.source()
+        store(Records({usual.tuning_key: KernelRecord({**knobs, "search": decisions}, 1.0)}))
+        assert product_of(case, backend)[1].code.source() != unsearched
         assert case.check(backend, threads=2)
 
 

@@ -241,7 +241,7 @@ def test_a_users_operator(own_operators, tmp_path):
         x *= by
         return x, xp.sum(x)
 
-    np.testing.assert_equal(run(path, X), (2 * X, np.sum(2 * X), X))
+    np.testing.assert_equal(run(path, X), (2 * X, np.float32(np.sum(2 * X, dtype=float)), X))
     rb.custom_operator("Warp")(lambda x, by: (x + by, x - by))
     np.testing.assert_equal(run(path, X), (X + 2, X - 2, X))
 
