@@ -44,3 +44,7 @@ def test_the_slack_is_tight_for_most_single_precision_results():
     outputs = [want for seed in range(30) for want in expect(generate(seed), 60) if want.values.dtype == dtypes.float32]
     finite = [(want.slack[kept], want.values[kept]) for want in outputs if (kept := np.isfinite(want.values)).any()]
     assert np.mean([np.mean(slack <= 1e-4 * np.abs(values).max()) for slack, values in finite]) > 0.9
+
+
+def test_a_padded_read_in_the_tail_of_an_open_length():
+    assert_right([11075], [Way(("xla", "tvm-cpu"), split=True, open=True)])

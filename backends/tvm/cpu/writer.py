@@ -264,6 +264,8 @@ class Phase:
         """What whole vectors leave: one narrower vector, or a loop of single elements if their number is open."""
         if is_open(count):
             with self.builder.loop(start, start + count) as element:
+                # LLVM would vectorise it, and has turned a padded read into masked loads with wrong results.
+                self.keep_rolled()
                 yield element
         elif count:
             yield lane(count) + start
