@@ -33,6 +33,7 @@ def _agrees(got: NDArray, want: NDArray, precision: str) -> bool:
     finite = np.isfinite(want)
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
         return False
+    # `np.linalg.norm` would wake the threads of BLAS, which the race that follows would have to wait out.
     error, size = (np.sqrt(np.sum(np.abs(x) ** 2)) for x in (got[finite] - want[finite], want[finite]))
     return bool(error <= tolerance * size)
 
