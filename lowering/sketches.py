@@ -2,6 +2,7 @@
 
 A sketch has one output and at most one anchor. The nodes around the anchor are never stored: its *epilogue* is computed
 on each result as it is made, and the nodes before it, or beside the epilogue, where their elements are read.
+To save a launch, a backend may then have a sketch absorb the one before it, whose anchor is *inlined* in the same way.
 """
 
 from collections import defaultdict
@@ -39,7 +40,17 @@ class Sketch:
 
     @cached_property
     def anchor(self) -> Node | None:
-        return next((node for node in self.graph.nodes if node.op.kind is Kind.ANCHOR), None)
+        return next((node for node in reversed(self.graph.nodes) if node.op.kind is Kind.ANCHOR), None)
+
+    @cached_property
+    def inlined(self) -> Node | None:
+        """The anchor of a sketch that this one absorbed."""
+        return next((x for x in self.graph.nodes if x.op.kind is Kind.ANCHOR and x is not self.anchor), None)
+
+    def absorbing(self, before: "Sketch") -> "Sketch":
+        """This sketch, computing one of its inputs where it reads it."""
+        inputs = dict.fromkeys(x for x in (*before.graph.inputs, *self.graph.inputs) if x is not before.output)
+        return Sketch(Graph(tuple(inputs), self.graph.outputs))
 
     @property
     def output(self) -> Value:
@@ -88,6 +99,8 @@ class Sketch:
         """The anchor, and the first few other operators that are fused with it."""
         nodes = [self.anchor, *self.epilogue, *self.graph.nodes] if self.anchor else self.graph.nodes
         names = list(dict.fromkeys(node.op.name for node in nodes if node.op is not p.reshape)) or ["reshape"]
+        if self.inlined:
+            names.insert(0, self.inlined.op.name)
         return "+".join(names if len(names) <= 4 else [*names[:3], "more"])
 
     def __str__(self) -> str:

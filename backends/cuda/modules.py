@@ -21,8 +21,6 @@ AWAIT_INPUTS = """
 """
 """The first statement of a kernel that is launched `early`: it waits for the kernel before, and lets in the next."""
 
-_DEFAULT_SHARED_BYTES = 48 * 1024
-
 
 @dataclass(frozen=True)
 class Module:
@@ -61,7 +59,7 @@ class Module:
                 module.load(self.cubin)
                 module = self._loaded.setdefault(stream.space.number, module)
             function = module.get_function(name).ptr
-            if shared_bytes > _DEFAULT_SHARED_BYTES:
+            if shared_bytes:
                 limit = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 cupy.cuda.driver.funcSetAttribute(function, limit, shared_bytes)
         values = [x if isinstance(x, int) else x.data.ptr for x in arguments]
@@ -74,7 +72,8 @@ def compile_module(source: str, capability: int, cache: CodeCache, options: Sequ
     from cuda.pathfinder import find_nvidia_header_directory
     from cupy.cuda import nvrtc
 
-    flags = [f"-arch=sm_{capability}", "--std=c++17", *options]
+    # Only the target with an "a" has the instructions of Hopper's warp groups.
+    flags = [f"-arch=sm_{capability}{'a' * (capability == 90)}", "--std=c++17", *options]
     key = fingerprint("cubin", source, flags, nvrtc.getVersion())
     if (cubin := cache.get(key)) is not None:
         return Module(cubin, capability)

@@ -6,7 +6,6 @@ Half-precision values are held as float32 inside a kernel, and are rounded where
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partialmethod
 
 import numpy as np
 
@@ -163,8 +162,11 @@ class Arithmetic(ABC):
         result = x.at_least(y) if greater else x.at_most(y)
         return select(self.isnan(y), y, result) if y.is_float and not y.is_literal else result
 
-    maximum = partialmethod(_extreme, True)
-    minimum = partialmethod(_extreme, False)
+    def maximum(self, x: Expr, y: Expr) -> Expr:
+        return self._extreme(True, x, y)
+
+    def minimum(self, x: Expr, y: Expr) -> Expr:
+        return self._extreme(False, x, y)
 
     def _truncated(self, x: Expr, y: Expr) -> tuple[Expr, Expr]:
         """C's quotient and remainder, but 0 and 0 for a divisor of 0, and no trap on the least integer over -1."""

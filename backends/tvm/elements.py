@@ -15,11 +15,19 @@ from rabbet.lowering.sketches import Sketch
 class Elements:
     """Writes a sketch's elementwise and index-only nodes into a kernel, wherever its schedule wants an element.
 
-    A position that holds a lane gives a vector. A value that is the same in all lanes stays a scalar.
+    A position that holds a lane gives a vector. A value that is the same in all lanes stays a scalar. `inlined` gives
+    an element of the sketch's inlined anchor, if it can have one.
     """
 
-    def __init__(self, sketch: Sketch, builder: Builder, math: Arithmetic, buffer: Callable[[Value], Buffer]) -> None:
-        self.sketch, self.builder, self.math, self.buffer = sketch, builder, math, buffer
+    def __init__(
+        self,
+        sketch: Sketch,
+        builder: Builder,
+        math: Arithmetic,
+        buffer: Callable[[Value], Buffer],
+        inlined: Callable[[Node, Position], Expr] | None = None,
+    ) -> None:
+        self.sketch, self.builder, self.math, self.buffer, self._inlined = sketch, builder, math, buffer, inlined
 
     def is_stored(self, value: Value) -> bool:
         return value.is_constant or value in self.sketch.graph.inputs
@@ -60,6 +68,8 @@ class Elements:
         assert value.node is not None
         if value.node.op.kind is Kind.ELEMENTWISE:
             return self.math.apply(value.node, [self.read(x, position) for x in value.node.inputs])
+        if self._inlined and value.node is self.sketch.inlined:
+            return self._inlined(value.node, position)
         return READERS[value.node.op.name](self, value.node, position)
 
     def _reshape(self, node: Node, position: Position) -> Expr:

@@ -131,10 +131,10 @@ class Expr:
         return self._binary(tirx.LE, other, "bool")
 
     def __gt__(self, other: Operand) -> Expr:
-        return self.like(other) < self
+        return self.like(other)._binary(tirx.LT, self, "bool")
 
     def __ge__(self, other: Operand) -> Expr:
-        return self.like(other) <= self
+        return self.like(other)._binary(tirx.LE, self, "bool")
 
     def at_least(self, bound: Operand) -> Expr:
         """The greater of the two. A NaN here stays; one in `bound` is lost."""

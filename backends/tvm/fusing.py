@@ -49,10 +49,13 @@ class FusingBackend(Stack):
             return None if isinstance(node.op, Composite) else elementwise_refusal(node)
         return None if name in READERS else f"it has no schedule for {name}"
 
-    def compile(self, region: Graph) -> list[Kernel | View]:
+    def sketches(self, region: Graph) -> list[Sketch]:
         def reads(anchor: Node, position: int) -> Reads:
             return self.schedules[anchor.op.name].reads(anchor, position)
 
-        sketches = form_sketches(region, reads, fuse=self.resources.options.fusion)
+        return form_sketches(region, reads, fuse=self.resources.options.fusion)
+
+    def compile(self, region: Graph) -> list[Kernel | View]:
+        sketches = self.sketches(region)
         kernels = iter(self.kernels([sketch for sketch in sketches if not sketch.is_view]))
         return [View(sketch.graph) if sketch.is_view else next(kernels) for sketch in sketches]

@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 from rabbet.backends.tvm.arithmetic import Arithmetic, stored_as
 from rabbet.backends.tvm.expr import Expr, bits, call, select
+from rabbet.backends.tvm.gpu.bytes import BYTES, Byte, Clamped
+from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import DType, dtypes
 
 # OpenCL lets these stop short of 1, and GELU would scale that gap by its input.
 _SATURATES_FROM = {"erf": 6, "tanh": 20}
 # Adding this to a small float32 rounds it, halves to even, and leaves the integer in the low bits.
-_ROUNDER = 1.5 * 2**23
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 
 def stored_bits(dtype: DType) -> str:
@@ -43,8 +45,28 @@ class GpuArithmetic(Arithmetic):
         low, high = (
             self.let((zero_point.like(int(end)) - zero_point).astype("float32")) for end in dtypes.extremes(dtype)
         )
-        steps = self.library("fmin", self.library("fmax", sums.astype("float32") * factor, low), high)
-        return (self.let(steps + _ROUNDER).view("int32") + zero_point).astype(dtype.name)
+
+        def rounded(steps: Expr) -> Expr:
+            return self.let(self.let(steps + _ROUNDER).view("int32") + (zero_point - _ROUNDER_BITS))
+
+        # Past the rounder's range the bits still grow with the number, so they saturate alike.
+        steps = self.let(self.library("fmax", sums.astype("float32") * factor, low))
+        return Byte.of(rounded(self.library("fmin", steps, high)), dtype.name, unclamped=rounded(steps))
+
+    def _extreme(self, greater: bool, x: Expr, y: Expr) -> Expr:
+        if x.dtype in BYTES:
+            return Byte.of(self.let(self._extreme(greater, x.astype("int32"), y.astype("int32"))), x.dtype)
+        result = self.let(super()._extreme(greater, x, y))
+        if x.dtype != "int32" or not isinstance(y.tir, tirx.IntImm):
+            return result
+        source, ends = (x.source, (x.low, x.high)) if isinstance(x, Clamped) else (x, dtypes.extremes(dtypes.int32))
+        low, high = ((max if greater else min)(int(end), y.tir.value) for end in ends)
+        return Clamped(result.tir, "int32", is_named=True, source=source, low=low, high=high)
+
+    def cast(self, x: Expr, source: DType, target: DType) -> Expr:
+        if isinstance(x, Clamped) and target.name in BYTES and (x.low, x.high) == dtypes.extremes(target):
+            return Byte.of(x, target.name, unclamped=x.source)
+        return super().cast(x, source, target)
 
     def loaded(self, x: Expr, dtype: DType) -> Expr:
         return self.let(call("from_half", "float32", x)) if dtype == dtypes.float16 else super().loaded(x, dtype)

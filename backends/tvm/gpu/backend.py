@@ -12,10 +12,11 @@ from typing import Any, Protocol
 from rabbet.backends.base import Weight
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
 from rabbet.backends.tvm.gpu import tensor_cores
+from rabbet.backends.tvm.gpu.separable import join_separable
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
-from rabbet.backends.tvm.gpu.tilings import Product, tilings
+from rabbet.backends.tvm.gpu.tilings import Product, is_depthwise, is_tiled, tilings
 from rabbet.backends.tvm.search import TRIALS, Nest
-from rabbet.graph import Kind, Node, dtypes, fingerprint
+from rabbet.graph import Graph, Kind, Node, dtypes, fingerprint
 from rabbet.lowering.backend import Choice, Fills, Handle, Kernel, Trials
 from rabbet.lowering.sketches import Reads, Sketch
 
@@ -46,14 +47,6 @@ class GpuCode(Fills):
         return self.module.launcher(self.function, [*inputs, *(x.handle for x in self.weights), *outputs], stream)
 
 
-def _is_depthwise(node: Node) -> bool:
-    return "groups" in node.attrs and node.inputs[1].shape[-2] == 1
-
-
-def _is_tiled(node: Node | None) -> bool:
-    return node is not None and node.op.name.endswith(("conv", "matmul")) and not _is_depthwise(node)
-
-
 def _views(node: Node, position: int) -> Reads:
     return Reads.STORED if tensor_cores.takes(node) else Reads.VIEW
 
@@ -75,7 +68,7 @@ def _schedules() -> Mapping[str, Schedule[Any]]:
     from rabbet.backends.tvm.gpu import products, rows, windows
 
     def write_conv(writer: Any) -> None:
-        (windows.write_depthwise if _is_depthwise(writer.anchor) else products.write_conv)(writer)
+        (windows.write_depthwise if is_depthwise(writer.anchor) else products.write_conv)(writer)
 
     return {
         "reduce": Schedule(rows.write_reduce),
@@ -102,14 +95,14 @@ def write_function(sketch: Sketch, target: Target, choice: Choice | None = None)
 
 def choices(sketch: Sketch, target: Target) -> Iterator[Choice]:
     """The ways to build a sketch's kernel, likeliest first; none if there is only one."""
-    if sketch.anchor is not None and _is_tiled(sketch.anchor):
+    if sketch.anchor is not None and is_tiled(sketch.anchor):
         ways = tensor_cores.arrangements if _on_tensor_cores(sketch, target) else tilings
-        yield from map(asdict, ways(Product.of(sketch.anchor), target))
+        yield from map(asdict, ways(Product.within(sketch), target))
 
 
 def _nest(sketch: Sketch, target: Target) -> Nest | None:
     """What MetaSchedule could schedule in a sketch's kernel."""
-    if sketch.anchor is None or not _is_tiled(sketch.anchor) or _on_tensor_cores(sketch, target):
+    if sketch.anchor is None or not is_tiled(sketch.anchor) or _on_tensor_cores(sketch, target):
         return None
     return Product.of(sketch.anchor).nest(target)
 
@@ -135,6 +128,10 @@ class GpuBackend(FusingBackend):
         if node.op.kind is Kind.ANCHOR and not all(x.size for x in node.inputs):
             return "an operand is empty"
         return super().refusal(node)
+
+    def sketches(self, region: Graph) -> list[Sketch]:
+        sketches = super().sketches(region)
+        return join_separable(sketches, region.outputs, self.target) if self.resources.options.fusion else sketches
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
         kinds = [(x.key, repr(self.resources.tuned.get(self._tuning_key(x) or ""))) for x in sketches]
@@ -178,10 +175,11 @@ class GpuBackend(FusingBackend):
 
     def _tuning_key(self, sketch: Sketch) -> str | None:
         """The epilogue is left out: it hardly changes which tiling is best."""
-        if sketch.anchor is None or not _is_tiled(sketch.anchor):
+        if sketch.anchor is None or not is_tiled(sketch.anchor):
             return None
         types = [x.type for x in sketch.anchor.inputs]
-        return f"{self.name}:{fingerprint(sketch.anchor.signature, types, self.device_name)}"
+        inlined = [sketch.inlined.signature, sketch.inlined.inputs[1].type] if sketch.inlined else []
+        return f"{self.name}:{fingerprint(sketch.anchor.signature, types, self.device_name, *inlined)}"
 
     @property
     @abstractmethod
@@ -199,7 +197,8 @@ class GpuBackend(FusingBackend):
     def _kernel(self, sketch: Sketch, module: Module, function: Function) -> Kernel:
         packed = {}
         if (anchor := sketch.anchor) is not None and _on_tensor_cores(sketch, self.target):
-            key = fingerprint("tensor cores", [x.key for x in anchor.inputs[1:]], anchor.inputs[0].dtype)
-            packed[anchor.inputs[1]] = self.weight(key, lambda: tensor_cores.packed(anchor))
+            constants = [x.key for x in anchor.inputs[1:]]
+            key = fingerprint("tensor cores", constants, anchor.signature, anchor.inputs[0].dtype, self.target)
+            packed[anchor.inputs[1]] = self.weight(key, lambda: tensor_cores.packed(anchor, self.target))
         code = GpuCode(module, function, tuple(packed.get(x) or self.plain_weight(x) for x in sketch.weights))
         return Kernel(sketch.name, sketch.graph, code, tuning_key=self._tuning_key(sketch))

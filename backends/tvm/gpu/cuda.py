@@ -32,6 +32,26 @@ HELPER ushort half_from_float32(float x) {{ ushort y; asm("cvt.rn.f16.f32 %0, %1
 HELPER ushort half_from_float64(double x) {{ ushort y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y) : "d"(x)); return y; }}
 HELPER void await_inputs() {{{modules.AWAIT_INPUTS}}}
 """
+_BYTE_HELPERS = """\
+HELPER int uint8_within(uint word, int place) { return __byte_perm(word, 0, 0x4440 + place); }
+HELPER int int8_within(uint word, int place) {
+  int y;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(y) : "r"(word), "r"(0x8880 + 0x1111 * place));
+  return y;
+}
+// Two saturated bytes, with the lower half of `rest` above them.
+template <int LOW> HELPER uint saturated_pair(int x, int y, uint rest) {
+#if __CUDA_ARCH__ >= 720
+  if constexpr (LOW) asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(rest) : "r"(y), "r"(x));
+  else asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(rest) : "r"(y), "r"(x));
+  return rest;
+#else
+  return rest << 16 | (min(max(y, LOW), LOW + 255) & 255) << 8 | min(max(x, LOW), LOW + 255) & 255;
+#endif
+}
+#define saturated_int8s(a, b, c, d) saturated_pair<-128>(a, b, saturated_pair<-128>(c, d, 0))
+#define saturated_uint8s(a, b, c, d) saturated_pair<0>(a, b, saturated_pair<0>(c, d, 0))
+"""
 
 # A product is rounded before it is added to, unless the kernel asks for `fma`.
 OPTIONS = ("--fmad=false",)
@@ -44,16 +64,19 @@ class CudaModule:
     compiled: modules.Module
 
     def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]:
-        return self.compiled.bind(function.name, (function.blocks,), (function.threads,), handles, stream, early=True)
+        grid = (function.blocks,), (function.threads,)
+        return self.compiled.bind(
+            function.name, *grid, handles, stream, shared_bytes=function.dynamic_bytes, early=True
+        )
 
 
 def cuda_target(multiprocessors: int, capability: int = 75) -> Target:
-    return Target("cuda", multiprocessors, 1024, _STATIC_SHARED_BYTES, tensor_cores=capability >= 80)
+    return Target("cuda", multiprocessors, 1024, _STATIC_SHARED_BYTES, capability >= 80, capability == 90)
 
 
 def cuda_source(functions: Sequence[Function]) -> str:
-    helpers = [tensor_cores.SOURCE] if any("sum_bytes<" in function.text for function in functions) else []
-    return "\n".join([PRELUDE, *helpers, *(function.text for function in functions)])
+    helpers = [tensor_cores.source()] if any("sum_bytes<" in function.text for function in functions) else []
+    return "\n".join([PRELUDE, _BYTE_HELPERS, *helpers, *(function.text for function in functions)])
 
 
 class TvmCuda(GpuBackend, CudaStack):

@@ -28,6 +28,10 @@ PRELUDE = """\
 #define pick(condition, x, y) ((condition) ? (x) : (y))
 #define float32_from_bits(x) as_float((int)(x))
 #define bits_of_float32(x) as_int(x)
+#define int8_within(word, place) (int)as_char((uchar)((word) >> 8 * (place)))
+#define uint8_within(word, place) (int)(uchar)((word) >> 8 * (place))
+#define saturated_int8s(a, b, c, d) as_uint(convert_char4_sat((int4)(a, b, c, d)))
+#define saturated_uint8s(a, b, c, d) as_uint(convert_uchar4_sat((int4)(a, b, c, d)))
 float from_half(ushort x) { return vload_half(0, (half*)&x); }
 ushort half_from_float32(float x) { ushort y; vstore_half_rte(x, 0, (half*)&y); return y; }
 #ifdef cl_khr_fp64

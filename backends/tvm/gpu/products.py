@@ -37,9 +37,9 @@ def write_matmul(writer: Writer) -> None:
         return (*unflatten(batch, leading[:-1]), row, column)
 
     def right(batch: Index, row: Index, column: Index) -> Expr:
-        return factor(writer, 1, (*unflatten(batch, leading[:-1]), row, column))
+        return factor(writer, writer.anchor, 1, (*unflatten(batch, leading[:-1]), row, column))
 
-    _write(writer, Matrices(lambda *at: factor(writer, 0, place(*at)), right, place))
+    _write(writer, Matrices(lambda *at: factor(writer, writer.anchor, 0, place(*at)), right, place))
 
 
 def write_conv(writer: Writer) -> None:
@@ -49,10 +49,10 @@ def write_conv(writer: Writer) -> None:
 
     def left(group: Index, row: Index, step: Index) -> Expr:
         *tap, channel = unflatten(step, filter_)
-        return pixel(writer, unflatten(row, pixels), tap, group * filter_[-1] + channel)
+        return pixel(writer, writer.anchor, unflatten(row, pixels), tap, group * filter_[-1] + channel)
 
     def right(group: Index, step: Index, column: Index) -> Expr:
-        return factor(writer, 1, (*unflatten(step, filter_), group * filters + column))
+        return factor(writer, writer.anchor, 1, (*unflatten(step, filter_), group * filters + column))
 
     def result(group: Index, row: Index, column: Index) -> Position:
         return (*unflatten(row, pixels), group * filters + column)
@@ -78,12 +78,12 @@ class _Searched(Translation):
     def __init__(self, nest: Nest, writer: Writer, matrices: Matrices, extents: dict[str, int]) -> None:
         tags = ("blockIdx.x", "threadIdx.x")
         numbers = writer.builder.launch(*(extents.get(tag, 1) for tag in tags))
-        super().__init__(nest, writer.builder, zero(writer), dict(zip(tags, numbers, strict=True)))
+        super().__init__(nest, writer.builder, zero(writer.anchor), dict(zip(tags, numbers, strict=True)))
         self._writer, self._matrices, self._problem = writer, matrices, Product.of(writer.anchor)
 
     def _element(self, read: Callable[..., Expr], batch: Index, at: Position, extents: tuple[int, int]) -> Expr:
         inside = both(*map(self.builder.less, at, extents))
-        return self.builder.choose(inside, partial(read, batch, *at), partial(zero, self._writer), 1)
+        return self.builder.choose(inside, partial(read, batch, *at), partial(zero, self._writer.anchor), 1)
 
     def left(self, position: Position) -> Expr:
         batch, row, _, step = position
@@ -102,7 +102,7 @@ class _Searched(Translation):
             self._writer.write(self._matrices.result(batch, row, column), total)
 
     def shared(self, size: int) -> Buffer:
-        return self._writer.builder.shared(zero(self._writer).dtype, size)
+        return self._writer.builder.shared(zero(self._writer.anchor).dtype, size)
 
     def barrier(self) -> None:
         self._writer.builder.barrier()
@@ -114,7 +114,7 @@ class _Block:
         self.writer, self.builder, self.matrices = writer, writer.builder, matrices
         self.problem, self.tiling = Product.of(writer.anchor), Tiling(**writer.choice)
         self.rows, self.columns, self.depth = self.tiling.block
-        self.zero = zero(writer)
+        self.zero = zero(writer.anchor)
         blocks = self.tiling.blocks(self.problem)
         block, self.thread = self.builder.launch(prod(blocks), self.tiling.threads)
         self.batch, down, across = unflatten(block, blocks)

@@ -34,7 +34,7 @@ def generate(writer: Writer) -> Function:
     parameters, statements = text[text.rindex(f"{_NAME}(") + len(_NAME) + 1 :].rstrip().split(") {\n", 1)
     name = f"{writer.sketch.name.partition('+')[0]}_{fingerprint(parameters, statements, builder.threads)[:12]}"
     text = _HEADS[language](name, parameters, builder.threads) + _aligned(statements) + "\n"
-    return Function(name, text, builder.blocks, builder.threads)
+    return Function(name, text, builder.blocks, builder.threads, builder.dynamic_bytes)
 
 
 @contextmanager

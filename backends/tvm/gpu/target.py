@@ -18,6 +18,13 @@ class Target:
     """The most memory that the threads of a block share."""
     tensor_cores: bool = False
     """Whether it has NVIDIA's for bytes, with asynchronous copies to feed them."""
+    warp_groups: bool = False
+    """Whether four warps can drive those together, straight from shared memory, as Hopper's can."""
+
+    @property
+    def launch_cycles(self) -> int:
+        """Roughly what one more kernel costs. CUDA replays them as a graph, and OpenCL's host must queue each."""
+        return 0 if self.language == "cuda" else 10_000
 
     @property
     def warp(self) -> int:
@@ -38,3 +45,5 @@ class Function:
     text: str
     blocks: int
     threads: int
+    dynamic_bytes: int = 0
+    """Shared memory that the launch has to provide, besides what the source declares."""

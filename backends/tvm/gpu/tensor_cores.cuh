@@ -27,8 +27,53 @@ HELPER void multiply_bytes(int* upper, int* lower, const uint* left, const uint*
   if constexpr (SIGNED) MULTIPLY_BYTES("s8"); else MULTIPLY_BYTES("u8");
 }
 
-// A tile's row has four chunks of 16 bytes. They are shuffled so that eight rows of one chunk lie in different banks.
-HELPER int chunk_at(int row, int chunk) { return row * 64 + (chunk ^ (row >> 1 & 3)) * 16; }
+// A tile's row is chunks of 16 bytes. They are shuffled so that eight rows of one chunk lie in different banks.
+template <int ROUND>
+HELPER int chunk_at(int row, int chunk) { return row * ROUND + (chunk ^ (row * ROUND >> 7) % (ROUND / 16)) * 16; }
+
+// Adds the product of two tiles to a warp's sums: 16 rows in every `16 * DOWN`, TILES times, by 64 columns.
+template <bool SIGNED, int ROUND, int TILES, int DOWN>
+HELPER void multiply_as_warp(int* sums, const char* rows, const char* columns) {
+  static_assert(ROUND == 64);
+  const uint lane = threadIdx.x % 32;
+  uint left[2][TILES][4], right[4];
+#pragma unroll
+  for (int i = 0; i < 2 * TILES; ++i)
+    load_fragments(left[i % 2][i / 2], rows + chunk_at<ROUND>(i / 2 * DOWN * 16 + lane % 16, i % 2 * 2 + lane / 16));
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    load_fragments(right, columns + chunk_at<ROUND>(j * 8 + lane % 8, lane / 8));
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; ++i) {
+      int* upper = sums + i % TILES * 32 + j * 2;
+      multiply_bytes<SIGNED>(upper, upper + 16, left[i / TILES][i % TILES], right + i / TILES * 2);
+    }
+  }
+}
+
+// The same for a group of four warps and `64 * SPANS` columns. It reads the tiles in place, and is not waited for.
+template <bool SIGNED, int ROUND, int TILES, int DOWN, int SPANS>
+HELPER void start_multiplying_as_group(int* sums, const char* rows, const char* columns) {
+  // With a tile's address go the distance from eight rows to the next, and the kind of shuffle. All count chunks.
+  constexpr uint64_t LAYOUT = 1ull << 16 | ROUND / 2ull << 32 | 128ull / ROUND << 62;
+  const uint left = (uint)__cvta_generic_to_shared(rows) / 16, right = (uint)__cvta_generic_to_shared(columns) / 16;
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int chunk = 0; chunk < ROUND / 16; chunk += 2) {
+#pragma unroll
+    for (int i = 0; i < TILES; ++i)
+      group_instruction<SIGNED, SPANS>(sums + i * 32 * SPANS, LAYOUT | left + chunk + i * DOWN * ROUND,
+                                       LAYOUT | right + chunk);
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Keeps the compiler from moving what touches the sums across this point, into the time when a group works on them.
+template <int COUNT>
+HELPER void hold(int* sums) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+}
 
 template <int SIZE, int RESULT, int WINDOW, int STRIDE, int PADDING, int DILATION>
 struct Axis {
@@ -42,12 +87,18 @@ struct Axis {
 // outside the row are the padding's.
 template <int SIZE, int ROW>
 HELPER uint4 unaligned(const uint* image, int offset, int position, uint padding) {
+  const bool whole = position >= 0 && position + 20 <= ROW;
   uint words[5];
+  if (whole) {
 #pragma unroll
-  for (int i = 0; i < 5; ++i) words[i] = image[min((uint)((offset >> 2) + i), (SIZE - 1u) / 4)];
+    for (int i = 0; i < 5; ++i) words[i] = (image + (offset >> 2))[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < 5; ++i) words[i] = image[min((uint)((offset >> 2) + i), (SIZE - 1u) / 4)];
+  }
 #pragma unroll
   for (int i = 0; i < 4; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], offset * 8);
-  if (position < 0 || position + 16 > ROW) {
+  if (!whole) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int before = max(-position - 4 * i, 0), after = max(position + 4 * i + 4 - ROW, 0);
@@ -58,46 +109,60 @@ HELPER uint4 unaligned(const uint* image, int offset, int position, uint padding
   return make_uint4(words[0], words[1], words[2], words[3]);
 }
 
-// A block has DOWN * ACROSS warps, each with 16 * TILES rows of 64 columns. A filter is made of lines, each the weights
-// of TAPS neighbouring taps and then zeros, LINE in all.
-template <bool SIGNED, int ZERO, int ROWS, class Y, class X, int CHANNELS, int FILTERS, int TAPS, int LINE, int TILES,
-          int DOWN, int ACROSS>
+// A block sums `16 * TILES * DOWN` rows of `64 * ACROSS` columns, through a depth of ROUND at a time. It has DOWN warps
+// for each 64 columns, or, if they are GROUPED, for all. A filter is made of lines, each the weights of TAPS
+// neighbouring taps and then zeros, LINE in all.
+template <bool SIGNED, int ZERO, int ROWS, class Y, class X, int CHANNELS, int FILTERS, int TAPS, int LINE,
+          bool GROUPED, int ROUND, int STAGES, int TILES, int DOWN, int ACROSS>
 HELPER int sum_bytes(const void* image, const void* packed, int* sums, int top, int side) {
-  constexpr int DEPTH = Y::window * X::window / TAPS * LINE, ROUNDS = (DEPTH + 63) / 64, ROW = X::size * CHANNELS;
-  constexpr int HEIGHT = 16 * TILES * DOWN, WIDTH = 64 * ACROSS, STEP = 8 * DOWN * ACROSS, OWN = HEIGHT / STEP;
-  constexpr int PIECE = (CHANNELS & -CHANNELS) < 16 ? CHANNELS & -CHANNELS : 16, TILE = (HEIGHT + WIDTH) * 64;
-  constexpr int ROOM = 48 * 1024 / TILE < 6 ? 48 * 1024 / TILE : 6, STAGES = ROOM <= ROUNDS ? ROOM : ROUNDS + 1;
+  constexpr int DEPTH = Y::window * X::window / TAPS * LINE, ROUNDS = (DEPTH + ROUND - 1) / ROUND;
+  constexpr int SPANS = GROUPED ? ACROSS : 1, THREADS = 32 * DOWN * ACROSS / SPANS, ROW = X::size * CHANNELS;
+  constexpr int HEIGHT = 16 * TILES * DOWN, WIDTH = 64 * ACROSS, TILE = (HEIGHT + WIDTH) * ROUND;
+  constexpr int CHUNKS = ROUND / 16, STEP = THREADS / CHUNKS, OWN = HEIGHT / STEP;
+  constexpr int PIECE = (CHANNELS & -CHANNELS) < 16 ? CHANNELS & -CHANNELS : 16;
+  constexpr int AHEAD = STAGES < ROUNDS ? STAGES - 1 : ROUNDS, UNROLLED = GROUPED && ROUNDS <= 36 ? ROUNDS : 1;
+  constexpr bool POINTWISE = X::window * Y::window * X::stride * Y::stride == 1 && !X::padded && !Y::padded;
   constexpr uint PADDING = (ZERO & 255) * 0x01010101u;
-  __shared__ __align__(128) char tiles[STAGES < ROUNDS ? STAGES : ROUNDS][TILE];
+  extern __shared__ __align__(1024) char tiles[];
   const char* weights = (const char*)packed;
-  const int* starts = (const int*)(weights + FILTERS * ROUNDS * 64);
-  const uint thread = threadIdx.x, lane = thread % 32, down = thread / 32 / ACROSS, across = thread / 32 % ACROSS;
+  const int* starts = (const int*)(weights + FILTERS * ROUNDS * ROUND);
+  const uint thread = threadIdx.x, down = thread / 32 / (ACROSS / SPANS), across = thread / 32 % (ACROSS / SPANS);
+  // A shuffle shows the compiler that the whole warp has one number.
+  const uint group = GROUPED && DOWN > 4 ? __shfl_sync(~0u, down / 4, 0) : 0;
 
   // A thread brings the same chunk of a few rows. Rows past the last repeat it, and are never stored.
   int first_y[OWN], first_x[OWN], corner[OWN];
 #pragma unroll
   for (int i = 0; i < OWN; ++i) {
-    const uint row = min(top + thread / 4 + i * STEP, ROWS - 1u);
+    const uint row = min(top + thread / CHUNKS + i * STEP, ROWS % HEIGHT ? ROWS - 1u : ~0u);
     first_x[i] = row % X::result * X::stride - X::padding;
     first_y[i] = row / X::result % Y::result * Y::stride - Y::padding;
-    corner[i] = ((int)(row / X::result / Y::result) * Y::size + first_y[i]) * ROW + first_x[i] * CHANNELS;
+    const int line = (int)(row / X::result / Y::result) * Y::size + first_y[i];
+    corner[i] = POINTWISE ? row * CHANNELS : line * ROW + first_x[i] * CHANNELS;
   }
   const auto fetch = [&](uint round) {
-    char* tile = tiles[round % STAGES];
+    char* tile = tiles + round % STAGES * TILE;
+    const char* filters = weights + (round * FILTERS + side) * ROUND + thread * 16;
+#pragma unroll
+    for (int i = 0; i < WIDTH * ROUND; i += THREADS * 16)
+      start_copy<16>(tile + HEIGHT * ROUND + thread * 16 + i, filters + i);
 #pragma unroll
     for (int piece = 0; piece < 16; piece += PIECE < 4 ? 16 : PIECE) {
-      const uint step = round * 64 + thread % 4 * 16 + piece, tap = step / LINE * TAPS;
-      const int y = tap / X::window * Y::dilation, x = tap % X::window * X::dilation, within = step % LINE;
+      // Past the depth the weights are zeros, so the tile may hold anything.
+      const uint step = round * ROUND + thread % CHUNKS * 16 + piece;
+      if (DEPTH % ROUND && step >= DEPTH) break;
+      const uint line = DEPTH == LINE ? 0 : LINE % ROUND ? step / LINE : round * ROUND / LINE;
+      const int y = line * TAPS / X::window * Y::dilation, x = line * TAPS % X::window * X::dilation;
+      const uint within = step - line * LINE, offset = y * ROW + x * CHANNELS + within;
 #pragma unroll
       for (int i = 0; i < OWN; ++i) {
-        char* target = tile + chunk_at(thread / 4 + i * STEP, thread % 4) + piece;
-        const int offset = corner[i] + y * ROW + x * CHANNELS + within;
+        char* target = tile + chunk_at<ROUND>(thread / CHUNKS, thread % CHUNKS) + i * STEP * ROUND + piece;
         if constexpr (PIECE < 4) {
-          const int position = Y::holds(first_y[i] + y) ? (first_x[i] + x) * CHANNELS + within : ROW;
+          const int position = Y::holds(first_y[i] + y) ? (first_x[i] + x) * CHANNELS + (int)within : ROW;
           constexpr int SIZE = ROWS / X::result / Y::result * Y::size * ROW;
-          *(uint4*)target = unaligned<SIZE, ROW>((const uint*)image, offset, position, PADDING);
-        } else if ((DEPTH % 64 == 0 || step < DEPTH) && Y::holds(first_y[i] + y) && X::holds(first_x[i] + x)) {
-          start_copy<PIECE>(target, (const char*)image + offset);
+          *(uint4*)target = unaligned<SIZE, ROW>((const uint*)image, corner[i] + offset, position, PADDING);
+        } else if (Y::holds(first_y[i] + y) && X::holds(first_x[i] + x)) {
+          start_copy<PIECE>(target, (const char*)image + corner[i] + offset);
         } else if constexpr (PIECE == 16) {
           *(uint4*)target = make_uint4(PADDING, PADDING, PADDING, PADDING);
         } else {
@@ -105,48 +170,36 @@ HELPER int sum_bytes(const void* image, const void* packed, int* sums, int top, 
         }
       }
     }
-#pragma unroll
-    for (int i = 0; i < WIDTH / STEP; ++i) {
-      // In this order of filters, the sums that a thread ends up with are those of 16 neighbours.
-      const uint row = thread / 4 + i * STEP, filter = row / 64 * 64 + row % 8 / 2 * 16 + row % 64 / 8 * 2 + row % 2;
-      const char* source = weights + ((side + filter) * ROUNDS + round) * 64 + thread % 4 * 16;
-      start_copy<16>(tile + chunk_at(HEIGHT + row, thread % 4), source);
-    }
   };
 
 #pragma unroll
-  for (int round = 0; round < STAGES - 1; ++round) {
+  for (int round = 0; round < AHEAD; ++round) {
     fetch(round);
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
 #pragma unroll
-  for (int i = 0; i < 16; i += 4) {
-    const int4 start = *(const int4*)(starts + side + across * 64 + lane % 4 * 16 + i);
+  for (int i = 0; i < 16 * SPANS; i += 4) {
+    const int4 start = *(const int4*)(starts + side + (across + i / 16) * 64 + thread % 4 * 16 + i % 16);
 #pragma unroll
-    for (int* own = sums + i; own < sums + 32 * TILES; own += 16)
+    for (int* own = sums + i; own < sums + 32 * SPANS * TILES; own += 16 * SPANS)
       own[0] = start.x, own[1] = start.y, own[2] = start.z, own[3] = start.w;
   }
-#pragma unroll 1
+  if constexpr (GROUPED) hold<32 * SPANS * TILES>(sums);
+#pragma unroll UNROLLED
   for (uint round = 0; round < ROUNDS; ++round) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+    asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1) : "memory");
+    if constexpr (GROUPED) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
-    if (round + STAGES - 1 < ROUNDS) fetch(round + STAGES - 1);
+    const char *rows = tiles + round % STAGES * TILE, *columns = rows + HEIGHT * ROUND;
+    if constexpr (GROUPED)
+      start_multiplying_as_group<SIGNED, ROUND, TILES, DOWN, SPANS>(sums, rows + group * 64 * ROUND, columns);
+    if (round + AHEAD < ROUNDS) fetch(round + AHEAD);
     asm volatile("cp.async.commit_group;" ::: "memory");
-    const char* tile = tiles[round % STAGES];
-    uint left[2][TILES][4], right[4];
-#pragma unroll
-    for (int i = 0; i < 2 * TILES; ++i)
-      load_fragments(left[i % 2][i / 2],
-                     tile + chunk_at((down * TILES + i / 2) * 16 + lane % 16, i % 2 * 2 + lane / 16));
-#pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      load_fragments(right, tile + chunk_at(HEIGHT + across * 64 + j * 8 + lane % 8, lane / 8));
-#pragma unroll
-      for (int i = 0; i < 2 * TILES; ++i) {
-        int* upper = sums + i % TILES * 32 + j * 2;
-        multiply_bytes<SIGNED>(upper, upper + 16, left[i / TILES][i % TILES], right + i / TILES * 2);
-      }
-    }
+    if constexpr (GROUPED)
+      asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    else
+      multiply_as_warp<SIGNED, ROUND, TILES, DOWN>(sums, rows + down * 16 * ROUND, columns + across * 64 * ROUND);
   }
+  if constexpr (GROUPED) hold<32 * SPANS * TILES>(sums);
   return 0;
 }

@@ -5,7 +5,9 @@ thread with runs of 16 neighbouring results in its registers. The sketch's epilo
 """
 
 from dataclasses import astuple, dataclass
+from functools import cache
 from importlib import resources
+from itertools import product
 from math import gcd, prod
 from typing import TYPE_CHECKING
 
@@ -18,13 +20,25 @@ from rabbet.graph import NDArray, Node, dtypes
 if TYPE_CHECKING:
     from rabbet.backends.tvm.gpu.writer import Writer
 
-SOURCE = resources.files(__package__).joinpath("tensor_cores.cuh").read_text()
-
-_RUN, _WARP_COLUMNS, _ROUND = 16, 64, 64
+_RUN, _SPAN = 16, 64
 _WIDEST_BLOCK = 128
 _MOST_ELEMENTS = 2**30
 # Weights are signed bytes once their zero point is taken off, if it is this one.
 _MIDDLES = {dtypes.int8: 0, dtypes.uint8: 128}
+
+
+@cache
+def source() -> str:
+    """The helpers that these kernels call. A warp group's instruction names each of its sums, so it is spelt out."""
+    lines = ["template <bool SIGNED, int SPANS> HELPER void group_instruction(int* sums, uint64_t x, uint64_t w) {"]
+    for signed, spans in product((0, 1), (1, 2)):
+        count, name = 32 * spans, f"wgmma.mma_async.sync.aligned.m64n{_SPAN * spans}k32.s32.{'us'[signed]}8.s8"
+        # It takes two of the upper row's and two of the lower row's by turns.
+        sums = ", ".join(f'"+r"(sums[{i}])' for i in np.arange(count).reshape(2, -1, 2).swapaxes(0, 1).flat)
+        operands = f"{{{', '.join(f'%{i}' for i in range(count))}}}, %{count}, %{count + 1}, 1"
+        lines.append(f"  if constexpr (SIGNED == {signed} && SPANS == {spans})")
+        lines.append(f'    asm volatile("{name} {operands};" : {sums} : "l"(x), "l"(w));')
+    return "\n".join([*lines, "}", resources.files(__package__).joinpath("tensor_cores.cuh").read_text()])
 
 
 def takes(node: Node) -> bool:
@@ -62,19 +76,34 @@ def _line(node: Node) -> tuple[int, int]:
     return taps, taps * channels + -(taps * channels) % _RUN
 
 
-def packed(node: Node) -> NDArray:
-    """The filters as padded rows, and then what each one's sums start from, which takes off the input's zero point."""
-    (_, w, x_zero, w_zero), (taps, length) = node.inputs, _line(node)
+def _rounds(node: Node, target: Target) -> tuple[int, int]:
+    """How many rounds the sums take, and the depth of one."""
+    taps, length = _line(node)
+    depth = prod(node.inputs[1].shape[:-2]) // taps * length
+    step = 128 if target.warp_groups and depth > 64 else 64
+    return -(-depth // step), step
+
+
+def packed(node: Node, target: Target) -> NDArray:
+    """The filters as each round's tile holds them; then what their sums start from, which takes off the zero point."""
+    (_, w, x_zero, w_zero), (taps, length), (rounds, step) = node.inputs, _line(node), _rounds(node, target)
     lines = (w.data.astype(np.int16) - w_zero.data.item()).astype(np.int8).reshape(-1, taps * w.shape[-2], w.shape[-1])
     filters = np.pad(lines, [(0, 0), (0, length - lines.shape[1]), (0, 0)]).reshape(-1, w.shape[-1]).T
-    filters = np.pad(filters, [(0, -len(filters) % _WIDEST_BLOCK), (0, -filters.shape[1] % _ROUND)])
+    filters = np.pad(filters, [(0, -len(filters) % _WIDEST_BLOCK), (0, -filters.shape[1] % step)])
     starts = (-x_zero.data.item() * filters.sum(axis=1)).astype(np.int32)
-    return np.concatenate([filters.ravel(), starts.view(np.int8)])
+    # In this order of filters, the sums that a thread ends up with are those of 16 neighbours.
+    chunks = filters.reshape(-1, 4, 8, 2, rounds, step).transpose(4, 0, 2, 1, 3, 5).reshape(rounds, -1, step // 16, 16)
+    row, chunk = np.ogrid[: len(filters), : step // 16]
+    tiles = chunks[:, row, chunk ^ row * step // 128 % (step // 16)]
+    return np.concatenate([tiles.ravel(), starts.view(np.int8)])
 
 
 @dataclass(frozen=True)
 class Warps:
-    """A block has `down * across` warps, and each sums `16 * tiles` rows of 64 columns."""
+    """A block has `down` warps, each with `16 * tiles` rows, for each of `across` spans of 64 columns.
+
+    Where warps work in groups, the same ones take all the spans.
+    """
 
     tiles: int
     down: int
@@ -82,20 +111,24 @@ class Warps:
 
     @property
     def block(self) -> tuple[int, int]:
-        return 16 * self.tiles * self.down, _WARP_COLUMNS * self.across
+        return 16 * self.tiles * self.down, _SPAN * self.across
 
     def blocks(self, problem: Product) -> tuple[int, int]:
         return -(-problem.rows // self.block[0]), -(-problem.columns // self.block[1])
 
 
+_FOR_WARPS = (Warps(2, 2, 2), Warps(2, 4, 1), Warps(1, 4, 1), Warps(1, 2, 1), Warps(4, 2, 2), Warps(4, 2, 1))
+_FOR_GROUPS = (Warps(1, 4, 2), Warps(2, 4, 1), Warps(1, 4, 1), Warps(1, 8, 2), Warps(2, 4, 2), Warps(1, 8, 1))
+
+
 def arrangements(problem: Product, target: Target) -> list[Warps]:
     """Likeliest first. Large tiles read less for each sum, and small ones leave more warps to hide the epilogue."""
-    ranked = [Warps(2, 2, 2), Warps(2, 4, 1), Warps(1, 4, 1), Warps(1, 2, 1), Warps(4, 2, 2), Warps(4, 2, 1)]
 
     def drawbacks(warps: Warps) -> tuple[bool, int]:
-        return warps.across > 1 and problem.columns <= _WARP_COLUMNS, -min(prod(warps.blocks(problem)), target.units)
+        too_wide = warps.across > 1 and problem.columns <= _SPAN
+        return too_wide, -min(prod(warps.blocks(problem)), target.units)
 
-    return sorted(ranked, key=drawbacks)
+    return sorted(_FOR_GROUPS if target.warp_groups else _FOR_WARPS, key=drawbacks)
 
 
 def _geometry(node: Node) -> list[str]:
@@ -114,32 +147,40 @@ def write(writer: "Writer") -> None:
     from rabbet.backends.tvm.stack import tirx
 
     assert writer.choice is not None
-    builder, node, warps = writer.builder, writer.anchor, Warps(**writer.choice)
-    problem, (x, w, x_zero, _) = Product.of(node), node.inputs
-    blocks = warps.blocks(problem)
-    block, thread = builder.launch(prod(blocks), 32 * warps.down * warps.across)
+    builder, node, warps, grouped = writer.builder, writer.anchor, Warps(**writer.choice), writer.target.warp_groups
+    problem, (x, w, x_zero, _), (rounds, step) = Product.of(node), node.inputs, _rounds(node, writer.target)
+    blocks, spans = warps.blocks(problem), warps.across if grouped else 1
+    lanes = (warps.down, warps.across // spans, 8, 4)
+    block, thread = builder.launch(prod(blocks), prod(lanes))
     top, side = (number * extent for number, extent in zip(unflatten(block, blocks), warps.block, strict=True))
+    stages = min(rounds, 3 if grouped else 4)
+    builder.dynamic_bytes = stages * sum(warps.block) * step
+
+    down, across, line, quarter = unflatten(thread, lanes)
+    rows = [top + (tile * warps.down + down) * 16 + half + line for tile in range(warps.tiles) for half in (0, 8)]
+    pixels = [unflatten(builder.clamp(row, 0, problem.rows - 1), node.output.shape[:-1]) for row in rows]
+    runs = [side + (across + span) * _SPAN + quarter * _RUN for span in range(spans)]
+    if problem.columns % warps.block[1] == 0:
+        # What the epilogue adds is asked for now, and arrives while the sums are made.
+        residuals = [v for v in writer.sketch.graph.inputs if v is not x and v.shape == node.output.shape]
+        for residual, pixel, run in product(residuals, pixels, runs):
+            writer.read(residual, (*pixel, run))
 
     filters = problem.columns + -problem.columns % _WIDEST_BLOCK
-    encoding = int(x.dtype == dtypes.int8), x_zero.data.item()
-    shape = *encoding, problem.rows, *_geometry(node), x.shape[-1], filters, *_line(node), *astuple(warps)
-    sums = builder.allocate("int32", 2 * warps.tiles * _RUN)
+    image = int(x.dtype == dtypes.int8), x_zero.data.item(), problem.rows, *_geometry(node), x.shape[-1]
+    shape = *image, filters, *_line(node), int(grouped), step, stages, *astuple(warps)
+    sums = builder.allocate("int32", len(rows) * spans * _RUN)
     tensors = [writer.parameters[writer.operands.index(operand)] for operand in (x, w)]
     arguments = *tensors, builder.address_of(sums, 0), builder.render(top).tir, builder.render(side).tir
     builder.emit(tirx.Evaluate(tirx.call_extern("int32", f"sum_bytes<{', '.join(map(str, shape))}>", *arguments)))
 
-    down, across, line, quarter = unflatten(thread, (warps.down, warps.across, 8, 4))
-    top, side = top + down * (16 * warps.tiles) + line, side + across * _WARP_COLUMNS + quarter * _RUN
     # Results that share their bounds are written together, so that all their loads are in flight at once.
-    rows, columns = (2 * warps.tiles if problem.rows % (16 * warps.tiles) == 0 else 1), gcd(problem.columns, _RUN)
-    for first_row in range(0, 2 * warps.tiles, rows):
-        for first_column in range(0, _RUN, columns):
-            with (
-                builder.when(builder.less(top + 8 * first_row, problem.rows)),
-                builder.when(builder.less(side + first_column, problem.columns)),
-                builder.merging(),
-            ):
-                for i in range(first_row, first_row + rows):
-                    pixel = unflatten(top + 8 * i, node.output.shape[:-1])
-                    for j in range(first_column, first_column + columns):
-                        writer.write((*pixel, side + j), builder.load(sums, i * _RUN + j))
+    height, width = len(rows) if problem.rows % warps.block[0] == 0 else 1, gcd(problem.columns, _RUN)
+    for span, first_row, first_column in product(range(spans), range(0, len(rows), height), range(0, _RUN, width)):
+        with (
+            builder.when(builder.less(rows[first_row], problem.rows)),
+            builder.when(builder.less(runs[span] + first_column, problem.columns)),
+            builder.merging(),
+        ):
+            for i, j in product(range(first_row, first_row + height), range(first_column, first_column + width)):
+                writer.write((*pixels[i], runs[span] + j), builder.load(sums, (i * spans + span) * _RUN + j))

@@ -12,7 +12,8 @@ from math import gcd
 from typing import Any
 
 from rabbet.backends.tvm.builder import Buffer, Builder, both
-from rabbet.backends.tvm.expr import Expr, bits, literal, select, shuffle, vector_type
+from rabbet.backends.tvm.expr import Expr, bits, call, literal, select, shuffle, vector_type
+from rabbet.backends.tvm.gpu.bytes import BYTES, Byte
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS
 from rabbet.backends.tvm.index import Index, IndexLike, Variable
 from rabbet.backends.tvm.stack import ir, tirx, tvm_ffi
@@ -42,6 +43,8 @@ class ThreadBuilder(Builder):
     def __init__(self, index_dtype: str) -> None:
         super().__init__(index_dtype)
         self.blocks = self.threads = 1
+        self.dynamic_bytes = 0
+        """Of shared memory, for helpers that do not declare how much they use."""
         self._axes: list[tuple[Any, int]] = []
         self._guard: Expr | bool = True
         self._barriers = 0
@@ -151,6 +154,9 @@ class ThreadBuilder(Builder):
             self.known[key] = self._load_guarded(buffer.words[count], vector, _WORD, count)
         word, shift = divmod(within * size, 32)
         element = self.known[key].pick([word])
+        if buffer.dtype in BYTES:
+            wide = call(f"{buffer.dtype}_within", "int32", element, literal(shift // 8, "int32"))
+            return Byte.of(self.let(wide), buffer.dtype)
         return self.let((element >> shift if shift else element).astype(f"uint{size}").view(buffer.dtype))
 
     def _load_guarded(self, buffer: Any, index: Index, dtype: str, lanes: int) -> Expr:
@@ -183,12 +189,8 @@ class ThreadBuilder(Builder):
                 self.store(buffer, index, held.pop((buffer, index)))
 
     def _store_words(self, buffer: Memory, vector: Index, values: list[Expr]) -> None:
-        size = bits(buffer.dtype)
-        raw = [x.view(f"uint{size}").astype(_WORD) for x in values]
-        words = [
-            self.let(reduce(lambda high, low: (high << size) | low, reversed(raw[first : first + 32 // size])))
-            for first in range(0, len(raw), 32 // size)
-        ]
+        count = 32 // bits(buffer.dtype)
+        words = [self.let(_word(values[first : first + count])) for first in range(0, len(values), count)]
         value = shuffle(words, range(len(words)))
         self.emit(tirx.BufferStore(buffer.words[len(words)], value.tir, [self.render(vector).tir]))
 
@@ -203,6 +205,15 @@ class ThreadBuilder(Builder):
     def anywhere(self, extent: int) -> Index:
         """An index of which only the range is known, for `loads_of`."""
         return Index.of(Variable(Expr(tirx.Var("any", self.index_dtype), self.index_dtype), 0, extent - 1))
+
+
+def _word(values: list[Expr]) -> Expr:
+    """The elements side by side, the first in the lowest bits."""
+    unclamped = [x.unclamped for x in values if isinstance(x, Byte) and x.unclamped is not None]
+    if len(unclamped) == len(values):
+        return call(f"saturated_{values[0].dtype}s", _WORD, *unclamped)
+    size = bits(values[0].dtype)
+    return reduce(lambda high, low: (high << size) | low, [x.view(f"uint{size}").astype(_WORD) for x in values[::-1]])
 
 
 def _split(index: Index, width: int) -> tuple[Index, int]:

@@ -1,6 +1,6 @@
 """The ways to cut a matrix product into blocks and threads, and an estimate of which is the fastest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 from math import prod
@@ -8,12 +8,22 @@ from math import prod
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Target
 from rabbet.backends.tvm.search import Nest
 from rabbet.graph import Node, dtypes
+from rabbet.lowering.sketches import Sketch
 
 RUN = 4
 """How many elements of 4 bytes a thread moves at once."""
 
 _ROUNDING, _MOST_SUMS = 8, 64
+_MOST_FETCHES, _MOST_TAPS = 8, 25
 _THREAD_TILES = ((1, 4), (2, 4), (4, 4), (8, 4), (8, 8))
+
+
+def is_depthwise(node: Node) -> bool:
+    return "groups" in node.attrs and node.inputs[1].shape[-2] == 1
+
+
+def is_tiled(node: Node) -> bool:
+    return node.op.name.endswith(("conv", "matmul")) and not is_depthwise(node)
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,14 @@ class Product:
     depth: int
     itemsize: int
     """Of the sums."""
+    taps: int = 0
+    """Of the depthwise convolution that gives each element of the left operand, if that is not stored."""
+
+    @staticmethod
+    def within(sketch: Sketch) -> "Product":
+        assert sketch.anchor is not None
+        taps = prod(sketch.inlined.inputs[1].shape[:-2]) if sketch.inlined else 0
+        return replace(Product.of(sketch.anchor), taps=taps)
 
     @staticmethod
     def of(node: Node) -> "Product":
@@ -79,10 +97,10 @@ class Tiling:
         return product.batch, -(-product.rows // rows), -(-product.columns // columns)
 
     @property
-    def fetches(self) -> int:
-        """How many runs a thread brings to shared memory in a round."""
+    def fetches(self) -> tuple[int, int]:
+        """How many runs of each operand a thread brings to shared memory in a round."""
         rows, columns, depth = self.block
-        return sum(-(-extent * depth // (RUN * self.threads)) for extent in (rows, columns))
+        return -(-rows * depth // (RUN * self.threads)), -(-columns * depth // (RUN * self.threads))
 
     def cycles(self, product: Product, target: Target) -> float:
         """A model of the time, with weights fitted on an H200. It only has to rank tilings.
@@ -90,12 +108,13 @@ class Tiling:
         In each round a unit waits for memory once for each wave of blocks, and issues all its threads' instructions.
         """
         sums, operands = self.rows * self.columns, self.rows + self.columns
-        registers = sums + RUN * (operands + self.fetches) + 24
+        fetches, taps = sum(self.fetches), self.fetches[0] * product.taps
+        registers = min(sums + RUN * (operands + fetches + taps) + 24, 255)
         resident = min(2**16 // (self.threads * registers), 200_000 // (self.shared_elements * product.itemsize))
         blocks = -(-prod(self.blocks(product)) // target.units)
         waves, warps = -(-blocks // max(resident, 1)), self.threads * blocks / 128
         # A narrow tile of the right operand wastes part of each sector that it loads.
-        instructions = self.depth * (sums + operands) + self.fetches * (20 + 30 / self.across) + 20
+        instructions = self.depth * (sums + operands) + fetches * (20 + 30 / self.across) + 16 * taps + 20
         rounds = -(-product.depth // self.block[2])
         return rounds * (300 * waves + (warps + waves / 2) * instructions) + 8 * warps * sums + 10 * self.slices * waves
 
@@ -111,5 +130,11 @@ def tilings(problem: Product, target: Target) -> list[Tiling]:
         )
         if down * across <= threads <= down * across * 64
     ]
-    fitting = [x for x in found if x.shared_elements * problem.itemsize <= target.shared_bytes and x.fetches <= 8]
+    fitting = [
+        x
+        for x in found
+        if x.shared_elements * problem.itemsize <= target.shared_bytes
+        and sum(x.fetches) <= _MOST_FETCHES
+        and x.fetches[0] * problem.taps <= _MOST_TAPS
+    ]
     return sorted(fitting, key=lambda tiling: tiling.cycles(problem, target))

@@ -11,10 +11,12 @@ from math import prod
 
 import numpy as np
 
+from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.expr import Expr
-from rabbet.backends.tvm.gpu.operands import factor, padded, pixel, under_tap, zero
+from rabbet.backends.tvm.gpu.bytes import BYTES
+from rabbet.backends.tvm.gpu.operands import depthwise_step, padded, under_tap, zero
 from rabbet.backends.tvm.gpu.writer import Writer, last_long_axis
-from rabbet.backends.tvm.index import ZERO, Index, Position, unflatten
+from rabbet.backends.tvm.index import Index, Position, unflatten
 from rabbet.graph import Shape
 
 _MOST_UNROLLED_TAPS = 9
@@ -26,11 +28,13 @@ _BUSY = 256
 def write_window_reduce(writer: Writer) -> None:
     node = writer.anchor
     (x,), reducer = node.inputs, node.attrs["reducer"]
-    nothing = writer.identity(reducer)
+    # Bytes would be narrowed and widened again at each tap. A sum or a product that wraps only at the end is the same.
+    dtype = "int32" if x.dtype.name in BYTES else held_as(x.dtype)
+    nothing = writer.identity(reducer).astype(dtype)
 
     def step(total: Expr, output: Position, tap: Position) -> Expr:
         position = under_tap(node, output, tap)
-        value = padded(writer, position, range(x.ndim), partial(writer.read, x, position), nothing)
+        value = padded(writer, x, position, range(x.ndim), lambda: writer.read(x, position).astype(dtype), nothing)
         return writer.math.combine(reducer, total, value)
 
     _slide(writer, node.attrs["window"], nothing, step)
@@ -38,14 +42,8 @@ def write_window_reduce(writer: Writer) -> None:
 
 def write_depthwise(writer: Writer) -> None:
     """A convolution in which each filter sees one channel."""
-    *window, _, filters = writer.anchor.inputs[1].shape
-    multiplier = filters // writer.anchor.attrs["groups"]
-
-    def step(total: Expr, output: Position, tap: Position) -> Expr:
-        x = pixel(writer, output[:-1], tap, output[-1] // multiplier)
-        return writer.builder.let(writer.math.multiply_add(x, factor(writer, 1, (*tap, ZERO, output[-1])), total))
-
-    _slide(writer, tuple(window), zero(writer), step)
+    node = writer.anchor
+    _slide(writer, node.inputs[1].shape[:-2], zero(node), partial(depthwise_step, writer, node))
 
 
 def _slide(writer: Writer, window: Shape, initial: Expr, step: Callable[[Expr, Position, Position], Expr]) -> None:
@@ -59,7 +57,7 @@ def _slide(writer: Writer, window: Shape, initial: Expr, step: Callable[[Expr, P
                     total = step(total, output, tap)
                 cell.set(total.astype(held))
         for cell, output in zip(cells, outputs, strict=True):
-            writer.write(output, cell.get().astype(initial.dtype))
+            writer.write(output, cell.get().astype(held_as(writer.anchor.output.dtype)))
 
 
 def _taps(writer: Writer, window: Shape) -> Iterator[Sequence[Position]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 from math import gcd, prod
 
@@ -10,6 +11,7 @@ from rabbet.backends.tvm.builder import pointer
 from rabbet.backends.tvm.elements import Elements
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.gpu.arithmetic import GpuArithmetic, stored_bits
+from rabbet.backends.tvm.gpu.operands import depthwise_result
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Target
 from rabbet.backends.tvm.gpu.threads import ThreadBuilder
 from rabbet.backends.tvm.index import Index, Position, unflatten
@@ -34,7 +36,7 @@ class Writer:
             x: self.builder.tensor(parameter, stored_bits(x.dtype), x.size)
             for x, parameter in zip(self.operands, self.parameters, strict=True)
         }
-        self.elements = Elements(sketch, self.builder, self.math, buffers.__getitem__)
+        self.elements = Elements(sketch, self.builder, self.math, buffers.__getitem__, partial(depthwise_result, self))
         self.read, self.write = self.elements.read, self.elements.write
 
     @property

@@ -23,6 +23,29 @@ def quantised_conv(channels, filters, groups):
     return lambda x: integer_conv(x, weights, *points, **window), random(2, 7, 6, channels, dtype="uint8")
 
 
+def separable(channels, filters, taps=3, multiplier=1, **window):
+    weights, mixed = random(taps, taps, channels, multiplier), channels * multiplier
+
+    def block(x):
+        middle = nn.relu6(nn.depthwise_conv2d(x, weights, random(mixed), **window))
+        return nn.conv2d(middle, random(1, 1, mixed, filters), random(filters))
+
+    return block
+
+
+def quantised_separable():
+    depthwise, x = quantised_conv(8, 8, 8)
+    points = np.int8(-3), random(5, dtype="int8")
+    return lambda x: integer_matmul(saturated(depthwise(x) >> 8, "int8"), random(1, 1, 8, 5, dtype="int8"), *points), x
+
+
+def saturated(x, dtype, low=None, high=None):
+    limits = np.iinfo(dtype)
+    return xp.astype(xp.clip(x, limits.min if low is None else low, high or limits.max), np.dtype(dtype))
+
+
+WIDE = np.int32([*range(-300, 302), -(2**31), 2**31 - 1] * 8)
+
 # By schedule; each case is a function and its inputs.
 CASES = {
     "maps": [
@@ -72,6 +95,22 @@ CASES = {
             random(13, 70, dtype="uint8"),
             random(13, 1, dtype="uint8"),
         ),
+    ],
+    "separable": [
+        (lambda x: separable(12, 12, padding=1)(x) + x, random(2, 7, 9, 12)),
+        (separable(7, 70, taps=5, multiplier=2, stride=2, dilation=2, padding=3), random(1, 11, 10, 7)),
+        (separable(200, 6, padding="same"), with_nan(random(1, 6, 5, 200))),
+        quantised_separable(),
+    ],
+    "bytes": [
+        (lambda x: saturated(x, "int8"), WIDE),
+        (lambda x: saturated(x, "uint8"), WIDE),
+        (lambda x: saturated(x, "int8", low=-5), WIDE),
+        (lambda x: saturated(x, "uint8", low=-128, high=127), WIDE),
+        (lambda x: xp.astype(saturated(x, "int8"), xp.int32) * 3, WIDE),
+        (lambda x: xp.astype(xp.astype(xp.maximum(x, 5), xp.uint8), xp.int64), random(4096, dtype="int8")),
+        (lambda x: xp.minimum(x * x, 200) >> 1, random(4096, dtype="uint8")),
+        (lambda x: nn.max_pool(x, 3, stride=2, padding=1) + 100, random(2, 14, 14, 32, dtype="int8")),
     ],
     "halves": [
         (lambda x: xp.astype(xp.permute_dims(x, (0, 2, 3, 1)), xp.float16), random(2, 3, 8, 8)),

@@ -16,7 +16,7 @@ from rabbet.backends.tvm.gpu.tilings import Product, tilings
 from rabbet.graph import Kind
 from rabbet.lowering.sketches import Reads, form_sketches
 from rabbet.lowering.transform import expand_layers
-from tests.backends.gpu.cases import CASES, half
+from tests.backends.gpu.cases import CASES, half, separable
 from tests.support import need_backend, random, relative_error
 from tests.support.rewriting import graph_of
 
@@ -80,6 +80,36 @@ def test_a_small_batch_still_fills_a_large_gpu():
     best, *_ = tilings(problem, cuda_target(132))
     assert best.slices > 1
     assert np.prod(best.blocks(problem)) >= 100
+
+
+def opencl_launches(function, *inputs, **options):
+    need_backend("tvm-opencl")
+    model = rb.compile(rb.trace(function), backends=["tvm-opencl"], **options)
+    return model.explain(dict(zip("x", inputs, strict=True))).plan.launches
+
+
+@pytest.mark.parametrize("case", CASES["separable"])
+def test_a_small_separable_convolution_is_one_kernel(case):
+    assert len(opencl_launches(*case)) == 1
+    assert len(opencl_launches(*case, fusion=False)) > 1
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda x: (x, nn.conv2d(x, random(1, 1, 8, 8))),
+        lambda x: x + nn.conv2d(x, random(1, 1, 8, 8)),
+        lambda x: nn.conv2d(x, random(3, 3, 8, 8)),
+        lambda x: nn.conv2d(x, random(1, 1, 4, 8), groups=2),
+    ],
+    ids=["an output", "a residual", "a wider window", "groups"],
+)
+def test_a_depthwise_result_that_is_wanted_again_is_stored(rest):
+    assert len(opencl_launches(lambda x: rest(nn.depthwise_conv2d(x, random(3, 3, 8, 1))), random(1, 6, 6, 8))) == 2
+
+
+def test_a_large_separable_convolution_is_worth_two_kernels():
+    assert len(opencl_launches(separable(512, 512), random(64, 30, 30, 512))) == 2
 
 
 def cuda_functions(function, *inputs):

@@ -6,7 +6,7 @@ import pytest
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.backends.tvm.gpu import tensor_cores
-from rabbet.backends.tvm.gpu.tensor_cores import Warps
+from rabbet.backends.tvm.gpu.cuda import TvmCuda, cuda_target
 from rabbet.frontend.nn.quantized.affine import requantize
 from tests.support import random
 from tests.support.rewriting import graph_of
@@ -33,6 +33,14 @@ def requantized(function, x):
     return layer, x
 
 
+def with_residual(function, x):
+    def layer(x):
+        other = xp.max(xp.stack([x, -x]), axis=0)
+        return xp.astype(xp.clip((function(x) >> 10) + other, -128, 127), xp.int8)
+
+    return layer, x
+
+
 CASES = {
     "3x3": conv((2, 14, 14, 128), (3, 3, 128, 192), padding=(1, 1)),
     "1x1": conv((4, 8, 8, 64), (1, 1, 64, 64)),
@@ -44,6 +52,8 @@ CASES = {
     "matmul": matmul((2, 37, 384), 100),
     "one row": matmul((1, 77), 5, "int8", 0),
     "epilogue": requantized(*conv((2, 16, 16, 32), (3, 3, 32, 32), padding=(1, 1))),
+    "residual": with_residual(*conv((3, 9, 7, 128), (1, 1, 128, 128))),
+    "deep": matmul((70, 5000), 130),
 }
 
 
@@ -53,20 +63,25 @@ def assert_exact(function, x):
     assert any("sum_bytes" in launch.code.source() for launch in model.explain({"x": x}).plan.launches)
 
 
+@pytest.fixture(params=["as the card is", "without warp groups"])
+def cores(request, monkeypatch, tmp_path):
+    monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path))
+    if request.param == "without warp groups":
+        monkeypatch.setattr(TvmCuda, "target", cuda_target(108, 80))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
-def test_sums_are_exact(case):
+def test_sums_are_exact(case, cores):
     assert_exact(*CASES[case])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "warps", [Warps(4, 2, 2), Warps(2, 2, 2), Warps(2, 4, 1), Warps(1, 4, 1), Warps(4, 2, 1)], ids=str
-)
-@pytest.mark.parametrize("case", ["3x3", "stem", "epilogue"])
-def test_every_arrangement_is_exact(case, warps, monkeypatch, tmp_path):
-    monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(tensor_cores, "arrangements", lambda problem, target: [warps])
+@pytest.mark.parametrize("rank", range(1, 6))
+@pytest.mark.parametrize("case", ["3x3", "stem", "residual"])
+def test_every_arrangement_is_exact(case, rank, cores, monkeypatch):
+    ranked = tensor_cores.arrangements
+    monkeypatch.setattr(tensor_cores, "arrangements", lambda problem, target: [ranked(problem, target)[rank]])
     assert_exact(*CASES[case])
 
 
@@ -82,9 +97,8 @@ def test_requantizing_rounds_halves_to_even_and_saturates(dtype, zero):
 def test_the_zero_point_is_taken_off_before_the_sums_start():
     function, x = matmul((2, 70), 3, zero=9)
     (node,) = graph_of(function, x).nodes
-    filters, starts = np.split(tensor_cores.packed(node), [128 * 128])
-    sums = x.astype(np.int32) @ filters.reshape(128, 128)[:3, :70].T + starts.view(np.int32)[:3]
-    np.testing.assert_array_equal(sums, np.asarray(function(x)))
+    starts = tensor_cores.packed(node, cuda_target(132, 90))[128 * 128 :].view(np.int32)
+    np.testing.assert_array_equal(x.astype(np.int32) @ node.inputs[1].data + starts[:3], np.asarray(function(x)))
 
 
 def test_weights_with_another_zero_point_are_left_to_the_general_schedule():
