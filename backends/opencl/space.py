@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from copy import copy
 from ctypes import CDLL, c_size_t, c_void_p
 from functools import cache, lru_cache
 from threading import Lock
@@ -123,7 +124,9 @@ class OpenClSpace(Space):
         )
 
     def handle(self, buffer: Any, offset: int, type: TensorType) -> Handle:
-        return Array(self.queue, type.shape, type.dtype, data=buffer, offset=offset)
+        handle = copy(_blank(self.queue, type))
+        handle.base_data, handle.offset, handle.events = buffer, offset, []
+        return handle
 
     def _buffer(self, nbytes: int, data: NDArray | None = None) -> Any:
         # Some drivers agree to any size, and fail only when the buffer is used.
@@ -193,6 +196,15 @@ class _CallersSpace(OpenClSpace):
 
 
 _callers_space = lru_cache(maxsize=8)(_CallersSpace)
+
+
+@lru_cache(maxsize=1024)
+def _blank(queue: Any, type: TensorType) -> Handle:
+    """An array without memory. Working out each output's strides and flags would cost as much as five launches."""
+    blank = Array(queue, type.shape, type.dtype, allocator=lambda nbytes: None)
+    blank.allocator = None
+    assert blank.flags.c_contiguous
+    return blank
 
 
 @cache
