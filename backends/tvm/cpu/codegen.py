@@ -18,7 +18,7 @@ from rabbet.graph import fingerprint
 
 @cache
 def _target(machine: Machine) -> Any:
-    # LLVM's own unrolling and vectorising, at level 3, only add compile time to loops that are already tiled.
+    # LLVM's own unrolling, at level 3, only adds compile time to loops that are already tiled.
     options = {"mtriple": machine.triple, "mcpu": machine.cpu, "mattr": feature_flags(machine), "opt-level": 2}
     return tvm.target.Target({"kind": "llvm", **options})
 

@@ -176,6 +176,7 @@ class Phase:
         self._first, self._end, self._thread = (Expr(tirx.Var(n, "int64"), "int64") for n in ("first", "end", "thread"))
         with self.builder.at_head():
             self._table = self.builder.declare(self._table_pointer, "int64", 8)
+            self._forbid_vectorising()
 
     def function(self) -> Any:
         parameters = [self._table_pointer, self._first.tir, self._end.tir, self._thread.tir]
@@ -229,8 +230,17 @@ class Phase:
         """Keep the compiler from unrolling the loop that this is in, as it unrolls none that calls something."""
         self._empty_assembly("rabbet_nothing", "")
 
-    def _empty_assembly(self, name: str, clobbers: str) -> None:
-        self.imports.add(f'define void @{name}() {{ call void asm sideeffect "", "{clobbers}"() ret void }}')
+    def _forbid_vectorising(self) -> None:
+        """Keep LLVM's vectorisers out of the function, by an attribute that it inherits from what it inlines.
+
+        Under a condition, LLVM 22 divides by a run-time number only if the first lane meets that condition, and then
+        reads all the lanes through the quotient.
+        """
+        self._empty_assembly("rabbet_as_written", "", "noimplicitfloat")
+
+    def _empty_assembly(self, name: str, clobbers: str, attribute: str = "") -> None:
+        body = f'call void asm sideeffect "", "{clobbers}"() ret void'
+        self.imports.add(f"define void @{name}() {attribute} {{ {body} }}")
         self.builder.emit(tirx.Evaluate(tirx.call_extern("void", name)))
 
     def prefetch(self, memory: Memory, index: IndexLike) -> None:
@@ -264,8 +274,6 @@ class Phase:
         """What whole vectors leave: one narrower vector, or a loop of single elements if their number is open."""
         if is_open(count):
             with self.builder.loop(start, start + count) as element:
-                # LLVM would vectorise it, and has turned a padded read into masked loads with wrong results.
-                self.keep_rolled()
                 yield element
         elif count:
             yield lane(count) + start
