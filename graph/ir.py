@@ -218,6 +218,10 @@ class Graph:
     @cached_property
     def key(self) -> str:
         """A fingerprint of what the graph computes, whatever its names."""
+        return self.digest(lambda value: value.key)
+
+    def digest(self, stand_in: Callable[[Value], object]) -> str:
+        """A fingerprint of the inputs' types and the nodes, with what `stand_in` gives for each constant."""
         numbers = count()
 
         def describe(node: Node, operands: list[object]) -> list[int]:
@@ -225,7 +229,7 @@ class Graph:
             return [next(numbers) for _ in node.outputs]
 
         lines: list[object] = [x.type for x in self.inputs]
-        outputs = self.interpret([next(numbers) for _ in self.inputs], describe, lambda value: value.key)
+        outputs = self.interpret([next(numbers) for _ in self.inputs], describe, stand_in)
         return fingerprint(lines, outputs)
 
     def __repr__(self) -> str:

@@ -10,9 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from itertools import count
 
-from rabbet.graph import Graph, Kind, Node, Value, fingerprint
+from rabbet.graph import Graph, Kind, Node, Value
 from rabbet.graph import primitives as p
 
 # Beyond this many nodes a kernel gains little more, and takes long to compile.
@@ -82,17 +81,8 @@ class Sketch:
     @cached_property
     def key(self) -> str:
         """Equal for sketches that one piece of code serves: the same nodes and types, whatever the weights hold."""
-        numbers = count()
-
-        def describe(node: Node, operands: list[object]) -> list[int]:
-            lines.append((node.signature, operands))
-            return [next(numbers)]
-
-        lines: list[object] = []
-        operands = (*self.graph.inputs, *self.weights)
-        stand_ins = {x: (next(numbers), x.shape, x.dtype.name, x.is_constant) for x in operands}
-        self.graph.interpret([stand_ins[x] for x in self.graph.inputs], describe, lambda x: stand_ins.get(x) or x.key)
-        return fingerprint(lines)
+        weights = {x: (number, x.shape, x.dtype.name) for number, x in enumerate(self.weights)}
+        return self.graph.digest(lambda x: weights.get(x) or x.key)
 
     @property
     def name(self) -> str:

@@ -14,6 +14,7 @@ from rabbet.lowering.rewrites import (
     qdq,
     reshapes,
     slices,
+    sums,
     tables,
     windows,
 )
@@ -34,6 +35,7 @@ _OPTIMIZE = [
     Phase(*_TIDY, *_RECOGNIZE, *_QUANTIZED),
     Phase(*_TIDY, *reshapes.RULES, *epilogues.RULES, *folding.RULES, *windows.RULES, *tables.RULES, *slices.RULES),
     Phase(*_TIDY, folding.merge_sibling_matmuls),
+    Phase(*_TIDY, *sums.RULES),
 ]
 
 

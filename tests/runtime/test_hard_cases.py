@@ -36,6 +36,13 @@ def test_float32_is_not_tf32(on):
         assert (y == 1024.5).all()
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 10**6, 1), (5, 90_001, 20)])
+def test_a_deep_product_keeps_its_digits(on, rows, depth, columns):
+    x, w = np.full((rows, depth), 0.1, "float32"), np.ones((depth, columns), "float32")
+    for y in on(lambda x, y: (x @ w, x @ y))(x, w):
+        np.testing.assert_allclose(y, depth / 10, rtol=3e-5)
+
+
 @pytest.mark.parametrize(
     "x", [np.int64([2**32, -(2**53) - 1]), np.uint64([2**63 + 1, 1]), np.float64([1 + 2**-40, 1e300])]
 )

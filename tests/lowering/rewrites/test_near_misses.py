@@ -41,6 +41,10 @@ def attention(x, fill):
     return xp.where(xp.isnan(shares), fill, shares) @ x
 
 
+def gram(x):
+    return x @ x.mT
+
+
 def rows_of(x, shape):
     return xp.reshape(xp.exp(x), shape)[:1]
 
@@ -74,6 +78,8 @@ PAIRS = [
     ("integer_multiply", lambda x, q, other: stored(real(q) * other(x, q)), lambda x, q: real(q.T), lambda x, q: x),
     ("pool_axis_by_axis", lambda x, q, step: nn.max_pool(x[None, ..., None], 5, stride=step, padding=2), 1, 3),
     ("pool_axis_by_axis", lambda x, q, size: nn.avg_pool(x[None, ..., None], size, stride=1, padding=1), (7, 5), 3),
+    ("split_deep_matmul", lambda x, q, copies: gram(xp.tile(x, (1, copies))), 2049, 2048),
+    ("split_deep_matmul", lambda x, q, name: gram(xp.tile(xp.astype(x, np.dtype(name)), (2, 1, 4096))), "f4", "f8"),
     ("integer_sum", lambda x, q, scale: xp.sum(real(q, scale), axis=1), 0.02, COLUMNS),
     ("hoist_quantize", lambda x, q, step: stored(xp.maximum(step(real(q)), 1)), lambda x: x, xp.log),
     ("cancel_round_trip", lambda x, q, scale: stored(real(q), scale), 0.02, 0.021),
