@@ -43,8 +43,13 @@ def _bert() -> Any:
 
 def _vit() -> Any:
     import transformers
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    return transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+    # Under its own name, transformers gives the compiler a mask that hides nothing, and that rules out flash attention.
+    transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
+    return transformers.ViTForImageClassification(
+        transformers.ViTConfig(num_labels=1000, attn_implementation="unmasked")
+    )
 
 
 MODULES: dict[str, Callable[[], Any]] = {

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
+from ctypes import c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from rabbet.backends.cuda import driver
 from rabbet.backends.space import Space, Stream
 from rabbet.graph import Error, InputError, NDArray, TensorType
 from rabbet.lowering.backend import Handle
@@ -89,8 +91,11 @@ class CudaStream(Stream):
         else:
             target[...] = source
 
-    def fill(self, target: Handle, byte: int) -> None:
-        runtime.memsetAsync(target.data.ptr, byte, target.nbytes, self.pointer)
+    def fill(self, target: Handle, element: NDArray) -> None:
+        """Repeat an element of up to four bytes."""
+        size, pattern = element.itemsize, c_uint(int.from_bytes(element.tobytes(), "little"))
+        span = c_void_p(target.data.ptr), pattern, c_size_t(target.nbytes // size)
+        driver.call(f"cuMemsetD{8 * size}Async", *span, c_void_p(self.pointer))
 
     def _callers(self) -> set[int]:
         """The streams on which the calling thread's CuPy and PyTorch work goes. Usually they are the same one."""

@@ -129,7 +129,9 @@ def _cumulative(cp: Any, x: Handle, *, reducer: Reducer, axis: int) -> Handle:
 
 
 def _sort(cp: Any, x: Handle, *, axis: int) -> tuple[Handle, Handle]:
-    order = cp.argsort(x, axis, kind="stable")
+    # CuPy may sort by the bits, which would put a NaN that has a sign first, and -0.0 before 0.0.
+    keys = cp.where(cp.isnan(x), x.dtype.type("nan"), x + 0) if x.dtype.kind == "f" else x
+    order = cp.argsort(keys, axis, kind="stable")
     return cp.take_along_axis(x, order, axis), order
 
 

@@ -36,9 +36,9 @@ class Builder:
         main, operands = recipe.main
         if (plan := self._plan(main, rank)) is None:
             return None
-        if not isinstance(main, Loop) and main.clips:
-            passes_nan = partial(trials.passes_nan, plan, operands, self._backend.space)
-            if not self._once(("NaN", main, rank), passes_nan):
+        if not isinstance(main, Loop) and (special := main.may_lose) is not None:
+            passes = partial(trials.passes, special, plan, operands, self._backend.space)
+            if not self._once(("passes", main, rank), passes):
                 return None
         return [plan if call is main else self._loop(call) for call, _ in recipe.steps]
 

@@ -5,7 +5,7 @@ A call names its operands by position. The last one is its result.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import inf
+from math import inf, nan
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from rabbet.graph import DType, Shape, Value
@@ -47,8 +47,9 @@ class Gemm:
     tf32: bool = False
 
     @property
-    def clips(self) -> bool:
-        return self.activation == RELU
+    def may_lose(self) -> float | None:
+        """The number that some of the library's kernels turn into another."""
+        return nan if self.activation == RELU else None
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,11 @@ class Fusion:
     """False for true float32, since tensor cores would round it to TF32."""
 
     @property
-    def clips(self) -> bool:
-        return self.operations[-1].name == "clip"
+    def may_lose(self) -> float | None:
+        """Some kernels clip NaN. Some convolutions that have no activation clip at -inf instead, and give 0 for it."""
+        if self.operations[-1].name == "clip":
+            return nan
+        return -inf if {step.name for step in self.operations} - {"add"} == {"conv"} else None
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rabbet.backends.cupy.calls import Plan, Recipe
-from rabbet.graph import Value
+from rabbet.graph import NDArray, Value
 
 if TYPE_CHECKING:
     from rabbet.backends.cuda.space import CudaSpace, CudaStream
@@ -20,7 +20,8 @@ ONE_AT_A_TIME = RLock()
 _LAUNCHES, _ROUNDS = 5, 3
 _HOPELESS = 1.5
 # As every byte of any float type, these make a small normal number, and NaN.
-_SMALL, _NAN = 0x2C, 0xFF
+_SMALL, _NAN = np.array(0x2C, np.uint8), np.array(0xFF, np.uint8)
+_MOST_READ = 2**17
 
 
 @cache
@@ -37,21 +38,24 @@ def _trial(space: "CudaSpace") -> Iterator["CudaStream"]:
             stream.release_memory()
 
 
-def passes_nan(plan: Plan, operands: Sequence[Value], space: "CudaSpace") -> bool:
-    """Whether a call that clips gives NaN for NaN. Most kernels do, and neither library says which."""
+def passes(special: float, plan: Plan, operands: Sequence[Value], space: "CudaSpace") -> bool:
+    """Whether NaN or -inf comes out of a call whose first operand is full of it. Neither library says where it does."""
     with _trial(space) as stream:
-        return _gives_nan(plan, operands, stream)
+        results = _first_results(special, plan, operands, stream)
+    # Windows that lie in the padding give ordinary numbers.
+    return bool(np.isclose(results.astype(np.float32), special, equal_nan=True).any())
 
 
-def _gives_nan(plan: Plan, operands: Sequence[Value], stream: "CudaStream") -> bool:
-    space, (*inputs, result) = stream.space, operands
-    nans = space.allocate(max(x.type.nbytes for x in inputs))
+def _first_results(special: float, plan: Plan, operands: Sequence[Value], stream: "CudaStream") -> NDArray:
+    space, (x, *others, result) = stream.space, operands
+    first, rest = space.allocate(x.type.nbytes), space.allocate(max(other.type.nbytes for other in others))
     output, workspace = space.allocate(result.type.nbytes), space.allocate(plan.workspace)
-    stream.fill(nans, _NAN)
-    plan.bind([*[nans.data.ptr] * len(inputs), output.data.ptr], workspace.data.ptr, stream)()
-    first = np.empty(1, result.dtype)
-    stream.download(first, space.view(output, 0, result.type.with_shape((1,))))
-    return bool(np.isnan(first[0]))
+    stream.fill(first, np.array(special, x.dtype) if special == special else _NAN)
+    stream.fill(rest, _SMALL)
+    plan.bind([first.data.ptr, *[rest.data.ptr] * len(others), output.data.ptr], workspace.data.ptr, stream)()
+    found = np.empty(min(result.size, _MOST_READ), result.dtype)
+    stream.download(found, space.view(output, 0, result.type.with_shape(found.shape)))
+    return found
 
 
 def fastest(entrants: Sequence[tuple[Recipe, Sequence[Plan]]], space: "CudaSpace") -> int:

@@ -46,5 +46,10 @@ def test_the_slack_is_tight_for_most_single_precision_results():
     assert np.mean([np.mean(slack <= 1e-4 * np.abs(values).max()) for slack, values in finite]) > 0.9
 
 
+@pytest.mark.gpu
+def test_a_negative_infinity_from_a_dilated_convolution_of_halves():
+    assert_right([20241], [Way(("cupy",))])
+
+
 def test_a_padded_read_in_the_tail_of_an_open_length():
     assert_right([11075], [Way(("xla", "tvm-cpu"), split=True, open=True)])

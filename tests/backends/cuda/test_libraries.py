@@ -125,6 +125,16 @@ def test_fused_activations_pass_nan_on(window, channels, activation, precision):
     np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
 
 
+@pytest.mark.parametrize("precision", ["tf32", "float16", "bfloat16"])
+@pytest.mark.parametrize(("window", "channels", "gap"), [(1, 64, 1), (3, 64, 1), (2, 7, 2), (3, 6, 1)])
+def test_infinities_pass_through_a_product(window, channels, gap, precision):
+    function, (shape,) = conv((1, 9, 9, channels), (window, window, channels, channels), dilation=gap, padding=1)
+    x = random(*shape)
+    x[0, 5, 5, 0] = np.inf
+    _, got, want = both(function, [x], precision)
+    np.testing.assert_array_equal(*(np.where(np.isfinite(y), 0, y) for y in (got, want)))
+
+
 @pytest.mark.parametrize("window", [None, 1, 3])
 def test_float32_is_not_rounded_to_tf32(window):
     identity = np.eye(128, dtype=np.float32)
