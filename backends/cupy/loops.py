@@ -27,7 +27,7 @@ __device__ float minimum(float x, float y) { return x < y || x != x ? x : y; }
 __device__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 __device__ float silu(float x) { return x * sigmoid(x); }
 __device__ float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
-__device__ float gelu_tanh(float x) { return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x))); }
+__device__ float gelu_tanh(float x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
 """
 _FORMULAS = {
     "add": "({} + {})",

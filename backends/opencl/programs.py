@@ -1,7 +1,6 @@
 """OpenCL source to cached binaries, and launches of their kernels."""
 
-from collections.abc import Callable, Sequence
-from ctypes import byref, c_size_t, c_void_p
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import pyopencl as cl
 
 from rabbet.backends.base import CodeCache
+from rabbet.backends.opencl.commands import Launches
 from rabbet.backends.opencl.space import OpenClSpace, OpenClStream
 from rabbet.graph import Error, fingerprint
 
@@ -27,9 +27,7 @@ class Program:
     def loaded(self) -> dict[OpenClSpace, Any]:
         return {}
 
-    def bind(
-        self, name: str, groups: int, size: int, arguments: Sequence[Any], stream: OpenClStream
-    ) -> Callable[[], object]:
+    def bind(self, name: str, groups: int, size: int, arguments: Sequence[Any], stream: OpenClStream) -> Launches:
         """A function that launches a kernel on `groups` work-groups of `size` items."""
         space = stream.space
         if (program := self.loaded.get(space)) is None:
@@ -39,13 +37,7 @@ class Program:
         kernel = cl.Kernel(program, name)
         for position, argument in enumerate(arguments):
             kernel.set_arg(position, argument)
-        sizes = byref(c_size_t(groups * size)), byref(c_size_t(size))
-        enqueue = stream.command("NDRangeKernel", c_void_p(kernel.int_ptr), 1, None, *sizes)
-
-        def launch(_alive: object = (kernel, arguments)) -> None:
-            enqueue()
-
-        return launch
+        return Launches(stream, [(kernel.int_ptr, groups * size, size)], (kernel, arguments))
 
 
 def build_program(source: str, space: OpenClSpace, cache: CodeCache) -> Program:

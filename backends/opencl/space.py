@@ -1,11 +1,8 @@
 """An OpenCL device's memory, whose handles are pyopencl arrays, and command queues on it."""
 
-import sys
 import time
 from collections.abc import Callable
-from copy import copy
-from ctypes import CDLL, c_size_t, c_void_p
-from functools import cache, lru_cache
+from functools import lru_cache
 from threading import Lock
 from typing import Any
 
@@ -14,6 +11,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from rabbet.backends.opencl import devices
+from rabbet.backends.opencl.commands import copy_buffer
 from rabbet.backends.space import Space, Stream
 from rabbet.graph import Error, NDArray, TensorType, dtypes
 from rabbet.lowering.backend import Handle
@@ -37,20 +35,6 @@ class OpenClStream(Stream):
     def __exit__(self, kind: object = None, error: object = None, *traceback: object) -> None:
         if isinstance(error, cl.Error):
             raise self.space.failure(error.code, error) from error
-
-    def command(self, name: str, *arguments: Any) -> Callable[[], None]:
-        """A function that calls the driver's `clEnqueue<name>`.
-
-        pyopencl asks for an event with each command, which doubles the time that NVIDIA's driver takes over it.
-        """
-        enqueue = getattr(_driver(), f"clEnqueue{name}")
-        arguments = (c_void_p(self.queue.int_ptr), *arguments, 0, None, None)
-
-        def run() -> None:
-            if code := enqueue(*arguments):
-                raise self.space.failure(code, f"clEnqueue{name} gave {cl.status_code.to_string(code, '%d')}")
-
-        return run
 
     def upload(self, target: Handle, source: NDArray) -> None:
         if not target.flags.c_contiguous:
@@ -78,8 +62,7 @@ class OpenClStream(Stream):
         if not (target.flags.c_contiguous and source.flags.c_contiguous):
             self.upload(target, self._span(source)[1])
         elif source.size:
-            buffers = (c_void_p(x.base_data.int_ptr) for x in (source, target))
-            self.command("CopyBuffer", *buffers, *map(c_size_t, (source.offset, target.offset, source.nbytes)))()
+            copy_buffer(self, target, source)
 
     def borrow(self, array: NDArray) -> Handle:
         access = cl.mem_flags.READ_WRITE if array.flags.writeable else cl.mem_flags.READ_ONLY
@@ -124,8 +107,8 @@ class OpenClSpace(Space):
         )
 
     def handle(self, buffer: Any, offset: int, type: TensorType) -> Handle:
-        handle = copy(_blank(self.queue, type))
-        handle.base_data, handle.offset, handle.events = buffer, offset, []
+        handle = Array.__new__(Array)
+        vars(handle).update(vars(_blank(self.queue, type)), base_data=buffer, offset=offset, events=[])
         return handle
 
     def _buffer(self, nbytes: int, data: NDArray | None = None) -> Any:
@@ -205,12 +188,6 @@ def _blank(queue: Any, type: TensorType) -> Handle:
     blank.allocator = None
     assert blank.flags.c_contiguous
     return blank
-
-
-@cache
-def _driver() -> CDLL:
-    """The OpenCL library that pyopencl is linked to."""
-    return CDLL("OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__)
 
 
 def _bytes_of(dense: NDArray) -> NDArray:

@@ -47,8 +47,9 @@ def test_the_slack_is_tight_for_most_single_precision_results():
 
 
 @pytest.mark.gpu
-def test_a_negative_infinity_from_a_dilated_convolution_of_halves():
-    assert_right([20241], [Way(("cupy",))])
+@pytest.mark.parametrize("seed", [20241, 20254], ids=["-inf from a convolution of halves", "the far tail of GELU"])
+def test_special_numbers_on_cupy(seed):
+    assert_right([seed], [Way(("cupy",))])
 
 
 def test_a_padded_read_in_the_tail_of_an_open_length():

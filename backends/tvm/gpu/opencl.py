@@ -113,6 +113,11 @@ class TvmOpenCL(GpuBackend):
                 )
         return super().kernels(sketches)
 
+    def chain(self, launches: Sequence[Any]) -> Callable[[], object]:
+        from rabbet.backends.opencl.commands import Launches
+
+        return Launches.joined(launches)
+
     def build(self, functions: Sequence[Function]) -> OpenClModule:
         from rabbet.backends.opencl.programs import build_program
 

@@ -14,6 +14,7 @@ import rabbet as rb
 from rabbet import nn
 from rabbet.backends.base import Resources
 from rabbet.backends.opencl import devices
+from rabbet.backends.opencl.programs import Program
 from rabbet.backends.tvm.gpu.opencl import TvmOpenCL
 from rabbet.lowering.options import Options
 from tests.support import need_backend, random, relative_error
@@ -105,6 +106,13 @@ def test_contexts_in_several_threads_keep_their_arguments_apart():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(4)))
+
+
+def test_a_launch_that_the_driver_refuses_is_an_error(monkeypatch):
+    real = Program.bind
+    monkeypatch.setattr(Program, "bind", lambda self, name, groups, size, *rest: real(self, name, 1, 2**30, *rest))
+    with pytest.raises(rb.Error, match="clEnqueueNDRangeKernel gave INVALID_WORK"):
+        rb.compile(rb.trace(lambda x: x + 1), backends=["tvm-opencl"])(random(8))
 
 
 def test_too_large_an_array_is_a_clear_error():
