@@ -77,10 +77,13 @@ class ProductRecipes:
         return ALIGNMENT // dtype.itemsize if dtype in HALVES else 1
 
     @property
+    def _halves_were_asked_for(self) -> bool:
+        return self.product.result.dtype in HALVES and self.precision in ("float16", "bfloat16")
+
+    @property
     def _gemm_activation(self) -> Activation | None:
         # cuBLASLt has only the tanh form of GELU. That is within 5e-4, which a caller who asked for halves accepts.
-        asked = self.product.result.dtype in HALVES and self.precision in ("float16", "bfloat16")
-        if asked and self.product.activation == Activation("gelu"):
+        if self._halves_were_asked_for and self.product.activation == Activation("gelu"):
             return Activation("gelu_tanh")
         return self.product.activation
 
@@ -105,12 +108,14 @@ class ProductRecipes:
                 yield from self._cudnn_conv(prefix, conv)
 
     def _forms(self, conv: Convolution) -> Iterator[tuple[str, Convolution]]:
+        # Folding pads the window with zeros, and those carry a NaN or an infinity to results that should not see it.
+        may_pad, is_patches = self._halves_were_asked_for, conv.w.shape[:-2] == conv.window.strides
         if not is_stem(self.product.anchor):
             yield "", conv.with_channels(self._lanes if conv.groups == 1 else 1)
-        elif conv.folds and (folded := conv.folded(self._lanes)).is_pointwise:
+        elif conv.folds and (may_pad or is_patches) and (folded := conv.folded(self._lanes)).is_pointwise:
             yield "folded ", folded
         else:
-            for pixels in (4, 2) if conv.folds and conv.w.shape[-1] % self._lanes == 0 else ():
+            for pixels in (4, 2) if conv.folds and may_pad and conv.w.shape[-1] % self._lanes == 0 else ():
                 if conv.result_shape[-2] % pixels == 0:
                     yield f"folded by {pixels} ", conv.widened(pixels).folded(32)
             yield "padded ", conv.with_channels(4)

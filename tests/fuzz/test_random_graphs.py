@@ -47,7 +47,9 @@ def test_the_slack_is_tight_for_most_single_precision_results():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", [20241, 20254], ids=["-inf from a convolution of halves", "the far tail of GELU"])
+@pytest.mark.parametrize(
+    "seed", [20241, 20254, 20770], ids=["-inf from a convolution", "the far tail of GELU", "NaN beside a window"]
+)
 def test_special_numbers_on_cupy(seed):
     assert_right([seed], [Way(("cupy",))])
 
