@@ -56,6 +56,15 @@ def test_an_epilogue_is_claimed_as_far_as_the_libraries_know_it():
     assert (answer.fit, answer.nodes) == (Fit.WELL, 3)
 
 
+@pytest.mark.parametrize(
+    ("precision", "window", "folds"), [("float16", 7, True), ("float32", 7, False), ("float32", 2, True)]
+)
+def test_only_halves_that_were_asked_for_fold_a_window_with_zeros(precision, window, folds):
+    weights = half(window, window, 3, 16)
+    found = recipes(lambda x: nn.conv2d(x, weights, stride=2, padding=3), half(1, 16, 16, 3), precision=precision)
+    assert any("folded" in recipe.name for recipe in found) == folds
+
+
 def test_bounds_become_one_clip():
     graph = graph_of(lambda x: xp.minimum(xp.maximum(x @ half(8, 8), -1), 2), half(4, 8))
     assert matching.Product.of(graph.nodes).activation == Activation("clip", -1, 2)

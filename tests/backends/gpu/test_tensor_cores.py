@@ -1,13 +1,18 @@
 """Integer products on tensor cores give the bits that `reference` gives."""
 
+import shutil
+import subprocess
+
 import numpy as np
 import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.backends.tvm.gpu import tensor_cores
-from rabbet.backends.tvm.gpu.cuda import TvmCuda, cuda_target
+from rabbet.backends.tvm.gpu.backend import write_function
+from rabbet.backends.tvm.gpu.cuda import OPTIONS, TvmCuda, cuda_source, cuda_target
 from rabbet.frontend.nn.quantized.affine import requantize
+from rabbet.lowering.sketches import Sketch
 from tests.support import random
 from tests.support.rewriting import graph_of
 
@@ -92,6 +97,17 @@ def test_requantizing_rounds_halves_to_even_and_saturates(dtype, zero):
     network = rb.trace(lambda x: requantize(x, np.float32(0.25), np.int32(zero), dtype=np.dtype(dtype)))
     want = np.clip(np.rint(sums / 4) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
     np.testing.assert_array_equal(rb.compile(network, backends=["tvm-cuda"])(sums), want, strict=True)
+
+
+@pytest.mark.parametrize(("capability", "architecture"), [(80, "compute_80"), (90, "compute_90a")])
+def test_the_source_is_written_without_a_gpu(capability, architecture, tmp_path):
+    graphs = [graph_of(*CASES[case]) for case in ("3x3", "stem", "matmul")]
+    functions = [write_function(Sketch(graph), cuda_target(132, capability)) for graph in graphs]
+    assert all("sum_bytes<" in x.text and 0 < x.dynamic_bytes <= 99 * 1024 for x in functions)
+    # Where CUDA's compiler is installed, it has the last word.
+    if shutil.which("nvcc"):
+        (tmp_path / "kernels.cu").write_text(cuda_source(functions))
+        subprocess.run(["nvcc", "-ptx", f"-arch={architecture}", *OPTIONS, "kernels.cu"], cwd=tmp_path, check=True)
 
 
 def test_the_zero_point_is_taken_off_before_the_sums_start():
