@@ -119,7 +119,7 @@ def test_a_stem_casts_transposes_and_pads_its_image_in_one_loop():
         pixels = xp.permute_dims(xp.astype(image, xp.float16), (0, 2, 3, 1))
         return nn.relu(nn.conv2d(pixels, half(7, 7, 3, 8), half(8), stride=2, padding=3))
 
-    loop, fusion = calls(recipes(stem, random(1, 3, 32, 32))[0])
+    loop, fusion = calls(recipes(stem, random(1, 3, 32, 32), precision="float16")[0])
     assert isinstance(loop, Loop)
     assert fusion.operations[0].inputs[0].shape[1] % 8 == 0
     assert fusion.operations[-1].detail == RELU
