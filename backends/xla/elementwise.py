@@ -31,6 +31,16 @@ def _unless_by_zero(function: Emitter, for_floats: Emitter) -> Emitter:
     return emit
 
 
+def _unsigned(function: Emitter) -> Emitter:
+    """XLA's compiler crashes on an `and` or an `or` of signed integers if one of them was just narrowed."""
+
+    def emit(x: Array, y: Array) -> Any:
+        bits = f"uint{8 * x.dtype.itemsize}"
+        return function(x.view(bits), y.view(bits)).view(x.dtype) if x.dtype.kind == "i" else function(x, y)
+
+    return emit
+
+
 def _multiply(x: Array, y: Array) -> Array:
     product = x * y
     # The select changes no number, but keeps LLVM from fusing the product into a sum, which would skip its rounding.
@@ -89,12 +99,14 @@ def cast(x: Array, source: DType, target: DType) -> Array:
 _AS_IN_JAX = """
     abs negative sign real imag conj ceil floor trunc sqrt exp expm1 log log2 log10 sin cos tan asin acos atan
     sinh cosh tanh asinh acosh add subtract divide maximum minimum atan2 hypot copysign logaddexp
-    bitwise_invert bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
+    bitwise_invert bitwise_xor bitwise_left_shift bitwise_right_shift
     equal not_equal less less_equal isnan isinf signbit
 """
 
 _ARITHMETIC: dict[str, Emitter] = {
     **{name: getattr(jnp, name) for name in _AS_IN_JAX.split()},
+    "bitwise_and": _unsigned(jnp.bitwise_and),
+    "bitwise_or": _unsigned(jnp.bitwise_or),
     "erf": lax.erf,
     "log1p": _log1p,
     "atanh": lambda x: jnp.atanh(x) if x.dtype.kind == "c" else (_log1p(x) - _log1p(-x)) / 2,

@@ -43,6 +43,13 @@ def test_a_deep_product_keeps_its_digits(on, rows, depth, columns):
         np.testing.assert_allclose(y, depth / 10, rtol=3e-5)
 
 
+@pytest.mark.parametrize(("wide", "narrow"), [("int32", "int8"), ("int64", "int32")])
+def test_masking_what_was_just_narrowed(on, wide, narrow):
+    x, mask = np.arange(-400, 400, 77).astype(wide), np.arange(-5, 6).astype(narrow)
+    both, either = on(lambda x, y, mask: (xp.astype(x, mask.dtype) & mask, mask | xp.astype(y, mask.dtype)))(x, x, mask)
+    np.testing.assert_array_equal([both, either], [x.astype(narrow) & mask, x.astype(narrow) | mask])
+
+
 @pytest.mark.parametrize(
     "x", [np.int64([2**32, -(2**53) - 1]), np.uint64([2**63 + 1, 1]), np.float64([1 + 2**-40, 1e300])]
 )
