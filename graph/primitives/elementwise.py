@@ -55,6 +55,9 @@ def _erf(x: NDArray) -> Any:
 
 
 def _pow(x: NDArray, y: NDArray) -> Any:
+    if x.dtype.kind == "f":
+        # For a lone exponent of 0.5 NumPy takes the square root, which differs from C's pow at -inf and -0.0.
+        return np.pow(np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), x), y)
     if x.dtype.kind != "i":
         return np.pow(x, y)
     # NumPy refuses negative integer exponents. Truncating the true result leaves 0, unless the base is 1 or -1.

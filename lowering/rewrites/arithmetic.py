@@ -85,13 +85,32 @@ def sum_of_nothing(node: Node, editor: Editor) -> Value | None:
     return constant(np.broadcast_to(np.zeros((), node.output.dtype), node.output.shape))
 
 
+def _has_no_sign(value: Value, depth: int = 12) -> bool:
+    """Whether it is built from squares and positive numbers, as a variance is."""
+    if (number := scalar(value)) is not None:
+        return bool(number > 0)
+    if (node := value.node) is None or value.is_constant or not depth or not dtypes.is_float(value.dtype):
+        return False
+    if node.op is e.multiply and node.inputs[0] is node.inputs[1]:
+        return True
+    keeps_sign = node.op in (e.add, e.multiply, e.divide, p.reshape, p.cast) or (
+        node.op is p.reduce and node.attrs["reducer"] == "sum"
+    )
+    return keeps_sign and all(_has_no_sign(x, depth - 1) for x in node.inputs)
+
+
+def _root(x: Array) -> Array:
+    """As pow has it for -0.0 and -inf. A variance keeps the plain root, by which layer norm is recognised."""
+    return xp.sqrt(x) if _has_no_sign(x.value) else abs(xp.sqrt(xp.where(x == -math.inf, math.inf, x)))
+
+
 _POWERS: dict[float, Callable[[Array], Array]] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     4: lambda x: (x * x) * (x * x),
-    0.5: lambda x: xp.sqrt(x),
-    -0.5: lambda x: abs(1 / xp.sqrt(xp.where(x == -math.inf, math.inf, x))),  # As pow has it for -0.0 and -inf.
+    0.5: _root,
+    -0.5: lambda x: 1 / _root(x),
     -1: lambda x: 1 / x,
     -2: lambda x: (1 / x) * (1 / x),
 }

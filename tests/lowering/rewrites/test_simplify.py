@@ -83,6 +83,19 @@ def test_small_powers_keep_special_values(exponent):
     assert "pow" not in rewritten(lambda x: x**exponent, SPECIAL, by=simplify).ops
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_power_of_a_half_is_no_plain_square_root(dtype):
+    x = np.array([-np.inf, -0.0, 4], dtype)
+    graph = graph_of(lambda x: x**0.5, x)
+    for (y,) in (graph.interpret([x]), simplify(graph).interpret([x])):
+        assert y.tobytes() == np.array([np.inf, 0, 2], dtype).tobytes()
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5])
+def test_the_root_of_a_variance_is_plain(exponent):
+    assert "where" not in rewritten(lambda x: (xp.mean(x**2, axis=-1) + 1e-5) ** exponent, X, by=simplify).ops
+
+
 def test_indices_out_of_range_stay_to_be_reported():
     graph = graph_of(lambda x: Array(primitives.gather(x.value, constant([3, 4]), axis=2)), X)
     assert [node.op.name for node in simplify(graph).nodes] == ["gather"]
