@@ -14,7 +14,7 @@ from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.resizing import cubic_kernel
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.operators.convolution import Ints, window_options
-from rabbet.frontend.onnx.registry import choose, operator
+from rabbet.frontend.onnx.registry import choose, numbers, operator
 from rabbet.graph import dtypes, require
 from rabbet.graph.limits import admit_table
 
@@ -73,6 +73,20 @@ def grid_sample(
         taps.append([Tap(padded(tap.place, extent), tap.weight) for tap in kernel(position)])
     batch = np.arange(len(x)).reshape(len(x), *[1] * (x.ndim - 2))
     return to_channels_first(xp.astype(reduce(xp.add, corners(to_channels_last(x), [batch], taps)), x.dtype))
+
+
+@operator("AffineGrid", since=20)
+def affine_grid(theta: Array, size: Array, *, align_corners: int = 0) -> Array:
+    """ONNX's own function fails on a batch of one, and gives NaN for an aligned axis of one pixel, which is at 0."""
+    batch, _, *extents = sizes = numbers(size)
+    rank = len(extents)
+    fits = theta.shape == (batch, rank, rank + 1) and rank in (2, 3) and min(extents) >= 0
+    require(fits, f"matrices of shape {theta.shape} do not fit images of {tuple(sizes)}")
+    *columns, grid = xp.unstack(xp.reshape(widen(theta), (batch, *[1] * rank, rank, rank + 1)), axis=-1)
+    for place, (column, extent) in enumerate(zip(columns, extents[::-1], strict=True)):
+        centres = (2 * xp.arange(extent, dtype=grid.dtype) + (1 - extent)) / max(1, extent - bool(align_corners))
+        grid = grid + column * xp.reshape(centres, (extent, *[1] * (place + 1)))
+    return xp.astype(grid, theta.dtype)
 
 
 @operator("DeformConv")

@@ -5,8 +5,9 @@ from itertools import product
 import numpy as np
 import pytest
 
+import rabbet as rb
 from tests.support import random
-from tests.support.onnx_models import MICROSOFT, assert_agrees, one_node
+from tests.support.onnx_models import MICROSOFT, assert_agrees, compiled, one_node
 
 
 def floats(*numbers):
@@ -77,6 +78,9 @@ def samplers():
     for mode, padding, corners in product(["nearest", "linear", "cubic"], ["zeros", "border", "reflection"], [0, 1]):
         options = {"mode": mode, "padding_mode": padding, "align_corners": corners}
         yield case("GridSample", IMAGE, 2 * random(2, 3, 5, 2), opset=20, fed=2, **options)
+    for batch, extents, corners in product([1, 2], [[3, 4], [2, 5, 3]], [0, 1]):
+        theta = random(batch, len(extents), len(extents) + 1)
+        yield case("AffineGrid", theta, ints(batch, 3, *extents), align_corners=corners, opset=20)
     rois = floats([0, 1, 11, 9], [-4, 3, 5, 20], [2, 2, 2.5, 2.2])
     for mode, ratio, opset in product(["avg", "max"], [0, 2], [10, 16]):
         options = {"mode": mode, "sampling_ratio": ratio, "output_height": 2, "output_width": 3, "spatial_scale": 0.5}
@@ -214,3 +218,16 @@ def test_an_operator_agrees_with_onnx_runtime(op, inputs, options):
 @pytest.mark.parametrize(("op", "inputs", "options"), list(fused()))
 def test_a_fused_operator_agrees_with_onnx_runtime(op, inputs, options):
     assert_agrees(*one_node(op, *inputs, domain=MICROSOFT, **options))
+
+
+@pytest.mark.parametrize(("corners", "edge"), [(0, 0.5), (1, 1.0)])
+def test_an_affine_grid_puts_a_lone_pixel_at_the_centre(corners, edge):
+    theta = floats([[1, 0, 0], [0, 1, 0]])
+    model, _ = one_node("AffineGrid", theta, ints(1, 1, 1, 2), align_corners=corners, opset=20)
+    assert compiled(model)(theta).tolist() == [[[[-edge, 0], [edge, 0]]]]
+
+
+def test_an_affine_grid_needs_a_matrix_for_each_image():
+    model, _ = one_node("AffineGrid", random(2, 2, 3), ints(3, 1, 4, 4), opset=20)
+    with pytest.raises(rb.ModelError, match=r"matrices of shape \(2, 2, 3\) do not fit"):
+        compiled(model)
