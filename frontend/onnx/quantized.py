@@ -72,8 +72,6 @@ def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
 
 @operator("MatMulInteger", since=10)
 def matmul_integer(a: Array, b: Array, a_zero: Maybe = None, b_zero: Maybe = None) -> Array:
-    if a.ndim == 1:
-        return xp.squeeze(matmul_integer(a[None], b, a_zero, b_zero), -1 if b.ndim == 1 else -2)
     if b.ndim == 1:
         return matmul_integer(a, b[:, None], a_zero, b_zero)[..., 0]
     return products.matmul_sums(a, b, _for_rows(_or_zero(a_zero), a), _or_zero(b_zero))

@@ -18,10 +18,10 @@ Product: TypeAlias = Callable[[Array, Array, Array, Array], Array]
 
 
 def matmul(x: Array, w: Array, x_zero: Array, w_zero: Array) -> Array:
-    """`integer_matmul` of matrices whose stacks may differ in rank."""
+    """`integer_matmul` of matrices whose stacks may differ in rank. `x` may be a vector, as for `xp.matmul`."""
     rank = max(x.ndim, w.ndim)
-    x, w = (xp.reshape(m, (1,) * (rank - m.ndim) + m.shape) for m in (x, w))
-    return integer_matmul(x, w, x_zero, w_zero)
+    total = integer_matmul(*(xp.reshape(m, (1,) * (rank - m.ndim) + m.shape) for m in (x, w)), x_zero, w_zero)
+    return xp.squeeze(total, -2) if x.ndim == 1 else total
 
 
 def transposed_conv(**options: Any) -> Product:

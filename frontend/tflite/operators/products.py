@@ -84,7 +84,7 @@ def quantized_fully_connected(call: Call, x: Quantized | Array, w: Quantized, bi
 
 def _rows(call: Call, x: Array, weights: Shape) -> Array:
     _, depth = weights
-    return x if call.options.keep_num_dims and x.ndim > 1 else xp.reshape(x, (x.size // max(depth, 1), depth))
+    return x if call.options.keep_num_dims else xp.reshape(x, (x.size // max(depth, 1), depth))
 
 
 def hybrid_matmul(call: Call, x: Array, w: Quantized) -> Array:

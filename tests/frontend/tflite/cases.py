@@ -240,6 +240,9 @@ def matrix_products(draw):
         options = draw.activation() | {"keepNumDims": draw.pick(False, True), "asymmetricQuantizeInputs": round % 2}
         bias = draw.pick(None, draw.bias(x, w, 20))
         yield Layer("FULLY_CONNECTED", [x, w, bias], [draw.result(dtype, 60)], ("FullyConnected", options))
+    for (dtype, stores), keep in product(schemes, (False, True)):
+        inputs = [draw.input(dtype, 16), draw.weights(stores, 20, 16), None]
+        yield Layer("FULLY_CONNECTED", inputs, [draw.result(dtype, 60)], ("FullyConnected", {"keepNumDims": keep}))
     # Every result is a tie.
     x, w = fed(np.arange(-9, 9, dtype="int8")[:, None], scale=1.0), stored(np.int8([[1]]), scale=1.0)
     yield Layer("FULLY_CONNECTED", [x, w, None], [Tensor("int8", scale=2.0)], ("FullyConnected", {}))
