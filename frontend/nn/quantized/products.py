@@ -20,7 +20,8 @@ Product: TypeAlias = Callable[[Array, Array, Array, Array], Array]
 def matmul(x: Array, w: Array, x_zero: Array, w_zero: Array) -> Array:
     """`integer_matmul` of matrices whose stacks may differ in rank. `x` may be a vector, as for `xp.matmul`."""
     rank = max(x.ndim, w.ndim)
-    total = integer_matmul(*(xp.reshape(m, (1,) * (rank - m.ndim) + m.shape) for m in (x, w)), x_zero, w_zero)
+    left, right = (xp.reshape(m, (1,) * (rank - m.ndim) + m.shape) for m in (x, w))
+    total = integer_matmul(left, right, x_zero, w_zero)
     return xp.squeeze(total, -2) if x.ndim == 1 else total
 
 
