@@ -60,6 +60,12 @@ class Network:
         self.initial_state: dict[str, NDArray] = {}
         self.defaults: dict[str, NDArray] = {}
         """Values for the inputs that a call may leave out."""
+        self.overridable: tuple[Spec, ...] = ()
+        """Further inputs, each of which is a constant of the network unless a call gives it."""
+        self.metadata: dict[str, str | bytes] = {}
+        """What the file says about itself, such as a list of labels."""
+        self.signatures: Mapping[str, Network] = {}
+        """The file's entry points, by name. They share their state variables with this network."""
         self.key: str | None = None
         """A fingerprint of all that the recipe reads, such as a file's content, by which cached plans are found."""
         self._recipe: Recipe | None = None
@@ -158,8 +164,8 @@ class Network:
 
     def check_inputs(self, types: Mapping[str, TensorType]) -> None:
         """Raise `InputError` unless inputs of these names and types fit."""
-        specs = {spec.name: spec for spec in self.inputs}
-        listing = ", ".join(f"{name!r} {spec}" for name, spec in specs.items())
+        specs = {spec.name: spec for spec in (*self.inputs, *self.overridable)}
+        listing = ", ".join(f"{spec.name!r} {spec}" for spec in self.inputs)
         for name, type in types.items():
             if (spec := specs.get(name)) is None:
                 raise InputError(f"the model has no input {name!r}; it takes {listing}")
@@ -167,7 +173,7 @@ class Network:
                 raise InputError(f"input {name!r} has shape {type.shape}, and the model takes {spec}")
             if not dtypes.is_supported(type.dtype) or (spec.dtype is not None and spec.dtype != type.dtype):
                 raise InputError(f"input {name!r} has dtype {type.dtype}, and the model takes {spec}")
-        if missing := [name for name in specs if name not in types]:
+        if missing := [spec.name for spec in self.inputs if spec.name not in types]:
             raise InputError(f"input {missing[0]!r} is missing; the model takes {listing}")
 
     def _settler(self) -> Callable[[Graph], Graph]:
