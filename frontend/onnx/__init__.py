@@ -13,13 +13,13 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from rabbet.frontend.array import Array
 from rabbet.frontend.network import Built, Network
+from rabbet.frontend.noise import Noise
 from rabbet.frontend.onnx import operators as operators
 from rabbet.frontend.onnx import packed as packed
 from rabbet.frontend.onnx import quantized as quantized
 from rabbet.frontend.onnx.bodies import Body, Scope
 from rabbet.frontend.onnx.functions import local_functions
 from rabbet.frontend.onnx.names import Names, escape_bytes
-from rabbet.frontend.onnx.noise import Noise
 from rabbet.frontend.onnx.parsing import Findings, Parser, fed_inputs, opsets_of
 from rabbet.frontend.onnx.registry import NEWEST_OPSET
 from rabbet.frontend.onnx.tensors import spec_of

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.onnx.noise import Noise
+from rabbet.frontend.noise import Noise
 from rabbet.frontend.onnx.registry import Operator
 from rabbet.frontend.stages import holding
 from rabbet.graph import Error, Layer, ModelError, Spec, Value, origin, require

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.activations import widen
-from rabbet.frontend.onnx.noise import Noise
+from rabbet.frontend.noise import Noise
 from rabbet.frontend.onnx.registry import operator
 from rabbet.frontend.onnx.tensors import dtype_of
 from rabbet.graph import DType, Shape, dtypes
