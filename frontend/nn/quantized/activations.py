@@ -64,7 +64,8 @@ def _s_curve_steps(x: Quantized, exact_shifts: tuple[int, ...]) -> tuple[int, in
     octaves = math.log2(x.scale) + 12
     if abs(octaves - round(octaves)) < 1e-3 and round(octaves) in exact_shifts:
         return 3 << round(octaves), 0
-    multiplier, shift = x.scale * 3 * 4096, 0
+    # With this multiplier, a single step is already at the end of the curve.
+    multiplier, shift = min(float(x.scale) * 3 * 4096, 2**20), 0
     while multiplier <= 32767 / 2 and shift <= 30:
         multiplier, shift = multiplier * 2, shift + 1
     return int(multiplier), shift
@@ -120,12 +121,17 @@ def hard_swish(x: Quantized, result: Encoding) -> Array:
     def function(x: Quantized) -> Array:
         fine, scale = x.steps() << 7, x.scale / 128
         (mantissa, shift), (gate_mantissa, gate_shift) = narrowed(scale / result.scale), narrowed(scale / (3 / 32768))
-        gate = fixed_point.multiply(fixed_point.shift_left(fine, max(gate_shift - 1, 0), 16), gate_mantissa, 16)
+        gate = fixed_point.multiply(
+            fixed_point.shift_left(fine, min(max(gate_shift - 1, 0), 16), 16), gate_mantissa, 16
+        )
         gate = fixed_point.shift_left(gate, 1, 16) if gate_shift > 0 else fixed_point.shift_right(gate, -gate_shift)
         gated = ((gate + 2**15) >> 1) * fixed_point.multiply(fine, mantissa, 16)
         steps = fixed_point.divide_towards_zero(gated, 2**15)
-        return result.store(fixed_point.shift_right(steps, -shift) if shift < 0 else steps << shift)
+        return result.store(fixed_point.shift_right(steps, -shift))
 
-    if x.dtype == dtypes.int16:
-        return tables.tabulated(lambda x: result.quantize(x.real() * xp.clip(x.real() + 3, 0, 6) / 6), x)
-    return tables.tabulated(function, x)
+    def in_floats(x: Quantized) -> Array:
+        return result.quantize(x.real() * xp.clip(x.real() + 3, 0, 6) / 6)
+
+    # Those fractions have steps of 1/128 of the input's, and cannot be scaled up to a finer result.
+    fits = x.dtype.itemsize == 1 and Multiplier.of(x.scale / 128 / result.scale).shift <= 0
+    return tables.tabulated(function if fits else in_floats, x)

@@ -19,17 +19,22 @@ Combine = Callable[[Array, Array], Array]
 def add(x: Quantized, y: Quantized, result: Encoding, combine: Combine = xp.add) -> Array:
     """`x + y`, or `x - y`, on a common scale that has bits to spare."""
     first, second, scale = _on_common_scale(x, y, 20 if x.dtype.itemsize == 1 else 15)
+    if scale >= result.scale:
+        # The result's steps are finer than the common ones, and LiteRT has no answer.
+        return result.quantize_exactly(combine(x.real(dtypes.float64), y.real(dtypes.float64)))
     return result.rescale(combine(first, second), scale / result.scale)
 
 
 def add_by_shifts(x: Quantized, y: Quantized, result: Encoding, combine: Combine = xp.add) -> Array:
     """The same, where all scales are powers of two and the result's is the greatest: each operand is rounded."""
-    first, second = (fixed_point.shift_right(t.steps(), round(log2(result.scale / t.scale))) for t in (x, y))
+    first, second = (fixed_point.shift_right(t.steps(), min(round(log2(result.scale / t.scale)), 31)) for t in (x, y))
     return result.store(combine(first, second))
 
 
 def squared_difference(x: Quantized, y: Quantized, result: Encoding) -> Array:
     first, second, scale = _on_common_scale(x, y, 7 if x.dtype.itemsize == 1 else 0)
+    if scale * scale >= result.scale:
+        return result.quantize_exactly(xp.square(x.real(dtypes.float64) - y.real(dtypes.float64)))
     return result.rescale(xp.square(first - second), scale * scale / result.scale)
 
 
@@ -55,12 +60,15 @@ def divide(x: Quantized, y: Quantized, result: Encoding) -> Array:
     headroom = fixed_point.leading_zeros(2 * xp.maximum(numerator, ~numerator) + 1)
     multiplier = Multiplier.of(x.scale / (y.scale * result.scale))
     quotient = fixed_point.multiply(fixed_point.multiply(numerator << headroom, inverse), multiplier.mantissa)
-    return result.store(fixed_point.shift_right(quotient, xp.clip(inverse_shift + headroom - multiplier.shift, 0, 62)))
+    steps = fixed_point.shift_right(quotient, xp.clip(inverse_shift + headroom - multiplier.shift, 0, 62))
+    return result.store(fixed_point.saturate(steps, 24))
 
 
-def comparable(x: Quantized) -> Array:
-    """The real numbers in units of 1/256, which is how finely LiteRT compares tensors."""
-    return Multiplier.of(x.scale).times(x.steps() << 8)
+def comparable(*operands: Quantized) -> list[Array]:
+    """The real numbers in units of 1/256, which is how finely LiteRT compares tensors, unless they overflow there."""
+    if any(np.any(x.scale * 256**x.dtype.itemsize >= 2**23) for x in operands):
+        return [x.real(dtypes.float64) for x in operands]
+    return [Multiplier.of(x.scale).times(x.steps() << 8) for x in operands]
 
 
 def total(x: Quantized, axes: Sequence[int], result: Encoding, *, mean: bool = False) -> Array:

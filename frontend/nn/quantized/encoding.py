@@ -7,7 +7,7 @@ import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.nn.quantized.fixed_point import Multiplier
+from rabbet.frontend.nn.quantized.fixed_point import INT32_MAX, Multiplier
 from rabbet.graph import DType, NDArray, Quantization, Shape, dtypes
 
 
@@ -16,6 +16,12 @@ def round_away(x: Any) -> Array:
     x = as_array(x)
     whole = xp.trunc(x)
     return whole + xp.trunc((x - whole) * 2)
+
+
+def to_float32_precision(x: Any) -> NDArray:
+    """float64 numbers with float32's 24 digits. Unlike float32 ones, they neither overflow nor vanish."""
+    fraction, exponent = np.frexp(x)
+    return np.asarray(np.ldexp(fraction.astype(np.float32).astype(np.float64), exponent))
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,8 @@ class Encoding:
 
     def rescale(self, x: Array, factor: Any) -> Array:
         """The stored form of `scale * factor * x`, for int32 or int64 `x`, in fixed point."""
-        return self.store(Multiplier.of(factor).times(x))
+        room = INT32_MAX - int(np.abs(self.zero_point).max())
+        return self.store(Multiplier.of(factor).times(x, limit=room))
 
     def round(self, steps: Array) -> Array:
         """The stored form of `scale * steps`, for float `steps`. Halves go away from zero."""
@@ -87,7 +94,14 @@ class Encoding:
 
     def quantize(self, real: Any) -> Array:
         """The stored form of real numbers."""
+        # Backends may take a subnormal divisor for 0.
+        if np.any(self.scale < np.finfo(np.float32).smallest_normal):
+            return self.quantize_exactly(real)
         return self.round(xp.astype(real, dtypes.float32) / self.scale32)
+
+    def quantize_exactly(self, real: Any) -> Array:
+        """The same in float64, where no scale is too small or too large. A scale of 0 stores only 0."""
+        return self.round(xp.astype(real, dtypes.float64) / np.where(self.scale > 0, self.scale, np.inf))
 
 
 @dataclass(frozen=True)
@@ -118,9 +132,9 @@ class Quantized:
         wide = xp.astype(self.stored, dtypes.int32)
         return wide - self.zero_point if self.zero_point.any() else wide
 
-    def real(self) -> Array:
-        """The float32 numbers that the elements stand for."""
-        return xp.astype(self.steps(), dtypes.float32) * self.encoding.scale32
+    def real(self, dtype: DType = dtypes.float32) -> Array:
+        """The numbers that the elements stand for."""
+        return xp.astype(self.steps(), dtype) * self.scale.astype(dtype)
 
     def holding(self, stored: Array) -> "Quantized":
         """Other integers, read in the same way."""

@@ -11,9 +11,12 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.layers import layer
-from rabbet.graph import Kind, dtypes, primitives, require
+from rabbet.graph import Kind, NDArray, dtypes, primitives, require
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+
+# Products saturate here, which leaves room to add a 16-bit number such as a zero point.
+_LIMIT = INT32_MAX - 2**17
 
 
 class Multiplier(NamedTuple):
@@ -24,8 +27,9 @@ class Multiplier(NamedTuple):
 
     @classmethod
     def of(cls, real: Any) -> "Multiplier":
-        require(np.all((real >= 0) & (real < 2**30)), "its scales are too far apart for integer arithmetic")
-        fraction, shift = np.frexp(np.asarray(real, np.float64))
+        """The nearest multipliers, however large. As in LiteRT, those below `2 ** -32` are 0."""
+        require(np.all(real >= 0), "it scales by a number that is negative or not a number")
+        fraction, shift = np.frexp(np.minimum(np.asarray(real, np.float64), 2.0**127))
         mantissa = np.floor(fraction * 2**31 + 0.5)
         carried, vanishes = mantissa == 2**31, shift < -31
         mantissa, shift = np.where(carried, 2**30, mantissa), shift + carried
@@ -35,12 +39,29 @@ class Multiplier(NamedTuple):
         """These numbers times `2 ** bits`."""
         return Multiplier(self.mantissa, self.shift + bits)
 
-    def times(self, x: Array, roundings: Literal[1, 2] = 2) -> Array:
-        """`x` scaled, as int32. An int64 sum is scaled by the mantissa's top 16 bits, so that the product fits."""
-        if x.dtype != dtypes.int64:
+    def times(self, x: Array, roundings: Literal[1, 2] = 2, limit: int = _LIMIT) -> Array:
+        """`x` scaled, as int32. What would overflow is `limit` or its negative, unless the multiplier is known late."""
+        if isinstance(self.shift, Array):
             return fixed_point_multiply(x, self.mantissa, self.shift, roundings=roundings)
-        mantissa, right = np.minimum((self.mantissa.astype(np.int64) + 2**15) >> 16, 2**15 - 1), 15 - self.shift
-        return xp.astype((x * mantissa + (np.int64(1) << (right - 1))) >> right, dtypes.int32)
+        mantissa, shift = np.where(self.shift < -31, 0, self.mantissa), np.clip(self.shift, -31, 30)
+        if x.dtype == dtypes.int64:
+            return _scale_wide(x, mantissa, shift, limit)
+        if np.all(shift <= 0):
+            return fixed_point_multiply(x, mantissa, shift, roundings=roundings)
+        # The shift stops at 30. One of 31 is made up for here, and beyond that only 0 stays in range.
+        product = fixed_point_multiply(x << np.int32(self.shift > 30), mantissa, shift, roundings=roundings)
+        most = np.minimum(limit / np.maximum(np.ldexp(mantissa / 2**31, self.shift), 0.5), INT32_MAX).astype(np.int32)
+        return xp.where(x > most, limit, xp.where(x < -most, -limit, product))
+
+
+def _scale_wide(x: Array, mantissa: NDArray, shift: NDArray, limit: int) -> Array:
+    """An int64 sum of up to 48 bits is scaled by the mantissa's top 16 bits, so that the product fits."""
+    factor = np.minimum((mantissa.astype(np.int64) + 2**15) >> 16, 2**15 - 1) << np.maximum(shift - 14, 0)
+    if np.any(shift > 14):
+        most = np.where(shift > 14, np.int64(2**31), np.int64(2**47))
+        x = xp.clip(x, -most, most)
+    right = np.maximum(15 - shift, 1).astype(np.int64)
+    return xp.astype(xp.clip((x * factor + (1 << (right - 1))) >> right, -limit, limit), dtypes.int32)
 
 
 @layer(Kind.ELEMENTWISE)

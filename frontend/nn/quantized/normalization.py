@@ -25,7 +25,8 @@ def softmax(x: Quantized, beta: float, result: Encoding) -> Array:
 
 
 def log_softmax(x: Quantized, result: Encoding) -> Array:
-    step = _exponent_step(x, 1)
+    # Finer steps than this make no difference to the result, and would have no inverse.
+    step = _exponent_step(x, max(1, 2.0 ** (_EXPONENT_BITS - 31) / float(x.scale)))
     below = _below_top(x)
     log_sum = fixed_point.log(_sum_of(tables.look_up(_powers(step), below)), _SUM_BITS, _EXPONENT_BITS)
     # Further below the top than this, the result would leave its fixed-point range.
@@ -87,9 +88,9 @@ def _softmax16(x: Quantized, beta: float) -> Array:
 def _tables16() -> tuple[Value, Value]:
     """`exp(x)` from -10 to 0, and `1 / (1 + x)` from 0 to 1."""
     steps, image = np.arange(2) * 65535.0, np.array([-32768, 32767]) * (2 / 65535)
-    exp = tables.segments(np.exp, (steps - 65535) * (10 / 65535), image)
-    inverse = tables.segments(lambda x: 1 / (1 + x), steps * (1 / 65535), image)
-    return weight(np.asarray(exp)), weight(np.asarray(inverse))
+    exp, _ = tables.segments(np.exp, (steps - 65535) * (10 / 65535), image)
+    inverse, _ = tables.segments(lambda x: 1 / (1 + x), steps * (1 / 65535), image)
+    return weight(exp), weight(inverse)
 
 
 def _int16(x: Array) -> Array:

@@ -11,7 +11,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.control import scan
 from rabbet.frontend.nn.quantized import fixed_point, products, tables
-from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized
+from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized, to_float32_precision
 from rabbet.frontend.nn.quantized.fixed_point import Multiplier, saturate, shift_right
 from rabbet.graph import Value, dtypes, require, weight
 
@@ -87,7 +87,7 @@ def _scaled_sums(x: Quantized, w: Quantized, bias: Array | None, scale: float) -
 
 def _ratio(scale: Any, result_scale: Any) -> Any:
     """Unlike other layers, an LSTM works out its multipliers in float32."""
-    return np.float32(scale) / np.float32(result_scale)
+    return to_float32_precision(to_float32_precision(scale) / to_float32_precision(result_scale))
 
 
 def _gate_sum(gate: QuantizedGate, fed: Array, last: Quantized, memory: Array, memory_scale: float) -> Array:
@@ -109,7 +109,7 @@ def _normalized(x: Array, gain: Quantized, bias: Array) -> Array:
 
 
 def _clipped(stored: Array, clip: float, encoding: Encoding) -> Array:
-    bound = int(min(float(clip / encoding.scale32), encoding.high))
+    bound = int(min(float(_ratio(clip, encoding.scale)), encoding.high))
     return xp.clip(stored, -bound, bound) if bound > 0 else stored
 
 

@@ -36,16 +36,22 @@ def apply(function: RealFunction, x: Quantized, result: Encoding) -> Array:
     with np.errstate(all="ignore"):
         if x.dtype.itemsize == 1:
             real = function(np.asarray(x.holding(every(x.dtype)).real()))
-            return look_up(result.round(as_array(real * (1 / result.scale32))), x.stored)
+            # The inverse of a vanishing scale is infinite, and 0 is still to be stored as 0.
+            return look_up(result.round(as_array(np.nan_to_num(real * (1 / result.scale32)))), x.stored)
         ends = np.array([_INT16_MIN, _INT16_MAX], np.float32)
         spans = ((ends - e.zero_point.astype(np.float32)) * e.scale32 for e in (x.encoding, result))
-        return look_up(segments(function, *spans), x.stored)
+        drawn, overflows = segments(function, *spans)
+        if overflows.any():
+            real = function(np.asarray(x.holding(every(x.dtype)).real(dtypes.float64)))
+            drawn = np.where(overflows, np.asarray(result.quantize_exactly(real)), drawn)
+        return look_up(as_array(drawn), x.stored)
 
 
-def segments(function: RealFunction, domain: NDArray, image: NDArray) -> Array:
+def segments(function: RealFunction, domain: NDArray, image: NDArray) -> tuple[NDArray, NDArray]:
     """The table of a function that is drawn as 512 segments, each lifted by half of its error in the middle.
 
-    `domain` and `image` are the real numbers at the two ends of int16, in the precision to work in.
+    `domain` and `image` are the real numbers at the two ends of int16, in the precision to work in. The second result
+    marks the entries that are void, as the function is too far outside the image near them.
     """
 
     def nearest(x: NDArray) -> NDArray:
@@ -58,7 +64,10 @@ def segments(function: RealFunction, domain: NDArray, image: NDArray) -> Array:
     knots = np.append(nearest(heights[:-1]) - nearest(error / 2), nearest(function(domain[1:]) * gain))
     knots = np.clip(knots, _INT16_MIN, _INT16_MAX).astype(np.int32)
     segment, offset = np.divmod(np.asarray(every(dtypes.int16), np.int32) - _INT16_MIN, 128)
-    return as_array((knots[segment] + ((np.diff(knots).astype(np.int16)[segment] * offset + 64) >> 7)).astype(np.int16))
+    table = knots[segment] + ((np.diff(knots).astype(np.int16)[segment] * offset + 64) >> 7)
+    # A knot depends on the segment that starts at it, so an overflow also spoils the segment before.
+    fits = (np.abs([heights[:-1], middles, heights[1:]]) < 2**30).all(axis=0)
+    return table.astype(np.int16), ~np.take(fits & np.append(fits[1:], True), segment)
 
 
 def logistic16(x: Array, multiplier: int, shift: int) -> Array:

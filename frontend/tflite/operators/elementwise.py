@@ -60,7 +60,7 @@ def quantized_function(call: Call, *operands: Quantized) -> Array:
 
 @quantized(*_COMPARISONS)
 def quantized_comparison(call: Call, x: Quantized, y: Quantized) -> Array:
-    return _COMPARISONS[call.op](arithmetic.comparable(x), arithmetic.comparable(y))
+    return _COMPARISONS[call.op](*arithmetic.comparable(x, y))
 
 
 @quantized(*_RELU_LIMITS)
