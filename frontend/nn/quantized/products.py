@@ -134,7 +134,7 @@ def _quantize_range(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Arra
     high = xp.astype(xp.maximum(xp.max(x, axis=axes, keepdims=True), 0), dtypes.float64)
     wide_scale = xp.where(low == high, 1, (high - low) / 255)
     zero_point, scale = _to_int8(-128 - low / wide_scale, -128), xp.astype(wide_scale, dtypes.float32)
-    return _to_int8(x * (1 / scale) + xp.astype(zero_point, dtypes.float32), -128), scale, zero_point
+    return _to_int8(round_away(x * (1 / scale)) + xp.astype(zero_point, dtypes.float32), -128), scale, zero_point
 
 
 def _to_int8(x: Any, low: int) -> Array:
