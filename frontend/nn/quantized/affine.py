@@ -9,7 +9,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import normalize_axis, widen
-from rabbet.graph import Composite, DType, Kind, Node, Op, Value, constant, dtypes, require
+from rabbet.graph import Composite, DType, Kind, Node, Value, constant, dtypes, require
 
 
 def quantize(
@@ -23,7 +23,7 @@ def quantize(
     x, dtype = as_array(x), np.dtype(dtype)
     require("int" in dtype.name and dtypes.is_float(x.dtype), f"{x.dtype} cannot be quantised to {dtype}")
     scale, zero_point = (spread(v, x, axis, block_size) for v in (xp.astype(scale, x.dtype), _int32(zero_point)))
-    return _quantize(x, scale, zero_point, dtype=dtype)
+    return Array(QUANTIZE(x.value, scale.value, zero_point.value, dtype=dtype))
 
 
 def dequantize(x: Any, scale: Any, zero_point: Any = 0, *, axis: int = -1, block_size: int = 0) -> Array:
@@ -57,9 +57,9 @@ def _int32(x: Any) -> Array:
     return xp.astype(x, dtypes.int32)
 
 
-@layer(Kind.ELEMENTWISE)
-def _quantize(x: Array, scale: Array, zero_point: Array, *, dtype: DType) -> Array:
-    return _store(widen(x / scale), zero_point, dtype)
+def _quantize(*operands: Value, dtype: DType) -> list[Value]:
+    x, scale, zero_point = map(Array, operands)
+    return [_store(widen(x / scale), zero_point, dtype).value]
 
 
 def _dequantize(*operands: Value) -> list[Value]:
@@ -89,7 +89,8 @@ def requantize(sums: Array, factor: Array, zero_point: Array, *, dtype: DType) -
     return _store(xp.astype(sums, dtypes.float32) * factor, zero_point, dtype)
 
 
-QUANTIZE, DEQUANTIZE = Op.by_name["quantize"], _Remembered("dequantize", Kind.ELEMENTWISE, _dequantize)
+QUANTIZE = Composite("quantize", Kind.ELEMENTWISE, _quantize)
+DEQUANTIZE = _Remembered("dequantize", Kind.ELEMENTWISE, _dequantize)
 
 
 def centred(x: Array, zero_point: Array) -> Array:
