@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.frontend import xp
+from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.nn.activations import widen
 from rabbet.graph import DType, Shape, dtypes
 
 _GOLDEN = 0x9E3779B9
@@ -53,3 +54,9 @@ class Noise:
         """Standard normal float32 numbers, by the Box-Muller transform."""
         radius, angle = (self.split(np.uint32(part)).uniform(shape, dtypes.float32) for part in range(2))
         return xp.sqrt(-2 * xp.log(1 - radius)) * xp.cos(2 * math.pi * angle)
+
+    def categorical(self, logits: Array, count: int) -> Array:
+        """`count` classes for each row of logits, drawn with the chances that its softmax gives."""
+        totals = xp.cumulative_sum(nn.softmax(widen(logits)), axis=1)[:, None]
+        draws = self.uniform((logits.shape[0], count, 1), dtypes.float32) * totals[..., -1:]
+        return xp.count_nonzero(totals[..., :-1] <= draws, axis=2)
