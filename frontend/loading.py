@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rabbet.frontend.network import Network
-from rabbet.graph import ModelError, limits
+from rabbet.graph import Error, ModelError, limits
 
 # What people often have in place of the model that they meant to download.
 _IMPOSTORS = {
@@ -23,7 +23,11 @@ def load(path: str | PathLike[str], **options: Any) -> Network:
     """The network in an ONNX, TFLite or `.rabbet` file. For a TFLite file, `signature=` picks one of several."""
     path = Path(path)
     with limits.held_to(limits.Allowance()):
-        network: Network = import_module(f"rabbet.frontend.{_importer(path)}").load(path, **options)
+        importer = import_module(f"rabbet.frontend.{(kind := _importer(path))}")
+        try:
+            network: Network = importer.load(*([path.read_bytes()] if kind == "tflite" else []), path, **options)
+        except Error as error:
+            raise (type(error)(f"{path}: {error}") if kind == "tflite" else error) from None
     return network
 
 

@@ -1,41 +1,28 @@
 """Building the graph of a subgraph, operator by operator."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.nn.quantized import Quantized
+from rabbet.frontend.nn.quantized import Blockwise, Quantized
 from rabbet.frontend.stages import holding
-from rabbet.frontend.tflite.model import Model, Subgraph, Tensor
+from rabbet.frontend.tflite.model import Blocks, Model, Subgraph, Tensor
 from rabbet.frontend.tflite.reader import READ_FAULTS
-from rabbet.frontend.tflite.table import Call, Entry
-from rabbet.graph import Error, Layer, ModelError, origin, require
+from rabbet.frontend.tflite.table import Call, Entries, Entry, in_floats
+from rabbet.frontend.tflite.variables import Variables
+from rabbet.graph import Error, Layer, ModelError, UnsupportedError, origin, require
 
 
+@dataclass(frozen=True)
 class Builder:
-    """One trace of a model. It follows the variables' values as operators assign to them."""
+    """One trace of a model, with the entries that build its operators and the variables that they change."""
 
-    def __init__(
-        self, model: Model, entries: Mapping[str, Entry], state: Mapping[str, Array], *, has_state: bool = True
-    ) -> None:
-        self.model, self.entries = model, entries
-        self.state = dict(state)
-        self.has_state = has_state
-        """False while the variables are being initialised, when assigning to one creates it."""
-        self.handles: list[str] = []
-        """The variable that each resource number stands for."""
-        self.shapes_are_declared = not any(x.open_axes for graph in model.subgraphs for x in graph.tensors)
-
-    def assign(self, name: str, x: Array) -> None:
-        if self.has_state:
-            require(name in self.state, f"tensor {name!r} is not a variable")
-            held = self.state[name]
-            fits = (x.size, x.dtype) == (held.size, held.dtype)
-            require(fits, f"variable {name!r} is {held.value.type}, and cannot become {x.value.type}")
-            x = xp.reshape(x, held.shape)
-        self.state[name] = x
+    model: Model
+    entries: Entries
+    variables: Variables
 
     def call(self, index: int, inputs: Sequence[Array]) -> list[Array]:
         """The outputs of a subgraph."""
@@ -52,7 +39,7 @@ class Builder:
             try:
                 with origin([Layer(operator.name, operator.op)]), holding(partial(self._held, subgraph, known, done)):
                     operands = [None if i < 0 else self.read(subgraph, known, i) for i in operator.inputs]
-                    known.update(self._apply(Call(operator, subgraph, self), operands))
+                    known.update(self._apply(Call(operator, subgraph, self.model, self.variables, self.call), operands))
             except Error as error:
                 raise type(error)(f"{where}: {error}") from error.__cause__
             except READ_FAULTS as error:
@@ -62,20 +49,20 @@ class Builder:
     def _held(self, subgraph: Subgraph, known: Mapping[int, Array], first: int) -> list[Array]:
         """What the operators from one on, the outputs and the next call may read."""
         later = [*(i for operator in subgraph.operators[first:] for i in operator.inputs), *subgraph.outputs]
-        return [*(known[i] for i in later if i in known), *self.state.values()]
+        return [*(known[i] for i in later if i in known), *self.variables.state.values()]
 
     def read(self, subgraph: Subgraph, known: Mapping[int, Array], index: int) -> Array:
         tensor = subgraph.tensors[index]
         if index in known:
             return Array(known[index].value)
-        if tensor.is_variable and tensor.name in self.state:
-            return Array(self.state[tensor.name].value)
+        if tensor.is_variable and tensor.name in self.variables.state:
+            return Array(self.variables.state[tensor.name].value)
         if tensor.data is None:
             raise ModelError(f"tensor {tensor.name!r} has no data, and no earlier layer computes it")
         return Array(tensor.data)
 
     def _apply(self, call: Call, operands: list[Array | None]) -> dict[int, Array]:
-        results = _dispatch(self.entries[call.op], call, operands)
+        results = _dispatch(self.entries[call.op, call.operator.is_custom], call, operands)
         results = [as_array(x) for x in (results if isinstance(results, tuple | list) else [results])]
         outputs = call.operator.outputs
         require(len(results) == len(outputs), f"it gives {len(results)} outputs, and the file lists {len(outputs)}")
@@ -89,17 +76,40 @@ class Builder:
 
 
 def _dispatch(entry: Entry, call: Call, operands: list[Array | None]) -> Any:
-    encoded = [None if x is None else _encoded(x, call.input(i)) for i, x in enumerate(operands)]
+    encoded: list[Any] = [
+        None if x is None else _encoded(x, call.input(i), call.subgraph) for i, x in enumerate(operands)
+    ]
+    if any(isinstance(x, Blockwise) for x in encoded):
+        assert entry.blockwise is not None, "it would have been refused at load"
+        return entry.blockwise(call, *encoded)
     if not any(isinstance(x, Quantized) for x in encoded):
         return entry.plain(call, *operands)
-    if entry.quantized is not None:
+    if entry.quantized is not None and _is_as_prescribed(entry, call):
         return entry.quantized(call, *encoded)
-    if entry.moves:
-        return entry.plain(call, *operands)
-    result = entry.plain(call, *[x.real() if isinstance(x, Quantized) else x for x in encoded])
-    return result if call.output().encoding is None else call.encoding.quantize(result)
+    return entry.plain(call, *operands) if entry.moves else in_floats(entry.plain, call, *encoded)
 
 
-def _encoded(x: Array, tensor: Tensor) -> Array | Quantized:
-    """Wide integers stay plain: they are biases, or indices that a converter gave a scale."""
+def _is_as_prescribed(entry: Entry, call: Call) -> bool:
+    """Whether the output has the encoding that the operator prescribes, if any. Converters round its scale."""
+    if call.dtype not in entry.prescribed or call.input(0).dtype != call.dtype:
+        return True
+    scale, zero_point = entry.prescribed[call.dtype]
+    return bool((abs(call.encoding.scale / scale - 1) < 0.01).all() and (call.encoding.zero_point == zero_point).all())
+
+
+def _encoded(x: Array, tensor: Tensor, subgraph: Subgraph) -> Array | Quantized | Blockwise:
+    """An operand with its scales. Wide integers stay plain: they are biases, or indices that a converter scaled."""
+    if tensor.blocks is not None:
+        return _in_blocks(x, tensor.blocks, subgraph)
     return x if tensor.encoding is None or x.dtype.itemsize > 2 else Quantized(x, tensor.encoding)
+
+
+def _in_blocks(x: Array, blocks: Blocks, subgraph: Subgraph) -> Blockwise:
+    def parameter(index: int) -> Array:
+        if (data := subgraph.tensors[index].data) is None:
+            raise UnsupportedError("the scales and zero points of its weights' blocks are not constants")
+        # The older form lists them row by row, in any shape.
+        return xp.reshape(Array(data), (*x.shape[:-1], -1)) if blocks.is_by_size else Array(data)
+
+    zero_point = None if blocks.zero_points is None else parameter(blocks.zero_points)
+    return Blockwise.of(x, parameter(blocks.scales), zero_point, blocks.shape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rabbet.frontend.nn.quantized import Encoding
@@ -9,6 +10,17 @@ from rabbet.graph import DType, Shape, Value
 
 MAX_ELEMENTS = 2**31 - 1
 """The format counts a tensor's elements in an int32."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """How a tensor is quantised in blocks. Its scales and zero points are other tensors of its subgraph."""
+
+    scales: int
+    zero_points: int | None
+    shape: Shape
+    is_by_size: bool
+    """Whether the file gives only the size of a block along the last axis, which is the older form."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +35,11 @@ class Tensor:
     shape: Shape
     open_axes: frozenset[int]
     encoding: Encoding | None
+    blocks: Blocks | None
     data: Value | None
     is_variable: bool
+    unknown: tuple[str, ...]
+    """What the file says of it that rabbet does not know, in words."""
 
 
 class Options(dict[str, Any]):
@@ -42,17 +57,29 @@ class Operator:
 
     name: str
     op: str
+    version: int
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     intermediates: tuple[int, ...]
     options: Options
+    options_table: str | None
+    """The schema's name for the table that the options come from, such as "Conv2DOptions"."""
+    given_options: frozenset[str]
+    """The options that differ from their defaults."""
     custom_options: bytes | None
     """None for a builtin operator."""
+    unknown: tuple[str, ...]
+    """What the file says of it that the reader could not read, in words."""
+
+    @property
+    def is_custom(self) -> bool:
+        return self.custom_options is not None
 
     @property
     def subgraphs(self) -> list[int]:
         """The subgraphs that it calls."""
-        return [index for option, index in self.options.items() if option.endswith("subgraph_index")]
+        single = [index for option, index in self.options.items() if option.endswith("subgraph_index")]
+        return [*single, *self.options.get("branch_subgraph_indices", ())]
 
 
 @dataclass(frozen=True)
@@ -61,6 +88,8 @@ class Subgraph:
     operators: tuple[Operator, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    unknown: tuple[str, ...]
+    """What the file says of it that rabbet does not know, in words."""
 
 
 @dataclass(frozen=True)
@@ -76,3 +105,10 @@ class Signature:
 class Model:
     subgraphs: tuple[Subgraph, ...]
     signatures: Mapping[str, Signature]
+    metadata: Mapping[str, str | bytes]
+    digests: tuple[str, ...]
+    """A hash of the file, and of each that holds external buffers."""
+
+    @cached_property
+    def has_fixed_shapes(self) -> bool:
+        return not any(tensor.open_axes for subgraph in self.subgraphs for tensor in subgraph.tensors)

@@ -1,18 +1,18 @@
 """From a flatbuffer's bytes to a `Model`. The file is not trusted: every count and index is checked here."""
 
-import inspect
-import re
+import hashlib
 import struct
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tflite
 
 from rabbet.frontend.nn.quantized import Encoding
-from rabbet.frontend.tflite import storage
-from rabbet.frontend.tflite.model import Model, Operator, Options, Signature, Subgraph, Tensor
+from rabbet.frontend.tflite import known, schema, storage
+from rabbet.frontend.tflite.external import ExternalFiles
+from rabbet.frontend.tflite.model import Blocks, Model, Operator, Options, Signature, Subgraph, Tensor
 from rabbet.graph import ModelError, NDArray, Shape, UnsupportedError, require, weight
 
 _MAX_RANK = 32
@@ -21,10 +21,11 @@ READ_FAULTS = (struct.error, ArithmeticError, AssertionError, AttributeError, Lo
 """What the flatbuffer readers raise when an offset or a length points outside their data."""
 
 
-def read(data: bytes) -> Model:
+def read(data: bytes, path: Path | None) -> Model:
+    """The model in a file's bytes. Its external buffers lie beside `path`."""
     require(data[4:8] == b"TFL3", "it is not a TFLite file")
     try:
-        return _Reader(data).model()
+        return _Reader(data, path).model()
     except ModelError:
         raise
     except READ_FAULTS:
@@ -47,14 +48,18 @@ class Names:
 
 
 class _Reader:
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-        self.root = tflite.Model.GetRootAs(data)
+    def __init__(self, data: bytes, path: Path | None) -> None:
+        self.data, self.files = data, ExternalFiles(path)
+        self.root = schema.generated.Model.GetRootAs(data)
         # Offsets may lead to one table many times, so a small file could otherwise describe a vast model.
         self.entries_left = len(data)
+        self.unknown: list[str] = []
+        """What rabbet does not know of the model, subgraph, operator or tensor that is being read."""
         self.tensor_names, self.layer_names = Names(), Names()
-        self.codes = [self.code(code) for code in self.tables(self.root, "OperatorCodes")]
-        self.buffers = [self.buffer(buffer) for buffer in self.tables(self.root, "Buffers")]
+        self.codes = self.tables(self.root, "OperatorCodes")
+        self.buffers = self.tables(self.root, "Buffers")
+        self.external_buffers = {table.Id(): table for table in self.tables(self.root, "ExternalBuffers")}
+        self.external_groups = self.tables(self.root, "ExternalBufferGroups")
 
     def model(self) -> Model:
         subgraphs = tuple(map(self.subgraph, self.tables(self.root, "Subgraphs")))
@@ -65,43 +70,76 @@ class _Reader:
             self.text(table.SignatureKey()): self.signature(table, subgraphs)
             for table in self.tables(self.root, "SignatureDefs")
         }
-        return Model(subgraphs, signatures)
+        metadata = self.metadata()
+        if self.checked(self.root).Version() != known.SCHEMA_VERSION:
+            self.unknown.append(f"version {self.root.Version()} of the schema")
+        if self.unknown:
+            raise UnsupportedError(f"it has {self.unknown[0]}, which rabbet does not know")
+        return Model(subgraphs, signatures, metadata, (hashlib.sha256(self.data).hexdigest(), *self.files.digests()))
+
+    def metadata(self) -> dict[str, str | bytes]:
+        found: dict[str, str | bytes] = {"description": text} if (text := self.text(self.root.Description())) else {}
+        for entry in map(self.checked, self.tables(self.root, "Metadata")):
+            # Tools that drop buffers leave such entries behind, and the model runs without them.
+            if entry.Buffer() < len(self.buffers):
+                contents = self.buffer(entry.Buffer())
+                self.spend(contents.size // 8)
+                found[self.text(entry.Name())] = contents.tobytes()
+        return found
 
     def signature(self, table: Any, subgraphs: tuple[Subgraph, ...]) -> Signature:
-        (index,) = _check_indices([table.SubgraphIndex()], len(subgraphs), "subgraph")
+        (index,) = _check_indices([self.checked(table).SubgraphIndex()], len(subgraphs), "subgraph")
 
         def named(field: str, order: tuple[int, ...]) -> dict[str, int]:
-            pairs = [(self.text(entry.Name()), entry.TensorIndex()) for entry in self.tables(table, field)]
+            pairs = [(self.text(x.Name()), x.TensorIndex()) for x in map(self.checked, self.tables(table, field))]
             require(all(tensor in order for _, tensor in pairs), "a signature names a tensor inside its subgraph")
             return dict(sorted(pairs, key=lambda pair: order.index(pair[1])))
 
         return Signature(index, named("Inputs", subgraphs[index].inputs), named("Outputs", subgraphs[index].outputs))
 
     def subgraph(self, table: Any) -> Subgraph:
-        tensors = tuple(map(self.tensor, self.tables(table, "Tensors")))
-        operators = tuple(self.operator(operator, tensors) for operator in self.tables(table, "Operators"))
+        with self.noting_unknown(table) as unknown:
+            tensors = tuple(map(self.tensor, self.tables(table, "Tensors")))
+            operators = tuple(self.operator(operator, tensors) for operator in self.tables(table, "Operators"))
+        for blocks in (tensor.blocks for tensor in tensors if tensor.blocks is not None):
+            _check_indices([blocks.scales, blocks.zero_points or 0], len(tensors))
         inputs, outputs = (_check_indices(self.integers(table, field), len(tensors)) for field in ("Inputs", "Outputs"))
-        return Subgraph(tensors, operators, inputs, outputs)
+        return Subgraph(tensors, operators, inputs, outputs, tuple(unknown))
 
     def operator(self, table: Any, tensors: tuple[Tensor, ...]) -> Operator:
-        op, is_custom = self.codes[table.OpcodeIndex()]
+        with self.noting_unknown(table) as unknown:
+            code = self.checked(self.codes[table.OpcodeIndex()])
+            # Writers fill in the old field of one byte, the new one, or both.
+            number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+            op, custom = schema.names("BuiltinOperator").get(number, f"builtin operator {number}"), None
+            if number == schema.generated.BuiltinOperator.CUSTOM:
+                op, custom = self.text(code.CustomCode()), self.custom_options(table)
+            options = self.options(table)
         inputs, outputs, inner = (self.integers(table, field) for field in ("Inputs", "Outputs", "Intermediates"))
         _check_indices([*(index for index in inputs if index != -1), *outputs, *inner], len(tensors))
         name = self.layer_names.claim(tensors[outputs[0]].name if outputs else op.lower())
-        custom = self.bytes(table, "CustomOptions", table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize())
-        self.spend(len(custom))
-        return Operator(name, op, inputs, outputs, inner, self.options(table), custom.tobytes() if is_custom else None)
+        return Operator(name, op, code.Version(), inputs, outputs, inner, *options, custom, tuple(unknown))
 
-    def options(self, operator: Any) -> Options:
-        for union, kind, found in (
-            (tflite.BuiltinOptions, operator.BuiltinOptionsType(), operator.BuiltinOptions()),
-            (tflite.BuiltinOptions2, operator.BuiltinOptions2Type(), operator.BuiltinOptions2()),
-        ):
-            if kind and found is not None and kind in _names(union):
-                table = getattr(tflite, _names(union)[kind])()
-                table.Init(found.Bytes, found.Pos)
-                return Options({name: self.plain(get(table)) for name, get in _fields(table.__class__).items()})
-        return Options()
+    def options(self, operator: Any) -> tuple[Options, str | None, frozenset[str]]:
+        """An operator's options, the name of their table, and those that differ from their defaults."""
+        first = self.member("BuiltinOptions", operator.BuiltinOptionsType(), operator.BuiltinOptions())
+        second = self.member("BuiltinOptions2", operator.BuiltinOptions2Type(), operator.BuiltinOptions2())
+        if first is not None and second is not None:
+            self.unknown.append("two tables of options")
+        if (table := first or second) is None:
+            return Options(), None, frozenset()
+        self.note_undefined(table)
+        fields = schema.fields(type(table).__name__)
+        options = Options({name: self.plain(field.read(table)) for name, field in fields.items()})
+        given = frozenset(name for name, field in fields.items() if (options[name] or 0) != (field.default or 0))
+        return options, type(table).__name__, given
+
+    def custom_options(self, table: Any) -> bytes:
+        if table.CustomOptionsFormat() != schema.generated.CustomOptionsFormat.FLEXBUFFERS:
+            self.unknown.append(f"custom_options_format = {table.CustomOptionsFormat()}")
+        raw = self.bytes(table, "CustomOptions", table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize())
+        self.spend(raw.size)
+        return raw.tobytes()
 
     def tensor(self, table: Any) -> Tensor:
         name = self.tensor_names.claim(self.text(table.Name()) or "tensor")
@@ -109,21 +147,45 @@ class _Reader:
         shape, signature = self.integers(table, "Shape"), self.integers(table, "ShapeSignature")
         require(len(shape) <= _MAX_RANK, f"tensor {name!r} has {len(shape)} axes")
         open_axes = frozenset(axis for sizes in (shape, signature) for axis, n in enumerate(sizes) if n < 0)
-        shape = tuple(1 if n < 0 else n for n in shape)
-        contents, data = self.buffers[table.Buffer()] if table.Buffer() else np.empty(0, np.uint8), None
+        shape, data = tuple(1 if n < 0 else n for n in shape), None
         try:
-            if dtype is not None and (contents.size or (0 in shape and not open_axes)):
-                data = weight(storage.decode(contents, type_name, dtype, shape, self.sparsity(table.Sparsity())))
-            encoding = self.encoding(table.Quantization(), dtype, shape)
+            with self.noting_unknown(table) as unknown:
+                contents, sparsity = self.contents(table), self.sparsity(table.Sparsity())
+                encoding, blocks = self.quantization(table.Quantization(), dtype, shape)
+            if dtype is not None and not unknown and (contents.size or (0 in shape and not open_axes)):
+                data = weight(storage.decode(contents, type_name, dtype, shape, sparsity))
         except (ModelError, UnsupportedError) as error:
             raise type(error)(f"tensor {name!r}: {error}") from None
-        return Tensor(name, type_name, dtype, shape, open_axes, encoding, data, bool(table.IsVariable()))
+        is_variable = bool(table.IsVariable())
+        return Tensor(name, type_name, dtype, shape, open_axes, encoding, blocks, data, is_variable, tuple(unknown))
+
+    def contents(self, tensor: Any) -> NDArray:
+        """A tensor's stored bytes, of which it has none unless it is a constant."""
+        inner = self.buffer(tensor.Buffer()) if tensor.Buffer() else np.empty(0, np.uint8)
+        if not (number := tensor.ExternalBuffer()):
+            return inner
+        require(not inner.size, "it has data both inside the file and outside")
+        require(number in self.external_buffers, f"the file lacks its external buffer {number}")
+        table = self.checked(self.external_buffers[number])
+        if (packing := self.text(table.Packing())) not in ("", "unpacked"):
+            self.unknown.append(f"an external buffer with the packing {packing!r}")
+            return inner
+        location = self.text(self.checked(self.external_groups[table.Group()]).Name())
+        return self.files.read(location, table.Offset(), table.Length())
+
+    def quantization(self, table: Any, dtype: Any, shape: Shape) -> tuple[Encoding | None, Blocks | None]:
+        if table is None:
+            return None, None
+        details = self.member("QuantizationDetails", self.checked(table).DetailsType(), table.Details())
+        if isinstance(details, schema.generated.BlockwiseQuantization):
+            return None, self.blocks(self.checked(details), len(shape))
+        if details is not None:
+            self.unknown.append(type(details).__name__)
+        return self.encoding(table, dtype, shape), None
 
     def encoding(self, table: Any, dtype: Any, shape: Shape) -> Encoding | None:
-        if table is None or dtype is None or dtype.kind not in "iu":
+        if dtype is None or dtype.kind not in "iu":
             return None
-        if table.DetailsType() > tflite.QuantizationDetails.CustomQuantization:
-            raise UnsupportedError("it is quantised in blocks; quantise the model for each channel instead")
         scale, zero_point = self.vector(table, "Scale"), self.vector(table, "ZeroPoint")
         if not scale.any():
             return None
@@ -135,30 +197,64 @@ class _Reader:
         require(scale.size == 1 or shape[axis:][:1] == scale.shape, f"{scale.size} scales do not fit the shape {shape}")
         return Encoding.of(dtype, scale, zero_point if zero_point.size else 0, axis=axis, rank=len(shape))
 
+    def blocks(self, table: Any, rank: int) -> Blocks:
+        given = self.integers(table, "BlockShape")
+        shape = given or (*[1] * (rank - 1), table.BlockSize())
+        require(len(shape) == rank and min(shape) > 0, f"blocks of shape {shape} do not fit its {rank} axes")
+        return Blocks(table.Scales(), None if table.ZeroPoints() == -1 else table.ZeroPoints(), shape, not given)
+
     def sparsity(self, table: Any) -> storage.Sparsity | None:
         def indices(kind: int, found: Any) -> NDArray:
-            vector = getattr(tflite, _names(tflite.SparseIndexVector)[kind])()
-            vector.Init(found.Bytes, found.Pos)
-            return self.vector(vector, "Values").astype(np.int64)
+            vector = self.member("SparseIndexVector", kind, found)
+            return (
+                np.empty(0, np.int64)
+                if vector is None
+                else self.vector(self.checked(vector), "Values").astype(np.int64)
+            )
 
         def level(entry: Any) -> storage.Level:
-            if entry.Format() == tflite.DimensionType.DENSE:
+            if self.checked(entry).Format() == schema.generated.DimensionType.DENSE:
                 return int(entry.DenseSize())
+            if entry.Format() != schema.generated.DimensionType.SPARSE_CSR:
+                self.unknown.append(f"a sparse axis of format {entry.Format()}")
             segments = indices(entry.ArraySegmentsType(), entry.ArraySegments())
             return segments, indices(entry.ArrayIndicesType(), entry.ArrayIndices())
 
         if table is None:
             return None
-        levels = tuple(map(level, self.tables(table, "DimMetadata")))
+        levels = tuple(map(level, self.tables(self.checked(table), "DimMetadata")))
         return storage.Sparsity(self.integers(table, "TraversalOrder"), self.integers(table, "BlockMap"), levels)
 
-    def code(self, table: Any) -> tuple[str, bool]:
-        number = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())
-        if number == tflite.BuiltinOperator.CUSTOM:
-            return self.text(table.CustomCode()), True
-        return _names(tflite.BuiltinOperator).get(number, f"builtin operator {number}"), False
+    @contextmanager
+    def noting_unknown(self, table: Any) -> Iterator[list[str]]:
+        """Collect what is unknown of a table and of those read inside. It is refused only if a network needs it."""
+        outer, self.unknown = self.unknown, []
+        self.checked(table)
+        yield self.unknown
+        self.unknown = outer
 
-    def buffer(self, table: Any) -> NDArray:
+    def checked(self, table: Any) -> Any:
+        """The same table, with a note of any field that it sets and rabbet does not know."""
+        kind = type(table).__name__
+        for name in sorted((fields := schema.fields(kind)).keys() - known.FIELDS[kind]):
+            if (self.plain(fields[name].read(table)) or 0) != (fields[name].default or 0):
+                self.unknown.append(f"the field {name} of {kind}")
+        self.note_undefined(table)
+        return table
+
+    def note_undefined(self, table: Any) -> None:
+        slots = schema.undefined_slots(table)
+        self.spend(len(slots))
+        if present := [number for number, offset in slots.items() if offset]:
+            self.unknown.append(f"field {present[0]} of {type(table).__name__}")
+
+    def member(self, union: str, kind: int, found: Any) -> Any:
+        if kind not in schema.names(union):
+            self.unknown.append(f"type {kind} of {union}")
+        return schema.member(union, kind, found)
+
+    def buffer(self, index: int) -> NDArray:
+        table = self.checked(self.buffers[index])
         return self.bytes(table, "Data", table.Offset(), table.Size())
 
     def bytes(self, table: Any, field: str, offset: int, size: int) -> NDArray:
@@ -204,18 +300,3 @@ def _check_indices(indices: Iterable[int], count: int, what: str = "tensor") -> 
     for index in (checked := tuple(indices)):
         require(0 <= index < count, f"it refers to {what} {index}, and has {count}")
     return checked
-
-
-@cache
-def _names(enumeration: type) -> dict[int, str]:
-    return {number: name for name, number in vars(enumeration).items() if not name.startswith("_")}
-
-
-@cache
-def _fields(table: type) -> dict[str, Callable[[Any], Any]]:
-    """The generated accessors of a table's fields, by the fields' names."""
-    return {
-        re.sub("(?<=.)(?=[A-Z])", "_", name.removesuffix("AsNumpy")).lower(): get
-        for name, get in vars(table).items()
-        if inspect.isfunction(get) and get.__code__.co_argcount == 1 and not name.endswith(("Length", "IsNone"))
-    }

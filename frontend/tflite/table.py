@@ -1,20 +1,18 @@
 """The table of operators, and what their functions are given."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from math import prod
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.quantized import Encoding
+from rabbet.frontend.nn.quantized import Encoding, Quantized
 from rabbet.frontend.stages import concrete
-from rabbet.frontend.tflite.model import MAX_ELEMENTS, Operator, Options, Subgraph, Tensor
+from rabbet.frontend.tflite.model import MAX_ELEMENTS, Model, Operator, Options, Subgraph, Tensor
+from rabbet.frontend.tflite.variables import Variables
 from rabbet.graph import DType, ModelError, require
-
-if TYPE_CHECKING:
-    from rabbet.frontend.tflite.builder import Builder
 
 Function: TypeAlias = Callable[..., Any]
 """Takes a `Call` and the inputs, with None for those left out. Gives an array, or a sequence of them."""
@@ -34,9 +32,18 @@ class Entry:
     """`plain` serves quantised tensors too, as it only moves or picks their elements."""
     quantized: Function | None = None
     """Serves calls with quantised operands, which it is given as `Quantized`."""
+    prescribed: Mapping[DType, tuple[float, int]] = field(default_factory=dict)
+    """For some dtypes, the only scale and zero point that `quantized` can give. Others are computed in float32."""
+    blockwise: Function | None = None
+    """Serves calls whose weights are quantised in blocks, which it is given as `Blockwise`."""
+    is_users: bool = False
+    """`plain` stands for a function that a user registered."""
 
 
 OPERATORS: dict[str, Entry] = {}
+
+Entries: TypeAlias = Mapping[tuple[str, bool], Entry]
+"""The entries that serve one file, by an operator's name and whether it is a custom one."""
 
 
 def operator(*names: str, moves: bool = False) -> Callable[[Decorated], Decorated]:
@@ -60,13 +67,31 @@ def quantized(*names: str) -> Callable[[Decorated], Decorated]:
     return register
 
 
+def prescribe(name: str, **encodings: tuple[float, int]) -> None:
+    """Say that an operator's integer arithmetic gives a fixed scale and zero point, for the dtypes that are named."""
+    OPERATORS[name].prescribed = {np.dtype(dtype): encoding for dtype, encoding in encodings.items()}
+
+
+def blockwise(name: str) -> Callable[[Decorated], Decorated]:
+    """Let the decorated function build this operator where its weights are quantised in blocks."""
+
+    def register(function: Decorated) -> Decorated:
+        OPERATORS[name].blockwise = function
+        return function
+
+    return register
+
+
 @dataclass(frozen=True)
 class Call:
     """An operator that is being built."""
 
     operator: Operator
     subgraph: Subgraph
-    builder: Builder
+    model: Model
+    variables: Variables
+    invoke: Callable[[int, Sequence[Array]], list[Array]]
+    """Builds the subgraph of this index on some inputs, and gives its outputs."""
 
     @property
     def op(self) -> str:
@@ -98,18 +123,24 @@ class Call:
 
     def assign(self, position: int, x: Array) -> None:
         """Give a new value to the variable that is this input."""
-        self.builder.assign(self.input(position).name, x)
+        self.variables.assign(self.input(position).name, x)
 
     def plausible(self, shape: Sequence[int]) -> tuple[int, ...]:
         """`shape`, unless the file must be damaged to ask for such a tensor. Call this before making a large one."""
         require(all(n >= 0 for n in shape), f"the shape {tuple(shape)} has a negative extent")
         size = prod(max(n, 1) for n in shape)
         require(size <= MAX_ELEMENTS, f"the shape {tuple(shape)} has more elements than a TFLite tensor can")
-        if size > _ALWAYS_PLAUSIBLE and self.builder.shapes_are_declared:
+        if size > _ALWAYS_PLAUSIBLE and self.model.has_fixed_shapes:
             ends = [self.subgraph.tensors[i] for i in (*self.operator.inputs[:1], *self.operator.outputs)]
             declared = max(prod(tensor.shape) if tensor.shape else MAX_ELEMENTS for tensor in ends)
             require(size <= 16 * declared, f"it needs the shape {tuple(shape)}, far beyond what the file declares")
         return tuple(shape)
+
+
+def in_floats(function: Function, call: Call, *operands: Quantized | Array | None) -> Any:
+    """What an operator's plain function gives for the real numbers of its operands, in its output's encoding."""
+    result = function(call, *[x.real() if isinstance(x, Quantized) else x for x in operands])
+    return result if call.output().encoding is None else call.encoding.quantize(result)
 
 
 def integers(x: Array) -> list[int]:

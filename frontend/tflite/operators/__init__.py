@@ -7,13 +7,17 @@ from rabbet.frontend.tflite.operators import (
     elementwise,
     indexing,
     products,
+    random,
+    random_bits,
     recurrent,
     reductions,
+    rotation,
     shapes,
     spatial,
+    stablehlo,
 )
 
 __all__ = [
-    "control", "custom", "detection", "elementwise", "indexing", "products", "recurrent", "reductions", "shapes",
-    "spatial",
+    "control", "custom", "detection", "elementwise", "indexing", "products", "random", "random_bits", "recurrent",
+    "reductions", "rotation", "shapes", "spatial", "stablehlo",
 ]  # fmt: skip

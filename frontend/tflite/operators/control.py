@@ -6,19 +6,16 @@ inside it. Then its condition is revealed, and only the path that is taken is bu
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.stages import concrete, holding
-from rabbet.frontend.tflite.model import Options
 from rabbet.frontend.tflite.table import Call, operator
+from rabbet.frontend.tflite.variables import variable_name
 from rabbet.graph import ModelError, UnsupportedError, dtypes, require
 
 _MAX_UNROLLED = 4096
-
-
-def variable_name(options: Options) -> str:
-    return "/".join(filter(None, (options.container, options.shared_name)))
 
 
 @operator("CALL_ONCE")
@@ -29,42 +26,61 @@ def call_once(call: Call) -> list[Array]:
 
 @operator("VAR_HANDLE")
 def var_handle(call: Call) -> Array:
-    call.builder.handles.append(variable_name(call.options))
-    return xp.asarray(len(call.builder.handles) - 1, dtype=dtypes.int32)
+    call.variables.handles.append(variable_name(call.options))
+    return xp.asarray(len(call.variables.handles) - 1, dtype=dtypes.int32)
 
 
 @operator("READ_VARIABLE", moves=True)
 def read_variable(call: Call, handle: Array) -> Array:
-    name = call.builder.handles[int(handle)]
-    require(name in call.builder.state, f"nothing assigns to variable {name!r}")
-    return call.builder.state[name]
+    name = call.variables.handles[int(handle)]
+    require(name in call.variables.state, f"nothing assigns to variable {name!r}")
+    return call.variables.state[name]
 
 
 @operator("ASSIGN_VARIABLE", moves=True)
 def assign_variable(call: Call, handle: Array, x: Array) -> list[Array]:
-    call.builder.assign(call.builder.handles[int(handle)], x)
+    call.variables.assign(call.variables.handles[int(handle)], x)
     return []
 
 
 @operator("STABLEHLO_COMPOSITE", moves=True)
 def composite(call: Call, *operands: Array) -> list[Array]:
-    return call.builder.call(call.options.decomposition_subgraph_index, operands)
+    return call.invoke(call.options.decomposition_subgraph_index, operands)
 
 
 @operator("IF", moves=True)
 def if_(call: Call, condition: Array, *operands: Array) -> Sequence[Array]:
     branches = call.options.then_subgraph_index, call.options.else_subgraph_index
-    state = tuple(call.builder.state.values())
+    return _branch(call, branches, xp.astype(~xp.astype(condition, dtypes.bool_), dtypes.int32), operands)
+
+
+@operator("STABLEHLO_CASE", moves=True)
+def case(call: Call, index: Array, *operands: Array) -> Sequence[Array]:
+    """An index that is out of range picks the last branch."""
+    branches = call.options.branch_subgraph_indices
+    return _branch(call, branches, xp.where(index < 0, len(branches), index), operands)
+
+
+def _branch(call: Call, branches: Sequence[int], choice: Array, operands: Sequence[Array]) -> Sequence[Array]:
+    """The outputs of the subgraph at the position `choice`, or of the last if there are not so many."""
+    state = tuple(call.variables.state.values())
+    arms = [partial(_with_state, call, index, operands, state) for index in branches]
+
+    def among(first: int, last: int) -> Any:
+        if first >= last:
+            return arms[first]()
+        middle = (first + last) // 2
+        return nn.cond(choice <= middle, partial(among, first, middle), partial(among, middle + 1, last))
+
     try:
-        results = nn.cond(condition, *(partial(_with_state, call, index, operands, state) for index in branches))
-        return _keep_state(call, results)
+        return _keep_state(call, among(0, len(arms) - 1))
     except (ModelError, UnsupportedError):
-        return _keep_state(call, _with_state(call, branches[not concrete(condition).item()], operands, state))
+        return _keep_state(call, arms[concrete(xp.minimum(choice, len(arms) - 1)).item()]())
 
 
 @operator("WHILE", moves=True)
 def while_(call: Call, *operands: Array) -> Sequence[Array]:
-    start = (*operands, *call.builder.state.values())
+    start = (*operands, *call.variables.state.values())
     # A handle has to stay a constant, so it is not carried.
     handles = {position: x for position, x in enumerate(operands) if call.input(position).type == "RESOURCE"}
 
@@ -91,11 +107,11 @@ def while_(call: Call, *operands: Array) -> Sequence[Array]:
 def _with_state(call: Call, subgraph: int, operands: Sequence[Array], state: Sequence[Array]) -> tuple[Array, ...]:
     """A subgraph as a pure function: it starts from this state, and gives the next after its outputs."""
     _keep_state(call, state)
-    return (*call.builder.call(subgraph, operands), *call.builder.state.values())
+    return (*call.invoke(subgraph, operands), *call.variables.state.values())
 
 
 def _keep_state(call: Call, arrays: Sequence[Array]) -> Sequence[Array]:
     """Take the last arrays as the state, and give those before them."""
-    count = len(arrays) - len(call.builder.state)
-    call.builder.state = dict(zip(call.builder.state, arrays[count:], strict=True))
+    count = len(arrays) - len(call.variables.state)
+    call.variables.state = dict(zip(call.variables.state, arrays[count:], strict=True))
     return arrays[:count]

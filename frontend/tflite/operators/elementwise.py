@@ -9,10 +9,10 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.quantized import Quantized, activations, arithmetic, fixed_point, normalization
+from rabbet.frontend.nn.quantized import Blockwise, Quantized, activations, arithmetic, fixed_point, normalization
 from rabbet.frontend.nn.quantized.encoding import round_away
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding
-from rabbet.frontend.tflite.table import Call, operator, quantized
+from rabbet.frontend.tflite.table import Call, blockwise, operator, prescribe, quantized
 from rabbet.graph import dtypes, primitives, require
 
 _COMPARISONS = {
@@ -118,13 +118,19 @@ def quantized_softmax(call: Call, x: Quantized) -> Array:
     return normalization.softmax(x, call.options.beta, call.encoding)
 
 
+prescribe("LOGISTIC", int16=(2**-15, 0))
+prescribe("TANH", int16=(2**-15, 0))
+prescribe("SOFTMAX", int8=(2**-8, -128), int16=(2**-15, 0))
+prescribe("LOG_SOFTMAX", int8=(2**-4, 127), uint8=(2**-4, 255))
+
+
 @operator("BUCKETIZE")
 def bucketize(call: Call, x: Array) -> Array:
     boundaries = np.array(call.options.boundaries, np.float32)
     return xp.sum(xp.logical_not(x[..., None] < boundaries), axis=-1, dtype=dtypes.int32)
 
 
-@operator("CAST", "DEQUANTIZE", "DENSIFY", moves=True)
+@operator("CAST", "DENSIFY", moves=True)
 def cast(call: Call, x: Array) -> Array:
     drops_imaginary = x.dtype.kind == "c" and call.dtype.kind != "c"
     return xp.astype(xp.real(x) if drops_imaginary else x, call.dtype)
@@ -145,9 +151,13 @@ def bitcast(call: Call, x: Array) -> Array:
     return Array(primitives.bitcast(bits.value, dtype=call.dtype))
 
 
+@blockwise("DEQUANTIZE")
 @quantized("DEQUANTIZE")
-def dequantize(call: Call, x: Quantized) -> Array:
-    return xp.astype(x.real(), call.dtype)
+@operator("DEQUANTIZE", moves=True)
+def dequantize(call: Call, x: Quantized | Blockwise | Array) -> Array:
+    # ai-edge-quantizer writes this if it is given a model whose weights are float16 or quantised already.
+    require(dtypes.is_float(call.dtype), f"its result is declared {call.dtype}; quantise a model of float32 weights")
+    return xp.astype(x if isinstance(x, Array) else x.real(), call.dtype)
 
 
 @operator("QUANTIZE")

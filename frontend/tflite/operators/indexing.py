@@ -7,13 +7,16 @@ import numpy as np
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.activations import normalize_axis
-from rabbet.frontend.nn.quantized import Quantized
+from rabbet.frontend.nn.quantized import Blockwise, Quantized
 from rabbet.frontend.nn.selecting import scatter
-from rabbet.frontend.tflite.table import Call, integer, integers, operator, quantized
+from rabbet.frontend.tflite.table import Call, blockwise, integer, integers, operator, quantized
 from rabbet.graph import dtypes, primitives, require
 from rabbet.graph.primitives.movement import ScatterMode
 
-_SEGMENT_MODES: dict[str, ScatterMode] = {"SUM": "add", "PROD": "multiply", "MAX": "max", "MIN": "min"}
+_SEGMENT_MODES: dict[str, ScatterMode] = {
+    "UNSORTED_SEGMENT_SUM": "add", "UNSORTED_SEGMENT_PROD": "multiply", "UNSORTED_SEGMENT_MAX": "max",
+    "UNSORTED_SEGMENT_MIN": "min",
+}  # fmt: skip
 
 
 @operator("SLICE", moves=True)
@@ -100,10 +103,20 @@ def quantized_embedding_lookup(call: Call, indices: Array, table: Quantized) -> 
     rows = embedding_lookup(call, indices, table.stored)
     if rows.dtype == call.dtype:
         return rows
+    if table.dtype.itemsize > 1 or table.zero_point.any():
+        return xp.astype(embedding_lookup(call, indices, table.real()), call.dtype)
+    # The oldest files label their tables uint8, and store int8 in them.
     scale = xp.asarray(table.encoding.scale32)
     if scale.ndim == len(table.shape):
         scale = embedding_lookup(call, indices, scale)
     return xp.astype(xp.astype(xp.astype(rows, dtypes.int8), dtypes.float32) * scale, call.dtype)
+
+
+@blockwise("EMBEDDING_LOOKUP")
+def blockwise_embedding_lookup(call: Call, indices: Array, table: Blockwise) -> Array:
+    require(dtypes.is_float(call.dtype), f"it gives floats, not {call.dtype}")
+    rows = table.rows(_checked(xp.reshape(indices, -1), table.shape[0])).real()
+    return xp.reshape(xp.astype(rows, call.dtype), (*indices.shape, *table.shape[1:]))
 
 
 @operator("SCATTER_ND", moves=True)
@@ -126,10 +139,10 @@ def segment_sum(call: Call, x: Array, segments: Array) -> Array:
     return scatter(zeros, (_checked(segments, count),), x, "add")
 
 
-@operator(*(f"UNSORTED_SEGMENT_{name}" for name in _SEGMENT_MODES))
+@operator(*_SEGMENT_MODES)
 def unsorted_segments(call: Call, x: Array, segments: Array, count: Array) -> Array:
     """Elements of a negative segment are left out: they go to a spare row at the start."""
-    mode = _SEGMENT_MODES[call.op.rpartition("_")[2]]
+    mode = _SEGMENT_MODES[call.op]
     limits: Any = xp.finfo(x.dtype) if dtypes.is_float(x.dtype) else xp.iinfo(x.dtype)
     start = {"add": 0, "multiply": 1, "max": limits.min, "min": limits.max}[mode]
     rows = xp.full(call.plausible((integer(count) + 1, *x.shape[segments.ndim :])), start, dtype=x.dtype)

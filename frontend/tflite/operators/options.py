@@ -23,9 +23,7 @@ _LIMITS = {0: (-inf, inf), 1: (0, inf), 2: (-1, 1), 3: (0, 6)}
 
 
 def activation(call: Call) -> Callable[[Array], Array]:
-    number = call.options.fused_activation_function
-    require(number in _ACTIVATIONS, f"there is no fused activation {number}")
-    return _ACTIVATIONS[number]
+    return _ACTIVATIONS[call.options.fused_activation_function]
 
 
 def activated(call: Call, x: Array) -> Array:

@@ -8,11 +8,11 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.quantized import Quantized, products
+from rabbet.frontend.nn.quantized import Blockwise, Quantized, products
 from rabbet.frontend.nn.windows import explicit_padding
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding, padding, per_axis
-from rabbet.frontend.tflite.table import Call, operator, quantized
-from rabbet.graph import Shape, UnsupportedError, dtypes, require
+from rabbet.frontend.tflite.table import Call, blockwise, in_floats, operator, quantized
+from rabbet.graph import ModelError, Shape, UnsupportedError, dtypes, require
 
 _INT32 = 2  # The schema's number for it.
 
@@ -28,7 +28,9 @@ def conv(call: Call, x: Array, w: Array, bias: Array | None = None) -> Array:
 
 
 @quantized("CONV_2D", "DEPTHWISE_CONV_2D")
-def quantized_conv(call: Call, x: Quantized | Array, w: Quantized, bias: Array | None = None) -> Array:
+def quantized_conv(call: Call, x: Quantized | Array, w: Quantized, bias: Any = None) -> Any:
+    if needs_floats(x, w, bias):
+        return in_floats(conv, call, x, w, bias)
     w = permuted(w, _WEIGHT_AXES[call.op])
     geometry = _geometry(call, x.shape, w.shape)
     product = partial(nn.integer_conv, **geometry)
@@ -38,10 +40,16 @@ def quantized_conv(call: Call, x: Quantized | Array, w: Quantized, bias: Array |
     return activated(call, products.with_bias(products.hybrid(product, x, w, (1, 2, 3), asymmetric=asymmetric), bias))
 
 
+def needs_floats(x: Quantized | Array, w: Quantized | Array, bias: Quantized | Array | None = None) -> bool:
+    """Whether a product has no integer form: its weights do not suit its input, or its bias has a scale of its own."""
+    return isinstance(w, Array) or (isinstance(x, Array) and w.dtype.itemsize > 1) or isinstance(bias, Quantized)
+
+
 def scaled_sums(call: Call, product: products.Product, x: Quantized, w: Quantized, bias: Array | None) -> Array:
     """A convolution's integer result."""
     total, result = products.with_bias(products.sums(product, x, w), bias), activated_encoding(call)
-    if call.options.quantized_bias_type == _INT32:
+    # The sums are as wide as the bias, which decides how they are rounded.
+    if call.options.quantized_bias_type == _INT32 or (bias is not None and bias.dtype == dtypes.int32):
         total = xp.astype(total, dtypes.int32)
     return result.rescale(total, x.scale * w.scale / result.scale)
 
@@ -70,19 +78,40 @@ def fully_connected(call: Call, x: Array, w: Array, bias: Array | None = None) -
 
 
 @quantized("FULLY_CONNECTED")
-def quantized_fully_connected(call: Call, x: Quantized | Array, w: Quantized, bias: Array | None = None) -> Array:
-    if call.options.weights_format:
-        raise UnsupportedError("its weights are shuffled for one processor; convert the model without that option")
+def quantized_fully_connected(call: Call, x: Quantized | Array, w: Quantized, bias: Any = None) -> Any:
+    if needs_floats(x, w, bias):
+        return in_floats(fully_connected, call, x, w, bias)
     shape, w = w.shape, permuted(w, (1, 0))
     if isinstance(x, Array):
         return activated(call, products.with_bias(hybrid_matmul(call, _rows(call, x, shape), w), bias))
     total = products.with_bias(products.sums(products.matmul, x.holding(_rows(call, x.stored, shape)), w), bias)
-    # Unlike a convolution, this layer is scaled in floating point.
     result = activated_encoding(call)
+    if w.dtype == dtypes.int16:
+        return result.rescale(total, x.scale * w.scale / result.scale)
+    # With narrower weights, and unlike a convolution, this layer is scaled in floating point.
     return result.round(xp.astype(total, dtypes.float64) * (x.scale * w.scale / result.scale))
 
 
+@blockwise("FULLY_CONNECTED")
+def blockwise_fully_connected(call: Call, x: Quantized | Array, w: Blockwise, bias: Array | None = None) -> Array:
+    """Floats are rounded to 8 bits by row, as for any hybrid layer. Integers are summed in float64."""
+    if isinstance(x, Quantized):
+        total = _rows(call, xp.astype(x.steps(), dtypes.float64), w.shape) @ w.real(dtypes.float64).mT * x.scale
+        if bias is not None:
+            if (encoding := call.input(2).encoding) is None:
+                raise ModelError("its bias has no scale")
+            total = total + Quantized(bias, encoding).real(dtypes.float64)
+        return activated_encoding(call).quantize_exactly(total)
+    blocks = call.input(1).blocks
+    # LiteRT's kernel for the older form always gives the rows a zero point.
+    asymmetric = call.options.asymmetric_quantize_inputs or (blocks is not None and blocks.is_by_size)
+    rows = products.rounded_rows(_rows(call, xp.astype(x, dtypes.float32), w.shape), asymmetric=asymmetric)
+    return xp.astype(activated(call, products.with_bias(rows @ w.real().mT, bias)), x.dtype)
+
+
 def _rows(call: Call, x: Array, weights: Shape) -> Array:
+    if call.options.weights_format:
+        raise UnsupportedError("its weights are shuffled for one processor; convert the model without that option")
     _, depth = weights
     return x if call.options.keep_num_dims else xp.reshape(x, (x.size // max(depth, 1), depth))
 
@@ -93,12 +122,15 @@ def hybrid_matmul(call: Call, x: Array, w: Quantized) -> Array:
 
 @operator("BATCH_MATMUL")
 def batch_matmul(call: Call, x: Array, y: Array) -> Array:
-    x, y = (xp.astype(matrix, call.dtype) for matrix in (x, y))
+    if call.output().encoding is None:
+        x, y = (xp.astype(matrix, call.dtype) for matrix in (x, y))
     return (x.mT if call.options.adj_x else x) @ (y.mT if call.options.adj_y else y)
 
 
 @quantized("BATCH_MATMUL")
-def quantized_batch_matmul(call: Call, x: Quantized | Array, y: Quantized) -> Array:
+def quantized_batch_matmul(call: Call, x: Quantized | Array, y: Quantized) -> Any:
+    if needs_floats(x, y):
+        return in_floats(batch_matmul, call, x, y)
     *stack, row, column = range(len(y.shape))
     y = permuted(y, (*stack, column, row) if call.options.adj_y else (*stack, row, column))
     if isinstance(x, Array):
@@ -107,3 +139,12 @@ def quantized_batch_matmul(call: Call, x: Quantized | Array, y: Quantized) -> Ar
     if call.dtype == dtypes.int32:
         return xp.astype(total, dtypes.int32)
     return call.encoding.rescale(total, x.scale * y.scale / call.encoding.scale)
+
+
+@blockwise("BATCH_MATMUL")
+def blockwise_batch_matmul(call: Call, x: Quantized | Blockwise | Array, y: Blockwise) -> Array:
+    if not isinstance(x, Quantized) or not isinstance(y, Blockwise):
+        raise UnsupportedError("weights in blocks have to be its second operand, with quantised integers as the first")
+    left, right = xp.astype(x.steps(), dtypes.float64), y.real(dtypes.float64)
+    total = (left.mT if call.options.adj_x else left) @ (right.mT if call.options.adj_y else right)
+    return call.encoding.quantize_exactly(total * x.scale)

@@ -9,7 +9,8 @@ from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.activations import normalize_axis
 from rabbet.frontend.nn.quantized import Quantized, arithmetic, fixed_point, normalization
-from rabbet.frontend.tflite.table import Call, integer, integers, operator, quantized
+from rabbet.frontend.tflite.operators.options import activated, activated_encoding
+from rabbet.frontend.tflite.table import Call, integer, integers, operator, prescribe, quantized
 from rabbet.graph import dtypes, primitives
 
 _PICKS: dict[str, Callable[..., Array]] = {
@@ -80,12 +81,15 @@ def unique(call: Call, x: Array) -> tuple[Array, Array]:
 
 @operator("L2_NORMALIZATION")
 def l2_normalization(call: Call, x: Array) -> Array:
-    return nn.l2_normalize(x, epsilon=1e-6)
+    return activated(call, nn.l2_normalize(x, epsilon=1e-6))
 
 
 @quantized("L2_NORMALIZATION")
 def quantized_l2_normalization(call: Call, x: Quantized) -> Array:
-    return normalization.l2_normalize(x, call.encoding)
+    return normalization.l2_normalize(x, activated_encoding(call))
+
+
+prescribe("L2_NORMALIZATION", int8=(2**-7, 0), uint8=(2**-7, 128))
 
 
 @operator("LOCAL_RESPONSE_NORMALIZATION")

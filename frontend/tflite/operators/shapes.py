@@ -9,9 +9,9 @@ from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.activations import normalize_axis
 from rabbet.frontend.nn.quantized import Quantized, tables
-from rabbet.frontend.nn.quantized.encoding import round_away
+from rabbet.frontend.nn.quantized.encoding import round_away, to_float32_precision
 from rabbet.frontend.stages import concrete
-from rabbet.frontend.tflite.operators.options import activated
+from rabbet.frontend.tflite.operators.options import activated, activated_encoding
 from rabbet.frontend.tflite.table import Call, integer, integers, operator, quantized
 from rabbet.graph import dtypes, require
 
@@ -99,12 +99,14 @@ def concatenation(call: Call, *parts: Array) -> Array:
 @quantized("CONCATENATION")
 def quantized_concatenation(call: Call, *parts: Quantized) -> Array:
     def converted(x: Quantized) -> Array:
-        factor = x.encoding.scale32 * (1 / call.encoding.scale32)
+        # Beyond this factor a single step saturates, and float32 may overflow.
+        ratio = to_float32_precision(x.scale * to_float32_precision(1 / call.encoding.scale))
+        factor = np.minimum(ratio, 2.0**16).astype(np.float32)
         steps = xp.astype(x.stored, dtypes.float32) * factor - x.zero_point.astype(np.float32) * factor
         return call.encoding.round(round_away(steps))
 
     alike = [x.stored if x.encoding.matches(call.encoding) else tables.tabulated(converted, x) for x in parts]
-    return xp.concat(alike, axis=call.options.axis)
+    return activated_encoding(call).clamp(xp.concat(alike, axis=call.options.axis))
 
 
 @operator("PACK", moves=True)

@@ -13,10 +13,10 @@ from rabbet.frontend.nn.windows import explicit_padding
 from rabbet.frontend.tflite.model import Options
 from rabbet.frontend.tflite.operators.custom import flexible_options
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding, padding, per_axis
-from rabbet.frontend.tflite.operators.products import permuted, scaled_sums
+from rabbet.frontend.tflite.operators.products import needs_floats, permuted, scaled_sums
 from rabbet.frontend.tflite.operators.shapes import pairs, zero
-from rabbet.frontend.tflite.table import Call, integers, operator, quantized
-from rabbet.graph import Shape, dtypes, require
+from rabbet.frontend.tflite.table import Call, in_floats, integers, operator, quantized
+from rabbet.graph import Shape, UnsupportedError, dtypes, require
 
 _POOLS = {"AVERAGE_POOL_2D": nn.avg_pool, "MAX_POOL_2D": nn.max_pool, "L2_POOL_2D": nn.l2_pool}
 _POOLS_3D = {
@@ -40,6 +40,8 @@ def quantized_pool(call: Call, x: Quantized) -> Array:
 def _windows(call: Call, shape: Shape) -> dict[str, Any]:
     if call.op in _POOLS_3D:
         named = flexible_options(call.operator.custom_options or b"") or {}
+        if named.get("data_format", "NDHWC") != "NDHWC" or {*named["ksize"][::4], *named["strides"][::4]} != {1}:
+            raise UnsupportedError("it pools along other axes than the three in the middle")
         window, stride, rule = named["ksize"][1:4], named["strides"][1:4], named["padding"].lower()
     else:
         window = call.options.filter_height, call.options.filter_width
@@ -80,9 +82,9 @@ def transpose_conv(call: Call, shape: Array, w: Array, x: Array, bias: Array | N
 
 
 @quantized("TRANSPOSE_CONV")
-def quantized_transpose_conv(
-    call: Call, shape: Array, w: Quantized, x: Quantized | Array, bias: Array | None = None
-) -> Array:
+def quantized_transpose_conv(call: Call, shape: Array, w: Quantized, x: Quantized | Array, bias: Any = None) -> Any:
+    if needs_floats(x, w, bias):
+        return in_floats(transpose_conv, call, shape, w, x, bias)
     w = permuted(w, (1, 2, 3, 0))
     product = products.transposed_conv(**_transposed(call, integers(shape), x.shape, w.shape))
     if isinstance(x, Quantized):
