@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 from flatbuffers import flexbuffers
 
-from tests.support.tflite import Layer, Tensor, fed, stored
+from tests.support.tflite import Layer, Tensor, fed, packed, stored
 
 QUANTIZED = ("int8", "uint8", "int16")
 ALL = ("float32", *QUANTIZED)
@@ -58,6 +58,19 @@ class Draw:
             return stored(self.data(dtype, *shape), **self.encoding(dtype, 2))
         scale = self.rng.uniform(0.5, 2, () if axis is None else shape[axis]).astype("float32") / 128
         return stored(np.maximum(self.data("int8", *shape), -127), scale=scale, axis=axis or 0)
+
+    def in_blocks(self, dtype, shape, block, zero_points=None):
+        """Weights that are quantised in blocks of a shape, or in the older form, of a size along the last axis."""
+        bits = int(dtype.removeprefix("u").removeprefix("int"))
+        low = 0 if dtype[0] == "u" else -(2 ** (bits - 1))
+        by_size = isinstance(block, int)
+        counts = [-(-n // size) for n, size in zip(shape, (1, block) if by_size else block, strict=True)]
+        details = {
+            "scales": stored(self.rng.uniform(0.5, 2, counts) / 2**bits, "float16" if by_size else "float32"),
+            "zeroPoints": stored(self.rng.integers(0, 2, counts), zero_points) if zero_points else -1,
+            **({"blockSize": block} if by_size else {"blockShape": list(block)}),
+        }
+        return packed(self.rng.integers(low, low + 2**bits, shape), dtype, details=("Blockwise", details))
 
     def bias(self, x, w, count, dtype=None):
         if x.dtype == "float32":
@@ -433,4 +446,101 @@ def detection(draw):
         )
 
 
-FAMILIES = [unary, binary, conversions, convolutions, matrix_products, spatial, reductions, shapes, indexing, detection]
+def wide_products(draw):
+    """Layers of int16 whose rounding depends on the width of their bias or their weights."""
+    unit = {"strideH": 1, "strideW": 1}
+    for axis in (None, 0):
+        x, w = draw.input("int16", 1, 9, 9, 4), draw.weights("int8", 5, 3, 3, 4, axis=axis)
+        bias, y = draw.bias(x, w, 5, "int32"), draw.result("int16", 60)
+        yield Layer("CONV_2D", [x, w, bias], [y], ("Conv2D", unit))
+        yield Layer("TRANSPOSE_CONV", [[1, 9, 9, 5], w, x, bias], [like(y)], ("TransposeConv", unit))
+    for channels, (bias, number) in product((1, 20), [(None, 0), ("int32", 0), ("int32", 2), ("int64", 4)]):
+        x = draw.input("int16", 30, 16, span=0.5)
+        w = stored(draw.data("int16", 20, 16), scale=draw.rng.uniform(0.5, 2, channels).astype("float32") / 2**12)
+        options = ("FullyConnected", draw.activation() | {"quantizedBiasType": number})
+        biases = bias and stored(draw.data(bias, 20) << 24, scale=x.scale * w.scale)
+        yield Layer("FULLY_CONNECTED", [x, w, biases], [draw.result("int16", 60)], options)
+    # The product of these scales has another 15-bit multiplier in float32 than in float64.
+    x, w = (
+        fed(draw.data("int16", 500, 1), scale=1 + 2**-12),
+        stored(np.int16([[1]]), scale=1 + 2**-12 + 2**-15 - 2**-23),
+    )
+    yield Layer("FULLY_CONNECTED", [x, w, None], [Tensor("int16", scale=1.0)], ("FullyConnected", {}))
+
+
+def hybrid_ties(draw):
+    """Inputs that lie halfway between two of the 256 levels of their range, as an image's pixels often do."""
+    for low in (0, -100, -255):
+        x, w = fed(np.float32([[0, 255, *np.arange(0.5, 255, 15)]]) + low), stored(np.eye(19, dtype="int8"), scale=1.0)
+        yield Layer("FULLY_CONNECTED", [x, w, None], [Tensor()], ("FullyConnected", {"asymmetricQuantizeInputs": True}))
+
+
+def blockwise(draw):
+    def rows():
+        return fed(np.int32([7, 0, 2]))
+
+    for dtype, block, zero_points in [
+        ("int4", (1, 32), None), ("int2", (2, 16), "int8"), ("uint4", (8, 1), "int32"), ("int8", (3, 24), "float32"),
+        ("uint8", (1, 99), "int16"), ("int16", (4, 8), None),
+    ]:  # fmt: skip
+        w = draw.in_blocks(dtype, (8, 64), block, zero_points)
+        yield Layer("DEQUANTIZE", [w], [Tensor()])
+        yield Layer("EMBEDDING_LOOKUP", [rows(), w], [Tensor()])
+        for asymmetric in (False, True):
+            options = draw.activation() | {"asymmetricQuantizeInputs": asymmetric, "keepNumDims": asymmetric}
+            inputs = [draw.input("float32", 2, 3, 64), w, stored(draw.data("float32", 8))]
+            yield Layer("FULLY_CONNECTED", inputs, [Tensor()], ("FullyConnected", options))
+        x, bias = draw.input("int8", 30, 64), stored(draw.data("int32", 8), scale=0.1)
+        yield Layer("FULLY_CONNECTED", [x, w, bias], [draw.result("int8", 60)], ("FullyConnected", draw.activation()))
+    for adjoint in (False, True):
+        w = draw.in_blocks("int4", (2, 16, 16), (1, 1, 8) if adjoint else (1, 8, 1))
+        options = ("BatchMatMul", {"adjX": adjoint, "adjY": adjoint})
+        yield Layer("BATCH_MATMUL", [draw.input("int8", 2, 16, 16), w], [draw.result("int8", 60)], options)
+    for dtype in ("int4", "int2"):
+        yield Layer("EMBEDDING_LOOKUP", [rows(), draw.in_blocks(dtype, (8, 64), 32)], [Tensor()])
+
+
+def dilations(draw):
+    for dtype, factors in [("float32", [1, 3, 2]), ("int8", [2, 1, 1]), ("int64", fed(np.int32([3, 1, 2])))]:
+        yield Layer("DILATE", [fed(draw.data(dtype, 2, 3, 4)), factors, fed(draw.data(dtype))], [Tensor(dtype)])
+    for dtype, low, high, interior in [
+        ("float32", [1, 0], [2, 3], [0, 0]), ("int32", [-1, 2], [0, -3], [2, 1]), ("int8", [-3, -2], [-1, -2], [1, 3]),
+    ]:  # fmt: skip
+        options = ("StablehloPad", {"edgePaddingLow": low, "edgePaddingHigh": high, "interiorPadding": interior})
+        yield Layer("STABLEHLO_PAD", [fed(draw.data(dtype, 4, 5)), fed(draw.data(dtype))], [Tensor(dtype)], options)
+    for function, dtype in [*product((1, 2, 3, 4), ("float32", "int32")), (5, "bool"), (6, "bool"), (5, "int8")]:
+        initial = stored(function == 5 or (function < 5 and 2), dtype)
+        geometry = map(np.int64, ([2, 1, 2], [1, 2, 3], [2, 1, 1]))
+        options = ("ReduceWindow", {"reduceFunction": function})
+        yield Layer("REDUCE_WINDOW", [fed(draw.data(dtype, 4, 5, 7)), initial, *geometry], [Tensor(dtype)], options)
+
+
+def stablehlo(draw):
+    for name, dtype in product(("ADD", "MULTIPLY", "MAXIMUM", "MINIMUM"), ("float32", "int32", "int8")):
+        yield Layer(f"STABLEHLO_{name}", [fed(draw.data(dtype, 3, 5)) for _ in range(2)], [Tensor(dtype)])
+    for dtype, index, shape, offsets, collapsed, mapped, vector, sizes, result in [
+        ("float32", "int64", (2, 3, 2), [2, 3], [0], [1, 0], 2, [1, 2, 2], (2, 3, 2, 2)),
+        ("int8", "int32", (2, 4), [0, 2], [1], [2, 1], 0, [3, 1, 4], (3, 4, 4)),
+        ("int64", "int32", (5,), [0, 1], [2], [2], 1, [2, 4, 1], (2, 4, 5)),
+        ("float32", "int32", (6, 3), [], [0, 1, 2], [0, 1, 2], 1, [1, 1, 1], (6,)),
+        ("float32", "int32", (2,), [0, 1, 2], [], [0, 2], 0, [2, 2, 3], (2, 2, 3)),
+    ]:
+        options = {
+            "offsetDims": offsets, "collapsedSliceDims": collapsed, "startIndexMap": mapped, "indexVectorDim": vector,
+            "sliceSizes": sizes,
+        }  # fmt: skip
+        inputs = [fed(draw.data(dtype, 3, 4, 5)), fed(draw.rng.integers(-2, 7, shape).astype(index))]
+        yield Layer("STABLEHLO_GATHER", inputs, [Tensor(dtype, shape=result)], ("StablehloGather", options))
+    for (algorithm, length), dtype in product([(0, 2), (1, 3), (2, 2)], ("uint32", "int64")):
+        # The counter is about to carry into its upper word.
+        state = fed(np.uint64([draw.rng.integers(2**64, dtype=np.uint64), 2**32 - 2, 77][:length]))
+        outputs = [Tensor("uint64", shape=(length,)), Tensor(dtype, shape=(3, 5))]
+        yield Layer(
+            "STABLEHLO_RNG_BIT_GENERATOR", [state], outputs, ("StablehloRngBitGenerator", {"algorithm": algorithm})
+        )
+
+
+FAMILIES = [
+    unary, binary, conversions, convolutions, matrix_products, spatial, reductions, shapes, indexing, detection,
+    wide_products, hybrid_ties, blockwise, dilations, stablehlo,
+]  # fmt: skip

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import rabbet as rb
-from rabbet.graph import TensorType
+from rabbet.graph import TensorType, primitives
+from tests.frontend.tflite.cases import Draw
 from tests.support import random
 from tests.support.tflite import Layer, LiteRT, Subgraph, Tensor, fed, load, run, serialize
 
@@ -23,7 +24,7 @@ def assert_agrees(folder, subgraphs, backends, *calls):
 
 def operators(network):
     types = {spec.name: TensorType(spec.shape, spec.dtype) for spec in network.inputs}
-    return [node.op.name for node in network.specialize(types, None).graph.nodes]
+    return [node.op for node in network.specialize(types, None).graph.nodes]
 
 
 def function(op, *constants, options=None):
@@ -55,12 +56,8 @@ FROM_EACH_COUNT = [(np.array(start, "int32"), random(3)) for start in (0, 3, 9)]
 
 @ON_EACH
 def test_a_branch_stays_a_branch(backends, tmp_path):
-    assert (
-        operators(assert_agrees(tmp_path, branching(function("NEG"), function("EXP")), backends, *BOTH_WAYS)).count(
-            "cond"
-        )
-        == 1
-    )
+    network = assert_agrees(tmp_path, branching(function("NEG"), function("EXP")), backends, *BOTH_WAYS)
+    assert operators(network).count(primitives.cond) == 1
 
 
 @ON_EACH
@@ -72,7 +69,7 @@ def test_branches_of_different_shapes(backends, tmp_path):
 
 @ON_EACH
 def test_a_loop_stays_a_loop(backends, tmp_path):
-    assert "loop" in operators(assert_agrees(tmp_path, counting(function("COS")), backends, *FROM_EACH_COUNT))
+    assert primitives.loop in operators(assert_agrees(tmp_path, counting(function("COS")), backends, *FROM_EACH_COUNT))
 
 
 @ON_EACH
@@ -85,6 +82,73 @@ def test_a_composite_is_its_decomposition(tmp_path):
     main = Subgraph([Layer("STABLEHLO_COMPOSITE", [fed(random(3))], [Tensor()], options)])
     model = rb.compile(load(tmp_path, serialize(main, function("NEG"))), backends=["reference"])
     np.testing.assert_array_equal(model(random(3)), -random(3))
+
+
+@ON_EACH
+@pytest.mark.parametrize("last", [function("ABS"), function("CONCATENATION", None, **DOUBLED)], ids=["alike", "longer"])
+def test_a_case_takes_its_last_branch_for_any_other_index(last, backends, tmp_path):
+    options = ("StablehloCase", {"branchSubgraphIndices": [1, 2, 3]})
+    main = Subgraph([Layer("STABLEHLO_CASE", [fed(np.int32(0)), fed(random(3))], [Tensor()], options)])
+    model = rb.compile(load(tmp_path, serialize(main, function("NEG"), function("SQUARE"), last)), backends=backends)
+    x = np.float32([1, -2, 3])
+    (otherwise,) = LiteRT(serialize(last))(x)
+    for index, want in [(0, -x), (1, x * x), (2, otherwise), (3, otherwise), (-1, otherwise)]:
+        np.testing.assert_array_equal(model(np.int32(index), x), want)
+
+
+def combining(op, dtype):
+    """The body of a reduction or a scatter. Without an operator, it gives its second input."""
+    inputs = [Tensor(dtype), Tensor(dtype)]
+    return Subgraph([Layer(op, inputs, [Tensor(dtype)])], inputs) if op else Subgraph([], inputs, inputs[1:])
+
+
+@ON_EACH
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [("STABLEHLO_ADD", "float32"), ("STABLEHLO_MULTIPLY", "int32"), ("MAXIMUM", "int8"), ("LOGICAL_OR", "bool")],
+)
+def test_a_window_is_reduced_by_its_body(op, dtype, backends, tmp_path):
+    x, initial = Draw(0).data(dtype, 2, 5, 6), np.array(0 if dtype == "bool" else 2, dtype)
+    plain = {"windowDimensions": [1, 2, 3], "bodySubgraphIndex": 1}
+    spaced = {
+        "windowStrides": [1, 2, 1], "baseDilations": [2, 1, 2], "windowDilations": [1, 2, 1],
+        "padding": [0, 1, 2, -1, -2, 3],
+    }  # fmt: skip
+    inputs = [fed(x), initial]
+    layers = [
+        Layer("STABLEHLO_REDUCE_WINDOW", inputs, [Tensor(dtype)], ("StablehloReduceWindow", options))
+        for options in (plain, plain | spaced)
+    ]
+    main = Subgraph(layers, outputs=[layer.outputs[0] for layer in layers])
+    assert_agrees(tmp_path, [main, combining(op, dtype)], backends, [x])
+
+
+def scattering(indices, updates, windows, inserted, mapped, vector):
+    options = {
+        "updateWindowDims": windows, "insertedWindowDims": inserted, "scatterDimsToOperandDims": mapped,
+        "indexVectorDim": vector, "updateComputationSubgraphIndex": 1,
+    }  # fmt: skip
+    draw = Draw(0)
+    inputs = [draw.input("int32", 3, 4, 5), fed(draw.rng.integers(-1, 5, indices)), draw.input("int32", *updates)]
+    return Layer("STABLEHLO_SCATTER", inputs, [Tensor("int32")], ("StablehloScatter", options))
+
+
+@ON_EACH
+@pytest.mark.parametrize("op", [None, "STABLEHLO_ADD", "STABLEHLO_MULTIPLY", "STABLEHLO_MAXIMUM", "STABLEHLO_MINIMUM"])
+def test_a_scatter_combines_by_its_body_and_drops_what_falls_outside(op, backends, tmp_path):
+    layers = [
+        scattering((2, 3, 2), (2, 3, 2, 2), [2, 3], [0], [1, 0], 2),
+        scattering((2, 6), (3, 6, 2), [0, 2], [1], [2, 1], 0),
+        scattering((7,), (7, 3, 4), [1, 2], [2], [2], 1),
+    ]
+    main = Subgraph(layers, outputs=[layer.outputs[0] for layer in layers])
+    assert_agrees(tmp_path, [main, combining(op, "int32")], backends, [x.data for x in main.inputs])
+
+
+def test_a_body_that_is_no_reduction_is_refused(tmp_path):
+    main = Subgraph([scattering((7,), (7, 3, 4), [1, 2], [2], [2], 1)])
+    with pytest.raises(rb.UnsupportedError, match="combines int32 by SUB"):
+        load(tmp_path, serialize(main, combining("SUB", "int32")))(*(x.data for x in main.inputs))
 
 
 def handle():

@@ -49,7 +49,9 @@ def test_every_operator_has_a_case():
     elsewhere = {
         "LOCAL_RESPONSE_NORMALIZATION", "AveragePool3D", "MaxPool3D", "AVERAGE_POOL_3D", "MAX_POOL_3D",
         "Convolution2DTransposeBias", "DENSIFY", "IF", "WHILE", "STABLEHLO_COMPOSITE", "CALL_ONCE", "VAR_HANDLE",
-        "READ_VARIABLE", "ASSIGN_VARIABLE",
+        "READ_VARIABLE", "ASSIGN_VARIABLE", "STABLEHLO_CASE", "STABLEHLO_SCATTER", "STABLEHLO_REDUCE_WINDOW",
+        "STABLEHLO_AND", "STABLEHLO_SHIFT_LEFT", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL",
+        "aeq.hadamard_rotation",
     }  # fmt: skip
     assert {layer.op for family in FAMILIES for layer in family(Draw(0))} == OPERATORS.keys() - elsewhere
 
@@ -89,6 +91,53 @@ def test_weights_of_four_bits(tmp_path):
     w = Tensor("int4", packed, scale=[0.1, 0.2, 0.05, 0.1], shape=weights.shape)
     inputs = [draw.input("int8", 3, 6), w, None]
     assert_agrees(tmp_path, [Layer("FULLY_CONNECTED", inputs, [draw.result("int8", 20)], ("FullyConnected", {}))])
+
+
+def test_operators_that_only_the_optimised_kernels_have(tmp_path):
+    draw = Draw(0)
+    inputs = [draw.input("float32", 3, 64), draw.in_blocks("int4", (8, 64), 32), stored(random(8))]
+    layers = [Layer("FULLY_CONNECTED", inputs, [Tensor()], ("FullyConnected", {}))]
+    for size in (1, 8, 256):
+        options = bytes(flexbuffers.Dumps({"hadamard_size": size, "random_binary_vector": [1] * size}))
+        layers.append(Layer("aeq.hadamard_rotation", [fed(random(2, 3, 512))], [Tensor(shape=(2, 3, 512))], options))
+    for dtype in ("bool", "int8", "int32"):
+        layers.append(Layer("STABLEHLO_AND", [fed(draw.data(dtype, 20)) for _ in range(2)], [Tensor(dtype)]))
+    for dtype in ("int8", "int32"):
+        inputs = [fed(draw.data(dtype, 8)), fed(np.arange(8, dtype=dtype))]
+        layers.append(Layer("STABLEHLO_SHIFT_LEFT", inputs, [Tensor(dtype)]))
+    for backends in (["reference"], None):
+        assert_agrees(tmp_path, layers, backends, kernels=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+
+
+def test_a_shift_by_too_many_bits_gives_zero(tmp_path):
+    inputs = [fed(np.int32([1, 1, 1])), fed(np.int32([31, 32, -1]))]
+    assert evaluate(tmp_path, Layer("STABLEHLO_SHIFT_LEFT", inputs, [Tensor("int32")])).tolist() == [-(2**31), 0, 0]
+
+
+@pytest.mark.parametrize("dtype", ["int2", "int8"])
+def test_blocks_of_one_size_in_types_that_litert_lacks(dtype, tmp_path):
+    """ai-edge-quantizer writes them. They are the blocks of that shape, with the input always asymmetric."""
+    w, x = Draw(0).in_blocks(dtype, (8, 64), 32), fed(random(3, 64))
+    got = evaluate(tmp_path, Layer("FULLY_CONNECTED", [x, w, None], [Tensor()], ("FullyConnected", {})))
+    w.details[1].update(blockSize=0, blockShape=[1, 32])
+    layer = Layer("FULLY_CONNECTED", [x, w, None], [Tensor()], ("FullyConnected", {"asymmetricQuantizeInputs": True}))
+    np.testing.assert_allclose(got, LiteRT(serialize(Subgraph([layer])))(x.data)[0], atol=1e-5)
+
+
+def test_products_without_an_integer_form_are_computed_in_floats(tmp_path):
+    x, w, options = np.int8([[10, -20]]), np.int16([[300, 100], [-500, 200]]), ("FullyConnected", {})
+    wide = Layer("FULLY_CONNECTED", [fed(np.float32(x)), stored(w, scale=0.5), None], [Tensor()], options)
+    assert evaluate(tmp_path, wide).tolist() == [[500, -4500]]
+    inputs = [fed(x, scale=1.0), stored(np.int8(w // 100), scale=1.0), stored(np.int8([4, 6]), scale=2.5)]
+    narrow_bias = Layer("FULLY_CONNECTED", inputs, [Tensor("int8", scale=1.0)], options)
+    assert evaluate(tmp_path, narrow_bias).tolist() == [[20, -75]]
+    rows = Layer("EMBEDDING_LOOKUP", [fed(np.int32([1])), stored(w, scale=0.5)], [Tensor()])
+    assert evaluate(tmp_path, rows).tolist() == [[-250, 100]]
+
+
+def test_dequantizing_to_integers_is_refused(tmp_path):
+    with pytest.raises(rb.ModelError, match="declared int8; quantise a model of float32 weights"):
+        evaluate(tmp_path, Layer("DEQUANTIZE", [fed(np.float16([0.25]))], [Tensor("int8", scale=0.01)]))
 
 
 def test_an_operator_without_an_integer_kernel_is_computed_in_floats(tmp_path):
