@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import struct
 from collections.abc import Callable
 from functools import cache
 from importlib.machinery import PathFinder
@@ -63,8 +64,9 @@ def member(union: str, kind: int, found: Any) -> Any:
 def undefined_slots(table: Any) -> dict[int, int]:
     """The offset of each field of a table that comes from a newer schema, by number. It is 0 for one left out."""
     # A vtable has its own size, the table's size, and then an offset for each field, all in 16 bits.
-    raw, number = table._tab, flatbuffers.number_types
-    size = raw.Get(number.VOffsetTFlags, raw.Pos - raw.Get(number.SOffsetTFlags, raw.Pos))
+    raw = table._tab
+    (back,) = struct.unpack_from("<i", raw.Bytes, raw.Pos)
+    (size,) = struct.unpack_from("<H", raw.Bytes, raw.Pos - back)
     return {slot: raw.Offset(4 + 2 * slot) for slot in range(_slots(type(table).__name__), size // 2 - 2)}
 
 
