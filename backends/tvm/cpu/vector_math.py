@@ -49,6 +49,11 @@ def any_lane(condition: Expr) -> Expr:
     return condition if condition.lanes == 1 else intrinsic("vector.reduce.or", literal(0, "bool"), condition)
 
 
+def sum_of_lanes(x: Expr) -> Expr:
+    """Of a vector of integers."""
+    return intrinsic("vector.reduce.add", literal(0, x.dtype), x)
+
+
 def multiply_add(x: Expr, y: Operand, z: Operand) -> Expr:
     operands = aligned(x, x.like(y), x.like(z))
     return intrinsic("fmuladd", operands[0], *operands)

@@ -5,18 +5,20 @@ and the products are transformed back.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
+from rabbet.backends.tvm.builder import Builder, Cell
 from rabbet.backends.tvm.cpu.dots import Dot, WordDot, choose_dot
 from rabbet.backends.tvm.cpu.gemm import Gemm, Operands, Problem
 from rabbet.backends.tvm.cpu.interpolation import POINTS, from_points, to_points, transform_weights
 from rabbet.backends.tvm.cpu.products import zero_point
-from rabbet.backends.tvm.cpu.vector_math import any_lane, multiply_add
+from rabbet.backends.tvm.cpu.vector_math import any_lane, multiply_add, sum_of_lanes
 from rabbet.backends.tvm.cpu.writer import Memory, Phase, Writer
-from rabbet.backends.tvm.expr import Expr
+from rabbet.backends.tvm.expr import Expr, select
 from rabbet.backends.tvm.index import Index, Position, lane, unflatten
 from rabbet.backends.tvm.sizes import about, least
 from rabbet.graph import NDArray, Node, dtypes
@@ -25,6 +27,9 @@ from rabbet.graph import NDArray, Node, dtypes
 _WEIGHTS_A_STEP = 1.0
 # A block's points fit the second-level cache, and the weights that it meets the third.
 _BLOCK_BYTES, _MOST_BLOCKED_WEIGHT_BYTES = 256 << 10, 4 << 20
+# Against a tile's largest result: what may be only rounding errors, and what has lost a third of its digits. Of 128
+# ordinary results, about one is faint. The products before the transform count too, as they may cancel.
+_NOISE, _FAINT, _MOST_FAINT, _PRODUCTS_WEIGHT = 2.0**-16, 2.0**-8, 7, 2.0**-3
 # With more channels, four times a sum of products of bytes might not fit in int32.
 _MOST_INTEGER_INPUTS = 2**31 // (4 * 9 * 255**2)
 
@@ -123,8 +128,8 @@ class _Tiling(ABC):
     def transform_weights(w: NDArray, size: int) -> NDArray: ...
 
     @abstractmethod
-    def finish_tile(self, phase: Phase, half: "_Grid", results: "_Grid", corner: Position) -> None:
-        """Transform the rows of a tile whose columns have been transformed back."""
+    def finish_tile(self, phase: Phase, half: "_Grid", results: "_Grid", corner: Position, peak: Cell) -> None:
+        """Transform the rows of a tile whose columns have been transformed back. `peak` has its largest products."""
 
     @property
     def span(self) -> int:
@@ -173,45 +178,75 @@ class _Tiling(ABC):
         half, results = _Grid(phase, self.dot.total, size, span), _Grid(phase, self.dot.total, size, size)
         with b.loop(-(-channels // half.lanes)) as vector:
             channel = phase.block_start(vector, half.lanes, channels) + lane(half.lanes)
+            peak = b.cell(self.dot.total, half.lanes, 0)
             with b.loop(span) as column:
                 slots = [self.slot(row * span + column, place_held, channel, channels) for row in range(span)]
-                for row, value in enumerate(from_points(phase, [phase.load(products, slot) for slot in slots])):
+                values = [phase.load(products, slot) for slot in slots]
+                for row, value in enumerate(from_points(phase, values)):
                     half.put(Index(row), column, value)
-            self.finish_tile(phase, half, results, (image, top, left, channel))
+                peak.set(_extreme(b, Expr.at_least, [peak.get(), *(b.let(phase.math.abs(x)) for x in values)]))
+            self.finish_tile(phase, half, results, (image, top, left, channel), peak)
             # A tile that was moved back leaves the overlap to its neighbour, whose results round differently.
             with b.loop(skipped[0], size) as i, b.loop(skipped[1], size) as j:
                 phase.elements.write((image, top + i, left + j, channel), results.get(i, j))
 
 
 class _FloatTiling(_Tiling):
-    """The transforms mix a tile's pixels, and would spread a NaN or an infinity to neighbours that should not see it.
+    """The transforms mix a tile's pixels, so that each result has rounding errors of the size of the largest.
 
-    So a tile whose results are not all finite is computed again directly.
+    A row of results is computed again directly where that shows: if any is not finite, if one is so small that it may
+    be nothing but such errors, or if more of the tile's are far below its largest than chance explains.
     """
 
     transform_weights = staticmethod(transform_weights)
 
-    def finish_tile(self, phase: Phase, half: "_Grid", results: "_Grid", corner: Position) -> None:
-        b, (image, top, left, channel) = phase.builder, corner
+    def finish_tile(self, phase: Phase, half: "_Grid", results: "_Grid", corner: Position, peak: Cell) -> None:
+        b, math, lanes = phase.builder, phase.math, half.lanes
         # Zero times anything but a finite number is NaN.
-        witness = b.cell("float32", half.lanes, 0)
+        witness, least = b.cell("float32", lanes, 0), b.cell("float32", lanes, np.inf)
+        peak.set(peak.get() * _PRODUCTS_WEIGHT)
         with b.loop(self.size) as line:
             values = from_points(phase, half.row(line))
             witness.set(multiply_add(sum(values[1:], values[0]), 0.0, witness.get()))
             for number, value in enumerate(values):
                 results.put(line, Index(number), value)
-        flags = b.let(phase.math.isnan(witness.get()))
-        with b.when(any_lane(flags)), b.loops((self.size, self.size)) as (i, j):
-            results.put(i, j, self._directly(phase, (image, top + i, left + j, channel), half.lanes))
+            sizes = [b.let(math.abs(value)) for value in values]
+            peak.set(_extreme(b, Expr.at_least, [peak.get(), *sizes]))
+            least.set(_extreme(b, Expr.at_most, [least.get(), *sizes]))
+        # Tiles of 2 mix no pixel into a result whose window does not hold it.
+        floor = b.let(peak.get() * (_NOISE if self.size > 2 else 0.0))
+        bound = b.cell("float32", lanes, floor)
+        if self.size > 2:
+            faint, count = b.let(peak.get() * _FAINT), b.cell("int32", lanes, 0)
+            with b.loop(self.size) as line:
+                for value in results.row(line):
+                    count.set(count.get() + (math.abs(value) < faint).astype("int32"))
+            is_uneven = b.let(sum_of_lanes(count.get()) >= min(lanes, _MOST_FAINT))
+            bound.set(select(is_uneven, faint, floor))
+        is_lost = b.let(any_lane(math.isnan(witness.get())))
+        with b.when(is_lost | any_lane(least.get() < bound.get())), b.loop(self.size) as line:
+            smallest = _extreme(b, Expr.at_most, [b.let(math.abs(value)) for value in results.row(line)])
+            with b.when(is_lost | any_lane(smallest < bound.get())):
+                self._row_directly(phase, results, corner, line)
 
-    def _directly(self, phase: Phase, position: Position, lanes: int) -> Expr:
-        image, row, column, channel = position
-        w, total = self.node.inputs[1], phase.builder.cell("float32", lanes, 0)
-        with phase.builder.loop(prod(w.shape[:3])) as step:
-            i, j, k = unflatten(step, w.shape[:3])
-            element = self.pixel(phase, image, row + i, column + j, k)
-            total.set(multiply_add(element, phase.elements.read(w, (i, j, k, channel)), total.get()))
-        return total.get()
+    def _row_directly(self, phase: Phase, results: "_Grid", corner: Position, line: Index) -> None:
+        b, w, (image, top, left, channel) = phase.builder, self.node.inputs[1], corner
+        totals = [b.cell("float32", results.lanes, 0) for _ in range(self.size)]
+        with b.loops(w.shape[:3]) as (i, j, k):
+            weight = phase.elements.read(w, (i, j, k, channel))
+            for number, total in enumerate(totals):
+                element = self.pixel(phase, image, top + line + i, left + number + j, k)
+                total.set(multiply_add(element, weight, total.get()))
+        for number, total in enumerate(totals):
+            results.put(line, Index(number), total.get())
+
+
+def _extreme(builder: Builder, pick: Callable[[Expr, Expr], Expr], values: Sequence[Expr]) -> Expr:
+    """In pairs, so that the steps overlap."""
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return builder.let(pick(_extreme(builder, pick, values[:half]), _extreme(builder, pick, values[half:])))
 
 
 class _IntegerTiling(_Tiling):
@@ -224,7 +259,7 @@ class _IntegerTiling(_Tiling):
     def transform_weights(w: NDArray, size: int) -> NDArray:
         return (4 * transform_weights(w.astype(np.float32), size)).astype(w.dtype)
 
-    def finish_tile(self, phase: Phase, half: "_Grid", results: "_Grid", corner: Position) -> None:
+    def finish_tile(self, phase: Phase, half: "_Grid", results: "_Grid", corner: Position, peak: Cell) -> None:
         with phase.builder.loop(self.size) as line:
             for number, value in enumerate(from_points(phase, half.row(line))):
                 results.put(line, Index(number), value >> 2)
