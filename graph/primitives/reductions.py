@@ -12,6 +12,8 @@ from rabbet.graph.types import TensorType
 
 Reducer: TypeAlias = Literal["sum", "prod", "max", "min"]
 UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+LONG_SUM = 8192
+"""Longer float32 sums are kept in float64, lest their rounding errors pile up."""
 
 
 def identity(reducer: Reducer, dtype: DType) -> Any:
@@ -60,7 +62,9 @@ def arg_reduce(x: TensorType, *, reducer: Literal["max", "min"], axis: int) -> T
 
 
 def _cumulative(x: NDArray, *, reducer: Reducer, axis: int) -> NDArray:
-    return UFUNCS[reducer].accumulate(widened(x), axis, dtypes.accumulator(x.dtype))
+    x = widened(x)
+    is_long = x.dtype == dtypes.float32 and reducer == "sum" and x.shape[axis] > LONG_SUM
+    return UFUNCS[reducer].accumulate(x, axis, dtypes.float64 if is_long else x.dtype)
 
 
 @primitive(Kind.ANCHOR, _cumulative)

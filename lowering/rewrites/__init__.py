@@ -26,7 +26,7 @@ _TIDY = (*movement.RULES, *arithmetic.RULES, *control.RULES)
 _RECOGNIZE = (*normalization.RULES, *activations.RULES, *attention.RULES)
 _QUANTIZED = qdq.RULES
 
-_SIMPLIFY = [Phase(*_TIDY)]
+_SIMPLIFY = [Phase(*_TIDY, *sums.RULES)]
 _OPTIMIZE = [
     Phase(*_TIDY),
     # Layers are recognised as they were exported, and again once transposes no longer cut through them.
@@ -35,12 +35,11 @@ _OPTIMIZE = [
     Phase(*_TIDY, *_RECOGNIZE, *_QUANTIZED),
     Phase(*_TIDY, *reshapes.RULES, *epilogues.RULES, *folding.RULES, *windows.RULES, *tables.RULES, *slices.RULES),
     Phase(*_TIDY, folding.merge_sibling_matmuls),
-    Phase(*_TIDY, *sums.RULES),
 ]
 
 
 def simplify(graph: Graph, log: Log | None = None) -> Graph:
-    """Remove what is empty, idle or repeated. Backends rely on this."""
+    """Remove what is empty, idle or repeated, and split very long sums. Backends rely on this."""
     return run(graph, _SIMPLIFY, log)
 
 

@@ -16,10 +16,8 @@ from rabbet.backends.tvm.expr import Expr, select
 from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
 from rabbet.backends.tvm.sizes import is_open
 from rabbet.graph import Shape, Value, dtypes
-from rabbet.graph.primitives.reductions import Reducer, identity
+from rabbet.graph.primitives.reductions import LONG_SUM, Reducer, identity
 
-# Longer float32 sums are kept in float64, lest their rounding errors pile up.
-_LONG_SUM = 8192
 _ACCUMULATORS = 4
 
 
@@ -56,7 +54,7 @@ class Line:
     def fold(self, reducer: Reducer, element: Callable[[Index], Expr]) -> Expr:
         """Combine what `element` gives for every number, in several accumulators so that steps overlap."""
         b, math, dtype = self.phase.builder, self.phase.math, held_as(self.x.dtype)
-        wide = "float64" if dtype == "float32" and reducer == "sum" and self.length > _LONG_SUM * self.lanes else dtype
+        wide = "float64" if dtype == "float32" and reducer == "sum" and self.length > LONG_SUM * self.lanes else dtype
         wide, width = "uint8" if wide == "bool" else wide, self.lanes * lanes_of(self.start)
         vectors, rest = divmod(self.length, self.lanes)
         count = _ACCUMULATORS if is_open(vectors) or vectors >= 2 * _ACCUMULATORS else 1

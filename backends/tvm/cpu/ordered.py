@@ -10,7 +10,7 @@ from rabbet.backends.tvm.expr import Expr
 from rabbet.backends.tvm.index import Position, flatten
 from rabbet.graph import dtypes
 from rabbet.graph.primitives.movement import replaced
-from rabbet.graph.primitives.reductions import identity
+from rabbet.graph.primitives.reductions import LONG_SUM, identity
 
 _REDUCERS = {"add": "sum", "multiply": "prod", "max": "max", "min": "min"}
 
@@ -19,7 +19,8 @@ def write_cumulative(writer: Writer) -> None:
     """A vector holds one element each of neighbouring lines."""
     (x,), reducer, axis = writer.anchor.inputs, writer.anchor.attrs["reducer"], writer.anchor.attrs["axis"]
     dtype = held_as(x.dtype)
-    kept = "uint8" if dtype == "bool" else dtype
+    is_long = dtype == "float32" and reducer == "sum" and x.shape[axis] > LONG_SUM
+    kept = "uint8" if dtype == "bool" else "float64" if is_long else dtype
 
     def body(phase: Phase, start: Position) -> None:
         # A sum starts from the one number that changes no other, not even a negative zero.
