@@ -8,6 +8,7 @@ from rabbet.lowering.backend import Backend
 from rabbet.lowering.guards import distinct_checks, guard
 from rabbet.lowering.options import Options
 from rabbet.lowering.placement import Placement, place
+from rabbet.lowering.plan import HOST
 from rabbet.lowering.precision import apply_precision
 from rabbet.lowering.regions import Region, expand_in_place, form_regions
 from rabbet.lowering.rewrites import optimize, simplify
@@ -25,7 +26,8 @@ class Lowered:
 
 def lower(program: Program, backends: Sequence[Backend], options: Options, *, rewrite: bool = True) -> Lowered:
     """Rewrite a program and split it. Without `rewrite`, only what backends rely on is done."""
-    graph = apply_precision(optimize(program.graph) if rewrite else program.graph, options)
+    graph = optimize(program.graph) if rewrite else program.graph
+    graph = apply_precision(graph, options, halves_are_faster=backends[0].space_name != HOST)
     graph = expand_layers(graph, keep=lambda node: any(backend.takes_whole(node) for backend in backends))
     program = guard(replace(program, graph=graph))
     program = distinct_checks(replace(program, graph=simplify(program.graph)))

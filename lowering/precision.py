@@ -13,6 +13,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.graph import DType, Graph, Kind, Node, Value, dtypes, origin
 from rabbet.graph import primitives as p
+from rabbet.lowering.halves import widen_halves
 from rabbet.lowering.options import Options
 
 _HALVES = {"float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
@@ -32,8 +33,17 @@ _MOST_PEAKS = 4096
 _peaks: dict[str, float] = {}
 
 
-def apply_precision(graph: Graph, options: Options) -> Graph:
-    """The graph with its float32 work done in `options.precision`. Its inputs and outputs keep their types."""
+def apply_precision(graph: Graph, options: Options, *, halves_are_faster: bool = False) -> Graph:
+    """The graph with its float32 work done in `options.precision`. Its inputs and outputs keep their types.
+
+    Work that is float16 already stays so by the same rules, where that is faster or was asked for, and else is float32.
+    """
+    narrow = halves_are_faster or options.precision == "float16"
+
+    def may_stay(node: Node) -> bool:
+        return narrow and not any(layer.name in options.float32_layers for layer in node.layers)
+
+    graph = widen_halves(graph, lambda x: may_stay(x) and x.op.name in _FACTORS, lambda x: may_stay(x) and _is_tame(x))
     if options.precision not in _HALVES:
         return graph
     return _Narrowing(graph, _HALVES[options.precision], frozenset(options.float32_layers)).result()

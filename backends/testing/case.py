@@ -46,6 +46,9 @@ class Case:
 
     def check(self, backend: str, **options: Any) -> bool:
         """Assert that the backend, by itself, gives the right answer. False if it refuses the case."""
+        if any(x.dtype == dtypes.float16 for x in self.inputs) and all(x.dtype != dtypes.float32 for x in self.inputs):
+            # Otherwise a CPU backend would be given float32.
+            options = {"precision": "float16", **options}
         try:
             # The runtime lies above this package, and is wanted only when a case is run.
             model = import_module("rabbet").compile(self.network(), backends=[backend], **options)
