@@ -38,7 +38,10 @@ def read(path: Path, spec: Spec, args: Namespace) -> NDArray:
     picture = _open(path)
     layout, extents = _layout(spec, args.layout)
     height, width, channels = extents["h"] or picture.height, extents["w"] or picture.width, extents["c"] or 3
-    pixels = np.atleast_3d(picture.convert(_MODES[channels]).resize((width, height)))
+    if picture.mode == "F":
+        pixels = np.dstack([np.clip(picture.resize((width, height)), 0, 255)] * channels)
+    else:
+        pixels = np.atleast_3d(picture.convert(_MODES[channels]).resize((width, height)))
     values, scaling = _scaled(pixels, spec, args.scale)
     order = ("BGR" if args.bgr else "RGB") if channels == 3 else "grey"
     note(f"input {spec.name!r}: {path.name} at {width}x{height}, {order}, {layout.upper()}, {scaling}")
@@ -67,10 +70,24 @@ def _open(path: Path) -> Any:
             image: Any = operations.exif_transpose(file)
     except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
         raise InputError(f"{path} is neither a .npy or .npz file nor a readable image: {error}") from None
-    if image.mode.startswith("I"):
-        # Converting 16-bit grey would clip it, not scale it.
-        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        # Converting deep grey to bytes would clip it, not scale it.
+        values = np.asarray(image)
+        white = (
+            _white(path, values) if image.mode in ("I", "F") and (file.format, image.mode) != ("PPM", "I") else 65535
+        )
+        return pillow.fromarray(np.float32(values * (255 / white)))
     return pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
+def _white(path: Path, values: NDArray) -> int:
+    """The value of white in a picture of 32-bit numbers, which its file does not say: the least usual one that fits."""
+    low, high = values.min(), values.max()
+    whites = (1, 255, 65535) if values.dtype.kind == "f" else (255, 65535, 2**31 - 1)
+    if (white := next((x for x in whites if low >= 0 and high <= x), None)) is None:
+        raise InputError(f"{path} has pixels from {low} to {high}, which is no range of a picture; give a .npy file")
+    note(f"{path.name} holds {values.dtype} pixels of up to {high}, so {white} is taken to be white")
+    return white
 
 
 def _scaled(pixels: NDArray, spec: Spec, name: str | None) -> tuple[NDArray, str]:
@@ -79,7 +96,7 @@ def _scaled(pixels: NDArray, spec: Spec, name: str | None) -> tuple[NDArray, str
         if name not in (None, "byte"):
             raise InputError(f"input {spec.name!r} is {dtype} and not quantised, so it cannot take --scale {name}")
         low = -128 if dtype == dtypes.int8 else 0
-        return (pixels.astype(np.int16) + low).astype(dtype), f"from {low} to {low + 255}"
+        return (np.rint(pixels).astype(np.int16) + low).astype(dtype), f"from {low} to {low + 255}"
     scale = _SCALES[name or "unit"]
     if len(scale.mean) > pixels.shape[-1]:
         raise InputError(f"input {spec.name!r} has one channel, and --scale {name} is for three")

@@ -35,27 +35,30 @@ def add_arguments(parser: ArgumentParser) -> None:
     images.add_arguments(add)
 
 
-def gather(network: Network, args: Namespace) -> dict[str, NDArray]:
-    specs = {spec.name: spec for spec in network.inputs}
+def gather(network: Network, args: Namespace) -> tuple[dict[str, NDArray], list[Path]]:
+    """The inputs by name, and the files that they were read from."""
+    specs = {spec.name: spec for spec in (*network.inputs, *network.overridable)}
     sized = {name: _sized(spec, dict(args.shape), dict(args.dim)) for name, spec in specs.items()}
     _check_names("input", [name for name, _ in args.shape if name], list(specs))
     dimensions = {n: None for spec in specs.values() for n in spec.shape or () if isinstance(n, str)}
     _check_names("dimension", [name for name, _ in args.dim], list(dimensions))
 
     arrays: dict[str, NDArray] = {}
+    files: list[Path] = []
     for word in args.inputs:
-        for name, array in _read(word, sized, [x for x in specs if x not in arrays], args).items():
+        unfilled = [spec.name for spec in network.inputs if spec.name not in arrays]
+        for name, array in _read(word, sized, unfilled, args, files).items():
             if name in arrays:
                 raise InputError(f"input {name!r} was given twice")
             arrays[name] = quantizing.for_input(array, specs[name])
-    missing = [name for name in specs if name not in arrays and name not in network.defaults]
+    missing = [x.name for x in network.inputs if x.name not in arrays and x.name not in network.defaults]
     if missing and args.inputs and args.seed is None:
         raise InputError(f"input {missing[0]!r} {specs[missing[0]]} is missing; give it, or have it made with --seed 0")
     generator = np.random.default_rng(args.seed or 0)
     for name in missing:
         arrays[name] = array = _random(sized[name], generator)
         note(f"input {name!r}: random {TensorType(array.shape, array.dtype)}, from seed {args.seed or 0}")
-    return arrays
+    return arrays, files
 
 
 def types(arrays: Mapping[str, NDArray]) -> dict[str, TensorType]:
@@ -77,7 +80,9 @@ def _sized(spec: Spec, shapes: Mapping[str, Shape], dimensions: Mapping[str, int
     return Spec(spec.name, extents, spec.dtype, spec.quantization)
 
 
-def _read(word: str, specs: Mapping[str, Spec], unfilled: Sequence[str], args: Namespace) -> dict[str, NDArray]:
+def _read(
+    word: str, specs: Mapping[str, Spec], unfilled: Sequence[str], args: Namespace, files: list[Path]
+) -> dict[str, NDArray]:
     """The inputs that one argument gives. A file without a name is for the next input that has none yet."""
     name = max((name for name in specs if word.startswith(f"{name}=")), key=len, default=None)
     text = word if name is None else word[len(name) + 1 :]
@@ -85,7 +90,7 @@ def _read(word: str, specs: Mapping[str, Spec], unfilled: Sequence[str], args: N
         _check_names("input", [word.partition("=")[0]], list(specs))
     if name is not None and _NUMBER.fullmatch(text):
         return {name: _number(text, specs[name])}
-    path = Path(text).expanduser()
+    files.append(path := Path(text).expanduser())
     content = _load(path)
     if isinstance(content, dict):
         if name is None:

@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-b", "--backends", type=names, metavar="A,B", help="these backends and no others, in order of preference")
     add("--precision", choices=get_args(Precision), default="float32", help="default: float32")
     add("--float32-layer", action="append", default=[], metavar="LAYER", help="keep this layer in float32; repeatable")
-    add("--threads", type=count, metavar="N", help="for tvm-cpu; default: one for each CPU")
+    add("--threads", type=count, metavar="N", help="for tvm-cpu; default: one for each core")
     add("--device", type=_device, help="a CUDA device's number, or PLATFORM:DEVICE for OpenCL")
     add("--no-fusion", action="store_true", help="give each node a kernel of its own")
     add("--no-optimize", action="store_true", help="leave out the rewrites that only make a model faster")
@@ -43,7 +43,9 @@ class Job:
         path = _download(args.model) if args.model.startswith("hf://") else Path(args.model)
         with working(f"loading {path.name}"):
             network = rb.load(path, **({"signature": args.signature} if args.signature else {}))
-        return cls(args, network, inputs.gather(network, args))
+        arrays, files = inputs.gather(network, args)
+        _refuse_overwriting([path, *files], args)
+        return cls(args, network, arrays)
 
     @property
     def title(self) -> str:
@@ -91,12 +93,28 @@ def seconds(text: str) -> float:
     return amount(text) if unit is None else amount(text[:-1]) * unit
 
 
-def destination(text: str) -> Path:
+class Destination(type(Path())):  # type: ignore[misc]
+    """A file that a command writes. Any other path among its arguments is one that it reads."""
+
+
+def destination(text: str) -> Destination:
     """A file to write. A mistake in it is found now, not after a long compile."""
-    path = Path(text)
+    path = Destination(text)
     if path.is_dir() or not path.parent.is_dir():
         raise ArgumentTypeError(f"{text} is a folder" if path.is_dir() else f"there is no folder {path.parent}")
     return path
+
+
+def _refuse_overwriting(read: Sequence[Path], args: Namespace) -> None:
+    paths = [x for x in vars(args).values() if isinstance(x, Path)]
+    taken = dict.fromkeys([*read, *(x for x in paths if not isinstance(x, Destination))], "reads")
+    for path in (x for x in paths if isinstance(x, Destination) and not x.is_char_device()):
+        for other, use in taken.items():
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
+                raise rb.InputError(
+                    f"writing {path} would destroy {other}, which this command {use}; name another file"
+                )
+        taken[path] = "also writes"
 
 
 def _device(text: str) -> int | str:

@@ -61,3 +61,14 @@ def test_a_picture_is_read_as_it_is_shown(seen):
     np.testing.assert_array_equal(seen(upright.convert("P"), want.shape, "uint8"), want)
     np.testing.assert_array_equal(seen(Image.fromarray(grey.astype(np.uint16) * 257), want.shape, "uint8"), want)
     assert seen(Image.new("RGBA", (4, 2)), want.shape, "uint8").min() == 255
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("float32", 1), ("float32", 255), ("int32", 255), ("int32", 65535)])
+def test_a_tiff_of_32_bits_is_scaled_like_any_picture(seen, dtype, white):
+    ramp = np.linspace(0, 1, 16).reshape(4, 4)
+    got = seen(Image.fromarray((ramp * white).astype(dtype)), (1, 4, 4, 3), format="TIFF")
+    np.testing.assert_allclose(got, np.dstack([ramp] * 3)[None], atol=1 / 255)
+
+
+def test_a_tiff_that_is_no_picture_is_refused(seen):
+    assert "from -3.0 to 2.0" in seen(Image.fromarray(np.float32([[-3, 2]])), (1, 4, 4, 3), format="TIFF")
