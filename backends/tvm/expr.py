@@ -73,6 +73,8 @@ class Expr:
 
     def _binary(self, node: Any, other: Operand, dtype: str | None = None) -> Expr:
         left, right = aligned(self, self.like(other))
+        if _would_be_folded(node, left.tir, right.tir):
+            right = Expr(tirx.Cast(right.dtype, right.tir), right.dtype)
         return Expr(node(left.tir, right.tir), dtype or self.dtype, left.lanes)
 
     def __add__(self, other: Operand) -> Expr:
@@ -146,6 +148,13 @@ class Expr:
 
 
 Operand: TypeAlias = Expr | int | float
+
+
+def _would_be_folded(node: Any, left: Any, right: Any) -> bool:
+    """Whether TVM's printer would work out an operation on numbers that it raises on: one that wraps, or `x / 0`."""
+    if node in (tirx.Div, tirx.Mod):
+        return isinstance(right, tirx.IntImm | tirx.FloatImm) and not right.value
+    return node in (tirx.LShift, tirx.RShift) and isinstance(left, tirx.IntImm) and isinstance(right, tirx.IntImm)
 
 
 def literal(number: float, dtype: str) -> Expr:

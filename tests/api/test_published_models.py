@@ -1,9 +1,12 @@
-"""`verify` and `save` on every published model that runs, on the default backends."""
+"""`verify`, `save` and each command on every published model that runs, on the default backends."""
+
+import json
 
 import numpy as np
 import pytest
 
 import rabbet as rb
+from rabbet.cli import main
 from tests.support import shared_model, shared_samples
 
 MODELS = """
@@ -27,3 +30,24 @@ def test_verify_finds_nothing_and_saving_changes_nothing(name, tmp_path):
         # The second call shows the state.
         for _ in range(2):
             np.testing.assert_equal(saved.run(inputs), model.run(inputs))
+
+
+COMMANDS = [
+    "run -o out.npz",
+    "bench --seconds 0",
+    "explain --details --source --html plan.html --dot plan.dot",
+    "profile --runs 1 --html profile.html --trace trace.json",
+    "verify",
+    "tune --budget 0 --level rapid",
+]
+
+
+@pytest.mark.parametrize("name", MODELS.split())
+def test_every_command_works(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    path = shared_model(name)
+    for command in COMMANDS:
+        first, *options = command.split()
+        assert main([first, str(path), str(path.with_name("input_0.npz")), *options, "--json"]) == 0, command
+        assert json.loads(capsys.readouterr().out)
+    assert {x.name for x in tmp_path.iterdir()} == {"out.npz", "plan.html", "plan.dot", "profile.html", "trace.json"}

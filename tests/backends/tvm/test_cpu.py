@@ -142,3 +142,8 @@ def test_workers_end_with_their_model():
 def test_a_kernel_shows_its_source_also_when_its_plan_comes_from_the_cache():
     for _ in range(2):
         assert "llvm.fmuladd" in rb.compile(BY_NAME["matmul-tiles"].network(), ["tvm-cpu"]).explain().sources()
+
+
+def test_the_source_of_a_division_by_zero_can_be_shown():
+    model = rb.compile(rb.trace(lambda x: x / 0.0), ["tvm-cpu"], optimize=False)
+    assert "T.Cast" in model.explain({"x": np.ones(1, "float32")}).sources() and model(np.float32([1])) == np.inf
