@@ -220,18 +220,28 @@ class Array:
 
 
 _OPERANDS = (Array, float, int, np.ndarray, np.generic, complex, list, tuple)
+_NUMBERS = frozenset({bool, int, float})
 
 
 def as_array(x: Any) -> Array:
     """`x` itself if it is an array, or else an array that carries a copy of it."""
     if isinstance(x, Array):
         return x
+    if is_masked(x):
+        raise ArrayTypeError("an array cannot have masked elements; say what they stand for with its filled() method")
     data = np.array(x, order="C")
     if not data.dtype.isnative:
         data = data.astype(data.dtype.newbyteorder("="))
     if not dtypes.is_supported(data.dtype):
         raise ArrayTypeError(f"a {type(x).__name__} of dtype {data.dtype} cannot be an array: it must hold numbers")
     return Array(constant(data))
+
+
+def is_masked(x: object) -> bool:
+    """Whether `x` is or holds a masked array with elements hidden. Converting it would show them again."""
+    if isinstance(x, list | tuple):
+        return not _NUMBERS.issuperset(map(type, x)) and any(map(is_masked, x))
+    return type(x) is not np.ndarray and isinstance(x, np.ndarray) and np.ma.is_masked(x)
 
 
 def check_device(device: object) -> None:

@@ -12,11 +12,13 @@ import numpy.typing as npt
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.stages import Stages, staged_by
 from rabbet.graph import (
+    Error,
     Graph,
     InputError,
     ModelError,
     NDArray,
     Program,
+    ShapeError,
     Spec,
     TensorType,
     UnsupportedError,
@@ -25,6 +27,7 @@ from rabbet.graph import (
     limits,
     require,
 )
+from rabbet.graph.errors import TracedShapeError
 
 
 @dataclass
@@ -134,6 +137,10 @@ class Network:
 
         archive.save(self, Path(path), {} if shapes is None else shapes)
 
+    def for_model(self) -> "Network":
+        """The network as one model holds it: with weights that nothing changes once it has been built."""
+        return self
+
     def build(self, inputs: Mapping[str, Array], state: Mapping[str, Array]) -> Built:
         """Apply the network to arrays."""
         if self._recipe is not None:
@@ -149,7 +156,12 @@ class Network:
         inputs = {name: Value(type, name=name) for name, type in types.items()}
         state = {name: Value(TensorType(x.shape, x.dtype), name=name) for name, x in self.initial_state.items()}
         with staged_by(stages := Stages(inputs, state, run_stage, self._settler())):
-            built = self.build(_arrays(inputs), _arrays(state))
+            try:
+                built = self.build(_arrays(inputs), _arrays(state))
+            except ModelError as error:
+                if not (self._is_limited or isinstance(error, ShapeError)):
+                    raise
+                raise self._blaming_inputs(error, types) from None
         following = list({**state, **_values(built.state)}.values())
         return stages.rest(_values(built.outputs), following, structure=built.structure, tensors=_values(built.tensors))
 
@@ -175,6 +187,16 @@ class Network:
                 raise InputError(f"input {name!r} has dtype {type.dtype}, and the model takes {spec}")
         if missing := [spec.name for spec in self.inputs if spec.name not in types]:
             raise InputError(f"input {missing[0]!r} is missing; the model takes {listing}")
+
+    def _blaming_inputs(self, error: ModelError, types: Mapping[str, TensorType]) -> Error:
+        """Sizes that do not fit together are the caller's mistake, if the caller chose any."""
+        fixed = {spec.name for spec in self.inputs if spec.is_fixed}
+        chosen = [f"{name!r} of shape {x.shape}" for name, x in types.items() if name not in fixed]
+        if not chosen:
+            return error
+        kind = InputError if self._is_limited else TracedShapeError
+        blamed = kind(f"the model cannot take input {' with '.join(chosen)}: {error}")
+        return blamed.with_traceback(error.__traceback__)
 
     def _settler(self) -> Callable[[Graph], Graph]:
         """What is done to each part of the graph that one run of the recipe gives."""

@@ -12,6 +12,7 @@ import numpy as np
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.captured import CapturedWeights
 from rabbet.frontend.network import Built, Network
+from rabbet.frontend.snapshot import snapshot
 from rabbet.graph import Graph, InputError, ModelError, Spec, TensorType, dtypes, require
 
 
@@ -31,6 +32,7 @@ class Traced(Network):
     """A function as a network. An array inside an argument is named as Python reaches it: `batch['ids']`, `pair[0]`."""
 
     _is_limited = False
+    _needs_snapshot = False
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -46,6 +48,12 @@ class Traced(Network):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the function itself, with NumPy arrays made into arrays of `xp`."""
         return self._function(*_adopted(args), **_adopted(kwargs))
+
+    def for_model(self) -> Network:
+        network = Traced(self._function)
+        network.defaults, network.metadata = self.defaults, self.metadata
+        network._needs_snapshot = True
+        return network
 
     def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         signature = self._signature
@@ -65,6 +73,9 @@ class Traced(Network):
                 raise InputError(f"input {name!r} has dtype {type.dtype}, and tensors hold only numbers")
 
     def _run(self, inputs: Mapping[str, Array], state: Mapping[str, Array]) -> Built:
+        if self._needs_snapshot:
+            self._function, self._needs_snapshot = snapshot(self._function), False
+            self._signature = inspect.signature(self._function)
         bound = self._bind(inputs)
         outputs: dict[str, Array] = {}
         structure = _name_results(self._function(*bound.args, **bound.kwargs), None, outputs)

@@ -8,17 +8,19 @@ from rabbet.graph.errors import (
     InputError,
     MemoryImportError,
     ModelError,
+    QueueFullError,
+    ShapeError,
     UnsupportedError,
 )
 from rabbet.graph.ir import Graph, Node, Value, constant, fingerprint, weight
-from rabbet.graph.ops import Composite, Kind, Op, Primitive, require
+from rabbet.graph.ops import Composite, Kind, Op, Primitive, require, require_fit
 from rabbet.graph.origin import Layer, origin
 from rabbet.graph.program import Program
 from rabbet.graph.types import Quantization, Shape, Spec, TensorType
 
 __all__ = [
     "BackendUnavailableError", "Composite", "DType", "Error", "Graph", "InputError", "Kind", "Layer",
-    "MemoryImportError", "ModelError", "NDArray", "Node", "Op", "Primitive", "Program", "Quantization", "Shape",
-    "Spec", "TensorType", "UnsupportedError", "Value", "constant", "dtypes", "fingerprint", "limits", "origin",
-    "primitives", "require", "weight",
+    "MemoryImportError", "ModelError", "NDArray", "Node", "Op", "Primitive", "Program", "Quantization",
+    "QueueFullError", "Shape", "ShapeError", "Spec", "TensorType", "UnsupportedError", "Value", "constant", "dtypes",
+    "fingerprint", "limits", "origin", "primitives", "require", "require_fit", "weight",
 ]  # fmt: skip

@@ -10,7 +10,7 @@ import numpy as np
 
 from rabbet.graph import limits
 from rabbet.graph.dtypes import NDArray
-from rabbet.graph.errors import ModelError
+from rabbet.graph.errors import ModelError, ShapeError
 from rabbet.graph.ir import Node, Value, constant
 from rabbet.graph.origin import origin
 from rabbet.graph.types import TensorType
@@ -70,7 +70,7 @@ class Primitive(Op):
         try:
             types = self.rule(*[x.type for x in inputs], **attrs)
         except ModelError as error:
-            raise ModelError(f"{self.name} of {', '.join(str(x.type) for x in inputs)}: {error}") from None
+            raise type(error)(f"{self.name} of {', '.join(str(x.type) for x in inputs)}: {error}") from None
         node = Node(self, inputs, attrs, [types] if isinstance(types, TensorType) else types)
         is_folded = all(x.is_constant for x in inputs)
         if (allowance := limits.allowance()) is not None:
@@ -102,6 +102,12 @@ def require(condition: object, problem: str) -> None:
     """Refuse, from a type rule or a layer, operands that break its rules."""
     if not condition:
         raise ModelError(problem)
+
+
+def require_fit(condition: object, problem: str) -> None:
+    """As `require`, for sizes that must fit together. Those may be the caller's choice."""
+    if not condition:
+        raise ShapeError(problem)
 
 
 class Composite(Op):

@@ -9,7 +9,9 @@ import numpy.typing as npt
 
 from rabbet.backends.host import HOST
 from rabbet.backends.space import Space
+from rabbet.frontend.array import is_masked
 from rabbet.graph import BackendUnavailableError, DType, Error, InputError, NDArray, TensorType, dtypes
+from rabbet.graph.interrupts import uninterrupted
 from rabbet.lowering.backend import Handle
 
 _DEVICE_SPACES = {
@@ -24,7 +26,8 @@ def find_space(name: str, device: int | str | None) -> Space:
     if name == HOST.name:
         return HOST
     try:
-        space: Space = resolve_name(_DEVICE_SPACES[name])((device or 0) if name == "cuda" else device)
+        with uninterrupted():
+            space: Space = resolve_name(_DEVICE_SPACES[name])((device or 0) if name == "cuda" else device)
     except ImportError as error:
         raise BackendUnavailableError(f"{name} memory cannot be used here ({error}); install rabbet[{name}]") from error
     return space
@@ -96,10 +99,10 @@ class Spaces(dict[str, Space]):
     def adopt(self, name: str, array: Any, dtype: DType | None = None) -> Handle:
         """An array as a handle, without a copy. Python numbers and lists become `dtype`, if that loses no kind."""
         try:
+            if is_masked(array):
+                raise ValueError("it has masked elements; say what they stand for with its filled() method")
             if isinstance(array, _PYTHON_DATA) and not isinstance(array, np.generic):
-                data = np.asarray(array)
-                fits = dtype is not None and (data.dtype.kind == "i" or np.can_cast(data.dtype, dtype, "same_kind"))
-                return np.asarray(array, dtype) if fits and dtype != dtypes.bool_ else data
+                return _from_python(array, dtype)
             space = self._by_handle_class.get(type(array)) or self._locate(array)
             if (handle := space.adopt(array)) is None and (neighbour := space.neighbour(array)) is not None:
                 handle = neighbour.adopt(array)
@@ -115,6 +118,21 @@ class Spaces(dict[str, Space]):
     def _locate(self, array: Any) -> Space:
         plugins = (space for name, space in list(self.items()) if name not in (HOST.name, *_DEVICE_SPACES))
         return next((space for space in plugins if space.adopt(array) is not None), None) or self[_space_name(array)]
+
+
+def _from_python(items: Any, dtype: DType | None) -> NDArray:
+    """Numbers, or nested lists of numbers and arrays, as `dtype` if they are of a kind that it holds."""
+    data = np.asarray(items)
+    if dtype is None or dtype == dtypes.bool_:
+        return data
+    if data.dtype.kind not in "iu" and data.size and not np.can_cast(data.dtype, dtype, "same_kind"):
+        return data
+    with np.errstate(all="ignore"):
+        converted = data.astype(dtype)
+    is_inexact = "int" not in dtype.name
+    if (lost := np.isfinite(data) & ~np.isfinite(converted) if is_inexact else converted != data).any():
+        raise OverflowError(f"it holds {data[lost].flat[0]}, which is out of range for {dtype}")
+    return converted
 
 
 def _space_name(array: Any) -> str:

@@ -23,7 +23,7 @@ from rabbet.frontend.xp.operands import (
     windowed,
     without,
 )
-from rabbet.graph import ModelError, Shape, require
+from rabbet.graph import Shape, ShapeError, require
 from rabbet.graph import primitives as p
 
 __all__ = [
@@ -52,7 +52,7 @@ def squeeze(x: ArrayLike, /, axis: int | Sequence[int]) -> Array:
     value = value_of(x)
     axes = axes_of(value, integers(axis))
     if any(value.shape[i] != 1 for i in axes):
-        raise ModelError(f"axis {axis} of {value.type} cannot be squeezed: its extent is not 1")
+        raise ShapeError(f"axis {axis} of {value.type} cannot be squeezed: its extent is not 1")
     return Array(reshaped(value, without(value.shape, axes)))
 
 
@@ -77,7 +77,7 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
-        raise ModelError(f"the shapes {' and '.join(map(str, shapes))} cannot be broadcast together") from None
+        raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} cannot be broadcast together") from None
 
 
 def broadcast_to(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:
@@ -110,7 +110,7 @@ def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Array:
     parts = promoted(*arrays)
     shape, axis = parts[0].shape, axis_of(parts[0], axis, added=1)
     if any(x.shape != shape for x in parts):
-        raise ModelError(f"stack of {', '.join(str(x.type) for x in parts)}: the shapes differ")
+        raise ShapeError(f"stack of {', '.join(str(x.type) for x in parts)}: the shapes differ")
     return Array(joined([reshaped(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis))
 
 

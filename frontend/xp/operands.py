@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rabbet.frontend.array import Array, ArrayIndexError, ArrayTypeError, as_array
-from rabbet.graph import DType, ModelError, Op, Shape, Value, constant, dtypes
+from rabbet.graph import DType, ModelError, Op, Shape, ShapeError, Value, constant, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.dtypes import Category
 
@@ -94,7 +94,7 @@ def transposed(x: Value, axes: Sequence[int]) -> Value:
 def stretched(x: Value, shape: Shape) -> Value:
     """`x` broadcast to `shape`."""
     if x.ndim > len(shape) or any(m not in (1, n) for m, n in zip(x.shape[::-1], shape[::-1], strict=False)):
-        raise ModelError(f"{x.type} cannot be broadcast to the shape {shape}")
+        raise ShapeError(f"{x.type} cannot be broadcast to the shape {shape}")
     x = ranked(x, len(shape))
     return x if x.shape == shape else p.broadcast(x, shape=shape)
 
@@ -120,7 +120,7 @@ def aligned(op: Op, *values: Value) -> Array:
     except ModelError as error:
         # The message shows the shapes that the user wrote, not those with 1s added.
         problem = str(error).rpartition(": ")[2]
-        raise ModelError(f"{op.name} of {' and '.join(str(x.type) for x in values)}: {problem}") from None
+        raise type(error)(f"{op.name} of {' and '.join(str(x.type) for x in values)}: {problem}") from None
 
 
 def unary(op: Op, x: Any, *, inexact: bool = False) -> Array:

@@ -10,7 +10,8 @@ import numpy as np
 
 from rabbet.graph import dtypes
 from rabbet.graph.dtypes import Category, DType, NDArray
-from rabbet.graph.ops import Kind, Primitive, primitive, require
+from rabbet.graph.interrupts import import_whole
+from rabbet.graph.ops import Kind, Primitive, primitive, require, require_fit
 from rabbet.graph.types import Shape, TensorType
 
 
@@ -20,7 +21,9 @@ def stretched(shapes: Sequence[Shape]) -> Shape:
     for shape in shapes[1:]:
         if shape != common:
             require(len(shape) == len(common), "the ranks differ")
-            require(all(m == n or 1 in (m, n) for m, n in zip(common, shape, strict=True)), "the shapes do not match")
+            require_fit(
+                all(m == n or 1 in (m, n) for m, n in zip(common, shape, strict=True)), "the shapes do not match"
+            )
             common = tuple(n if m == 1 else m for m, n in zip(common, shape, strict=True))
     return common
 
@@ -49,9 +52,7 @@ def _define(
 
 
 def _erf(x: NDArray) -> Any:
-    from scipy.special import erf
-
-    return erf(x.astype(dtypes.accumulator(x.dtype), copy=False))
+    return import_whole("scipy.special").erf(x.astype(dtypes.accumulator(x.dtype), copy=False))
 
 
 def _pow(x: NDArray, y: NDArray) -> Any:

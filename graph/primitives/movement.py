@@ -9,7 +9,7 @@ import numpy as np
 from rabbet.graph import dtypes
 from rabbet.graph.dtypes import DType, NDArray
 from rabbet.graph.errors import InputError
-from rabbet.graph.ops import Kind, primitive, require
+from rabbet.graph.ops import Kind, primitive, require, require_fit
 from rabbet.graph.primitives.elementwise import stretched
 from rabbet.graph.types import Shape, TensorType
 
@@ -23,7 +23,7 @@ def replaced(shape: Shape, axis: int, extent: int) -> Shape:
 
 @primitive(Kind.INDEX, lambda x, shape: x.reshape(shape))
 def reshape(x: TensorType, *, shape: Shape) -> TensorType:
-    require(prod(shape) == x.size and all(n >= 0 for n in shape), f"it does not fit the shape {shape}")
+    require_fit(prod(shape) == x.size and all(n >= 0 for n in shape), f"it does not fit the shape {shape}")
     return x.with_shape(shape)
 
 
@@ -37,7 +37,7 @@ def transpose(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
 @primitive(Kind.INDEX, lambda x, shape: np.broadcast_to(x, shape))
 def broadcast(x: TensorType, *, shape: Shape) -> TensorType:
     """Stretch extents of 1. The rank stays."""
-    require(stretched([x.shape, shape]) == shape and all(n >= 0 for n in shape), f"it does not stretch to {shape}")
+    require_fit(stretched([x.shape, shape]) == shape and all(n >= 0 for n in shape), f"it does not stretch to {shape}")
     return x.with_shape(shape)
 
 
@@ -80,7 +80,7 @@ def concat(*parts: TensorType, axis: int) -> TensorType:
     first = parts[0]
     require(0 <= axis < first.ndim and all(x.ndim == first.ndim for x in parts), f"axis {axis} does not fit the ranks")
     require(all(x.dtype == first.dtype for x in parts), "the dtypes differ")
-    require(len({replaced(x.shape, axis, 0) for x in parts}) == 1, f"the shapes differ outside axis {axis}")
+    require_fit(len({replaced(x.shape, axis, 0) for x in parts}) == 1, f"the shapes differ outside axis {axis}")
     return first.with_shape(replaced(first.shape, axis, sum(x.shape[axis] for x in parts)))
 
 
@@ -138,5 +138,5 @@ def _scatter(x: NDArray, updates: NDArray, *indices: NDArray, axis: int, mode: S
 def scatter(x: TensorType, updates: TensorType, *indices: TensorType, axis: int, mode: ScatterMode) -> TensorType:
     """A copy of `x` in which the elements that `gather` would select are combined with `updates`, in order."""
     selected = x.with_shape(_indexed_shape(x, indices, axis))
-    require(updates == selected, f"the updates are not {selected}")
+    require_fit(updates == selected, f"the updates are not {selected}")
     return x

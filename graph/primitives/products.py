@@ -7,7 +7,7 @@ import numpy as np
 
 from rabbet.graph import dtypes
 from rabbet.graph.dtypes import Category, NDArray
-from rabbet.graph.ops import Kind, primitive, require
+from rabbet.graph.ops import Kind, primitive, require, require_fit
 from rabbet.graph.primitives.elementwise import stretched
 from rabbet.graph.primitives.movement import Padding, padded, slices
 from rabbet.graph.primitives.reductions import UFUNCS, Reducer, check_reducer, identity, widened
@@ -33,7 +33,7 @@ def _product(x: NDArray, y: NDArray) -> Any:
 def matmul(x: TensorType, y: TensorType) -> TensorType:
     """`[..., M, K] @ [..., K, N]`. The ranks are equal, and a batch extent of 1 stretches."""
     _check_factors(x, y)
-    require(x.shape[-1] == y.shape[-2], "the inner extents differ")
+    require_fit(x.shape[-1] == y.shape[-2], "the inner extents differ")
     return x.with_shape((*stretched([x.shape[:-2], y.shape[:-2]]), x.shape[-2], y.shape[-1]))
 
 
@@ -77,7 +77,7 @@ def conv(x: TensorType, w: TensorType, *, strides: Shape, padding: Padding, dila
     """Correlate `[N, *spatial, C]` with `[*window, C / groups, O]`. The attributes cover the spatial axes."""
     _check_factors(x, w)
     require(groups > 0 and w.shape[-1] % groups == 0, f"the filters do not divide into {groups} groups")
-    require(x.shape[-1] == w.shape[-2] * groups, f"the weights want {w.shape[-2] * groups} input channels")
+    require_fit(x.shape[-1] == w.shape[-2] * groups, f"the weights want {w.shape[-2] * groups} input channels")
     positions = window_positions(x.shape[1:-1], w.shape[:-2], strides, padding, dilation)
     return x.with_shape((x.shape[0], *positions, w.shape[-1]))
 
