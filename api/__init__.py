@@ -15,6 +15,7 @@ from rabbet.graph import (
     InputError,
     MemoryImportError,
     ModelError,
+    QueueFullError,
     Spec,
     UnsupportedError,
 )
@@ -38,6 +39,7 @@ __all__ = [
     "Model",
     "ModelError",
     "Network",
+    "QueueFullError",
     "Spec",
     "UnsupportedError",
     "available_backends",

@@ -10,6 +10,7 @@ from rabbet.backends import forks
 from rabbet.backends.host import HOST
 from rabbet.backends.space import Space
 from rabbet.graph import NDArray, Value
+from rabbet.graph.interrupts import import_whole
 from rabbet.lowering.backend import Backend, Choice, Handle
 from rabbet.lowering.options import Options
 
@@ -94,6 +95,8 @@ class Stack(Backend):
     """Whether it still works in a process that was forked after it had been used."""
     compiles_in_parallel: ClassVar[bool] = False
     """Whether `compile` may be called for several regions at once, and gains by it."""
+    imports: ClassVar[tuple[str, ...]] = ()
+    """The modules that `start` imports, out of the reach of Ctrl-C."""
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
@@ -116,6 +119,8 @@ class Stack(Backend):
     def start(self) -> None:
         """The runtime calls this before it has the backend compile, load or bind kernels."""
         forks.start(self, survives=self.survives_fork)
+        for name in self.imports:
+            import_whole(name)
 
     def weight(self, key: str, make: Callable[[], NDArray]) -> Weight:
         return self.resources.weights.get(self.space, key, make)

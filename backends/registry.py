@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from rabbet.backends import forks
 from rabbet.backends.base import CONTRACT, Stack, Status
 from rabbet.graph import BackendUnavailableError
+from rabbet.graph.interrupts import uninterrupted
 
 _BUILT_IN = {
     "cupy": "rabbet.backends.cupy:Cupy",
@@ -19,6 +20,8 @@ _BUILT_IN = {
     "xla": "rabbet.backends.xla:Xla",
     "reference": "rabbet.backends.reference:Reference",
 }
+_COMPILERS = ("tvm-cpu", "xla")
+"""Those that come with rabbet, and need no device."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,11 @@ def _load(name: str) -> Entry:
     if (location := _BUILT_IN.get(name) or _locations().get(name)) is None:
         raise BackendUnavailableError(f"there is no backend {name!r}; the backends are {', '.join(_locations())}")
     try:
-        stack = resolve_name(location)
-        if (problem := _breach(name, stack)) is not None:
-            return Entry(name, None, Status(False, f"{location} {problem}"))
-        return Entry(name, stack, stack.status())
+        with uninterrupted():
+            stack = resolve_name(location)
+            if (problem := _breach(name, stack)) is not None:
+                return Entry(name, None, Status(False, f"{location} {problem}"))
+            return Entry(name, stack, stack.status())
     except Exception as error:
         return Entry(name, None, Status(False, f"{location} failed to load: {type(error).__name__}: {error}"))
 
@@ -79,6 +83,15 @@ def entries() -> list[Entry]:
 def available_backends() -> list[str]:
     """The names of the backends that can be used on this machine, in default order."""
     return [found.name for found in entries() if found.status.usable]
+
+
+def missing_compilers() -> list[str]:
+    """What to tell a user of the default backends about each compiler that should be there, and is not."""
+    return [
+        f"backend {x.name!r} cannot be used here, so its layers may run hundreds of times slower: {x.status.detail}"
+        for x in map(entry, filter(_BUILT_IN.__contains__, _COMPILERS))
+        if not x.status.usable
+    ]
 
 
 def select(names: Sequence[str] | None) -> list[type[Stack]]:

@@ -68,6 +68,8 @@ class Space(ABC):
     name: ClassVar[str]
     alignment: int = 64
     """What `allocate` aligns to, and what offsets given to `view` are multiples of where `free_views` is false."""
+    largest_block: int = 2**62
+    """The most bytes that one allocation can have. A larger arena is made of several."""
     free_views: ClassVar[bool] = True
     """Whether a view may start at any element of another handle."""
     records: ClassVar[bool] = False

@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 
 from rabbet.backends import registry
 from rabbet.backends.base import Resources, Stack
+from rabbet.backends.threads import Batch, usable_cores
 from rabbet.graph import Error, Graph, InputError, Program, fingerprint
 from rabbet.lowering.backend import Choice, Kernel, View
 from rabbet.lowering.pipeline import Lowered, join, lower
@@ -17,7 +18,7 @@ from rabbet.lowering.planner import Planner
 from rabbet.lowering.regions import Region, expand_in_place, form_regions
 from rabbet.runtime.arrays import Spaces
 from rabbet.runtime.cache import Cache
-from rabbet.runtime.settings import Settings, usable_cpus
+from rabbet.runtime.settings import Settings
 from rabbet.runtime.tuning.records import PlacementRecord, Records, stored_records
 from rabbet.runtime.workspace import Workspace
 
@@ -49,6 +50,9 @@ class Compiler:
         self._tuned: dict[str, Choice] = {}
         self.resources = Resources(settings.options, self.cache, tuned=self._tuned)
         self.backends: dict[str, Stack] = {x.name: x(self.resources) for x in registry.select(settings.backends)}
+        self.missing = registry.missing_compilers() if settings.backends is None else []
+        for problem in self.missing:
+            warnings.warn(problem, RuntimeWarning, stacklevel=4)
         self.spaces = Spaces(self.resources.options.device)
         for backend in self.backends.values():
             if backend.space_name != "host":
@@ -70,7 +74,7 @@ class Compiler:
 
     def region_key(self, region: Region) -> str:
         """XLA's threads are as many as the process's CPUs, so those decide which backend is faster."""
-        return fingerprint(region.graph.key, self._setup, usable_cpus())
+        return fingerprint(region.graph.key, self._setup, usable_cores())
 
     @cached_property
     def _setup(self) -> str:
@@ -86,16 +90,12 @@ class Compiler:
         lowered = join(each) if len(each) > 1 else each[0]
         job, placements = _Job(self, lowered), self.records.placements
         records = [placements.get(self.region_key(region)) if placements else None for region in lowered.regions]
-        pool = ThreadPoolExecutor(self.resources.options.threads, "rabbet-compile")
-        try:
-            job.start_early([x for x, record in zip(lowered.regions, records, strict=True) if record is None], pool)
+        with job.start_early([x for x, record in zip(lowered.regions, records, strict=True) if record is None]):
             for region, record in zip(lowered.regions, records, strict=True):
                 if record is None:
                     job.build(region)
                 else:
                     job.build_as_measured(region, record)
-        finally:
-            pool.shutdown(cancel_futures=True)
         plan = job.planner.finish(job.placement, job.problems)
         return Compiled(parts, lowered.program, lowered.regions, plan, job.planner.kernels)
 
@@ -107,14 +107,16 @@ class _Job:
         self._backends, self._may_fall_back = compiler.backends, compiler.settings.backends is None
         self.placement = {node: lowered.placement[node] for x in lowered.regions for node in x.graph.nodes}
         self.planner = Planner(lowered.program, compiler.spaces, {region.backend for region in lowered.regions})
-        self.problems: list[str] = []
+        self.problems = list(compiler.missing)
         self._early: dict[Graph, Future[Sequence[Kernel | View]]] = {}
 
-    def start_early(self, regions: Sequence[Region], pool: ThreadPoolExecutor) -> None:
-        for region in regions:
-            if (backend := self._backends[region.backend.name]).compiles_in_parallel:
-                backend.start()
-                self._early[region.graph] = pool.submit(backend.compile, region.graph)
+    def start_early(self, regions: Sequence[Region]) -> Batch:
+        early = [x for x in regions if self._backends[x.backend.name].compiles_in_parallel]
+        for region in early:
+            self._backends[region.backend.name].start()
+        batch = Batch(lambda region: region.backend.compile(region.graph), early)
+        self._early = {region.graph: future for region, future in zip(early, batch.futures, strict=True)}
+        return batch
 
     def build(self, region: Region) -> None:
         backend = self._backends[region.backend.name]

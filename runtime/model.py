@@ -32,6 +32,9 @@ from rabbet.runtime.steps import Walk
 from rabbet.runtime.submitting import hand_over
 from rabbet.runtime.workspace import Allocator
 
+# After a burst of callers, this many contexts are kept, or as many as there are cores for.
+_IDLE_CONTEXTS = 4
+
 
 def compile(
     network: Network,
@@ -51,7 +54,7 @@ def compile(
     Args:
         backends: The backends to use and no others, in order of preference. By default, the best that the machine has.
         precision: "float32", "tf32", "float16" or "bfloat16". The inputs and outputs keep their types.
-        threads: For `tvm-cpu`. By default, as many as the CPUs that this process may use.
+        threads: For `tvm-cpu`. By default, as many as the physical cores that this process may use.
         device: A CUDA device's number, or "platform:device" for OpenCL. By default, the first.
         float32_layers: Layers that stay in float32 under a reduced precision.
         fusion: False gives each node a kernel of its own.
@@ -72,7 +75,7 @@ def compile(
         {} if allocators is None else allocators,
         optimize,
     )
-    return Model(network, settings)
+    return Model(network.for_model(), settings)
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,7 @@ class Model:
         self._contexts: set[ref[Context]] = set()
         self._default, self._courier = self.context(), self.context()
         self._idle = [self._default]
+        self._most_idle = max(_IDLE_CONTEXTS, settings.workers)
         # Calls that change the state must not overtake each other.
         self._pool = Pool(1 if network.initial_state else settings.workers)
         if (types := self._declared_types()) is not None:
@@ -159,6 +163,7 @@ class Model:
         """`run`, on another thread. The inputs are copied before this returns, unless `memory` is "import".
 
         `priority` is "high", "normal" or "low". Whatever goes wrong with the call is raised by the future.
+        A full queue raises `QueueFullError` here.
         """
         self._check_open()
         try:
@@ -168,7 +173,8 @@ class Model:
             failed.set_exception(error)
             return failed
         buffers = None if out is None else dict(out)
-        return self._pool.submit(lambda: self._execute(arrays, buffers, memory, wait=True)[1], priority)
+        copied = 0 if memory == "import" else sum(type_of(x).nbytes for x in arrays.values())
+        return self._pool.submit(lambda: self._execute(arrays, buffers, memory, wait=True)[1], priority, copied)
 
     def context(self) -> Context:
         """A way to run the model with working memory and state of its own."""
@@ -271,8 +277,10 @@ class Model:
                     context.workspace.synchronize()
             return result
         finally:
-            if not stateful:
+            if not stateful and (len(self._idle) < self._most_idle or context is self._default):
                 self._idle.append(context)
+            elif not stateful:
+                context.close()
 
     def _check_open(self) -> None:
         if self._closed:

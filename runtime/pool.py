@@ -4,16 +4,23 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Lock, Thread, current_thread
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from rabbet.backends import forks
-from rabbet.graph import Error, InputError
+from rabbet.backends.threads import perform
+from rabbet.graph import Error, InputError, QueueFullError
 
 PRIORITIES = ("high", "normal", "low")
 PATIENCE = 8
 """How many jobs may overtake the oldest of a priority before its turn comes."""
+MOST_WAITING, MOST_WAITING_BYTES = 10_000, 4 << 30
 
-Job: TypeAlias = tuple[Future[Any], Callable[[], Any]]
+
+class Job(NamedTuple):
+    future: Future[Any]
+    work: Callable[[], Any]
+    nbytes: int
+    """Of the inputs that were copied for it."""
 
 
 class Pool:
@@ -29,15 +36,25 @@ class Pool:
         self._queues: dict[str, deque[Job]] = {priority: deque() for priority in PRIORITIES}
         self._overtaken = dict.fromkeys(PRIORITIES, 0)
         self._workers: set[Thread] = set()
+        self._waiting_bytes = 0
 
-    def submit(self, work: Callable[[], Any], priority: str) -> Future[Any]:
+    def submit(self, work: Callable[[], Any], priority: str, nbytes: int = 0) -> Future[Any]:
         if priority not in PRIORITIES:
             raise InputError(f"priority must be 'high', 'normal' or 'low', not {priority!r}")
         future: Future[Any] = Future()
         with self._lock:
             if self._closed:
                 raise Error("this model was closed")
-            self._queues[priority].append((future, work))
+            if self._is_full(nbytes):
+                self._drop_cancelled()
+            if self._is_full(nbytes):
+                raise QueueFullError(
+                    f"{sum(map(len, self._queues.values())):,} calls with {self._waiting_bytes:,} bytes of inputs are "
+                    f"waiting, and the queue holds {MOST_WAITING:,} calls or {MOST_WAITING_BYTES >> 30} GiB; "
+                    "wait for some results before submitting more"
+                )
+            self._queues[priority].append(Job(future, work, nbytes))
+            self._waiting_bytes += nbytes
             if len(self._workers) < self._most_workers:
                 worker = Thread(target=self._work, name="rabbet-submit", daemon=False)
                 worker.start()
@@ -56,9 +73,22 @@ class Pool:
         for worker in workers:
             worker.join()
 
+    def _is_full(self, nbytes: int) -> bool:
+        count = sum(map(len, self._queues.values()))
+        return count >= MOST_WAITING or (count > 0 and self._waiting_bytes + nbytes > MOST_WAITING_BYTES)
+
+    def _drop_cancelled(self) -> None:
+        for queue in self._queues.values():
+            for job in [queue.popleft() for _ in range(len(queue))]:
+                if job.future.cancelled():
+                    job.future.set_running_or_notify_cancel()
+                    self._waiting_bytes -= job.nbytes
+                else:
+                    queue.append(job)
+
     def _work(self) -> None:
         while (job := self._next()) is not None:
-            _perform(*job)
+            perform(job.future, job.work)
 
     def _next(self) -> Job | None:
         with self._lock:
@@ -69,14 +99,6 @@ class Pool:
             for priority in waiting:
                 self._overtaken[priority] += 1
             self._overtaken[chosen] = 0
-            return self._queues[chosen].popleft()
-
-
-def _perform(future: Future[Any], work: Callable[[], Any]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            result = work()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
+            job = self._queues[chosen].popleft()
+            self._waiting_bytes -= job.nbytes
+            return job

@@ -1,11 +1,11 @@
 """What `rb.compile` was asked for, checked."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, get_args
 
+from rabbet.backends.threads import usable_cores
 from rabbet.graph import InputError
 from rabbet.lowering.options import Options, Precision
 from rabbet.runtime.workspace import Allocator
@@ -43,14 +43,14 @@ class Settings:
     @property
     def options(self) -> Options:
         """The choices that backends see, with this process's defaults filled in."""
-        threads = int(self.threads or usable_cpus())
+        threads = int(self.threads or usable_cores())
         device = self.device if self.device is None or isinstance(self.device, str) else int(self.device)
         return Options(self.precision, self.float32_layers, threads, device, self.fusion)
 
     @property
     def workers(self) -> int:
-        """How many submitted calls run at once: as many as there are CPUs for."""
-        return max(1, usable_cpus() // self.options.threads)
+        """How many submitted calls run at once: as many as there are cores for."""
+        return max(1, usable_cores() // self.options.threads)
 
 
 def names(option: str, value: Any) -> tuple[str, ...]:
@@ -67,7 +67,3 @@ def _expect(condition: bool, option: str, value: object, wanted: str) -> None:
 
 def _is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

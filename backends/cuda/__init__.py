@@ -15,15 +15,25 @@ from rabbet.graph import BackendUnavailableError
 if TYPE_CHECKING:
     from rabbet.backends.cuda.space import CudaSpace
 
+_OLDEST_FOR_13 = 75
+
+
+def extra() -> str:
+    """The extra that suits this machine. CUDA 13 needs a driver of its own, and has dropped the cards before Turing."""
+    is_old = driver.version() < 13000 or all(device.capability < _OLDEST_FOR_13 for device in driver.devices())
+    return "cuda12" if is_old else "cuda"
+
 
 @cache
 def status() -> Status:
     """Whether there are a GPU and CuPy. It asks the driver, and makes no context on the device."""
     if not driver.devices():
         return Status(False, "no NVIDIA GPU with a driver was found")
-    major = min(driver.version() // 1000, 13)
     if find_spec("cupy") is None:
-        return Status(False, f"CuPy is missing: pip install 'rabbet[{'cuda' if major == 13 else 'cuda12'}]'")
+        return Status(False, f"CuPy is missing: pip install 'rabbet[{extra()}]'")
+    if extra() == "cuda12" and any(metadata.distributions(name="cupy-cuda13x")):
+        fix = "pip uninstall cupy-cuda13x, and pip install 'rabbet[cuda12]'"
+        return Status(False, f"CuPy is for CUDA 13, which this card or its driver cannot run: {fix}")
     names = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
     release = next((package.version for name in names for package in metadata.distributions(name=name)), "")
     return Status(True, f"CuPy {release}, {', '.join(device.name for device in driver.devices())}")
@@ -33,6 +43,7 @@ class CudaStack(Stack):
     """A backend whose tensors are in the memory of the CUDA device that `device=` names."""
 
     space_name = "cuda"
+    imports = ("rabbet.backends.cuda.space",)
 
     @classmethod
     def status(cls) -> Status:

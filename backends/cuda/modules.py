@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rabbet.backends.base import CodeCache
-from rabbet.backends.cuda import driver
+from rabbet.backends.cuda import driver, extra
 from rabbet.graph import BackendUnavailableError, Error, fingerprint
 from rabbet.lowering.backend import Handle
 
@@ -79,7 +79,7 @@ def compile_module(source: str, capability: int, cache: CodeCache, options: Sequ
         return Module(cubin, capability)
     if "#include" in source:
         if (headers := find_nvidia_header_directory("cudart")) is None:
-            raise BackendUnavailableError("CUDA's headers are missing: pip install 'rabbet[cuda]'")
+            raise BackendUnavailableError(f"CUDA's headers are missing: pip install 'rabbet[{extra()}]'")
         flags.append(f"-I{headers}")
     program = nvrtc.createProgram(source, "kernels.cu", [], [])
     try:

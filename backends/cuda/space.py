@@ -199,9 +199,12 @@ class CudaSpace(Space):
 
     def adopt(self, array: Any) -> Handle | None:
         if not isinstance(array, cupy.ndarray):
-            if not hasattr(array, "__dlpack_device__") or array.__dlpack_device__()[0] not in _DLPACK_CUDA:
+            if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_CUDA:
+                array = _shared(array, cupy.from_dlpack)
+            elif hasattr(array, "__cuda_array_interface__"):
+                array = _shared(array, cupy.asarray)
+            else:
                 return None
-            array = _from_dlpack(array)
         if array.size and (number := array.data.device_id) != self.number:
             raise InputError(
                 f"an array is on CUDA device {number}, and the model on device {self.number}: "
@@ -223,11 +226,11 @@ class CudaSpace(Space):
         return CudaStream(self)
 
 
-def _from_dlpack(array: Any) -> Handle:
+def _shared(array: Any, convert: Callable[[Any], Handle]) -> Handle:
     if (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor):
         return cupy.from_dlpack(array.detach() if array.requires_grad else array)
     # Other libraries do not say which stream they use, and may reuse the memory at once: let go when the work is done.
-    adopted = cupy.from_dlpack(array)
+    adopted = convert(array)
     weakref.finalize(adopted, _release_when_idle, array, adopted.data.device_id).atexit = False
     return adopted
 

@@ -1,7 +1,6 @@
 """The `cupy` backend: cuDNN and cuBLASLt for convolution, matmul and attention, and CuPy's functions for the rest."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import chain
 
@@ -15,6 +14,7 @@ from rabbet.backends.cupy.cudnn import CUDNN, OLDEST
 from rabbet.backends.cupy.matching import FLOATS, HALVES, Product, Unit
 from rabbet.backends.cupy.planner import Planner
 from rabbet.backends.cupy.routines import Routine
+from rabbet.backends.threads import parallel_map
 from rabbet.graph import Graph, Node, Value, fingerprint
 from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Choice, Claim, Fit, Kernel, Trials, View
@@ -38,12 +38,11 @@ class Cupy(cuda.CudaStack):
     def status(cls) -> Status:
         if not (device := cuda.status()).usable:
             return device
+        fix = f"pip install 'rabbet[{cuda.extra()}]'"
         if not CUBLASLT.version:
-            return Status(False, "cuBLAS is missing: pip install 'rabbet[cuda]'")
+            return Status(False, f"cuBLAS is missing: {fix}")
         if CUDNN.version < OLDEST:
-            missing = (
-                "cuDNN 9.12 or later is missing, so convolution and attention are slower: pip install 'rabbet[cuda]'"
-            )
+            missing = f"cuDNN 9.12 or later is missing, so convolution and attention are slower: {fix}"
             return Status(True, f"{device.detail}, cuBLASLt {_dotted(CUBLASLT.version)}; {missing}")
         return Status(True, f"{device.detail}, cuBLASLt {_dotted(CUBLASLT.version)}, cuDNN {_dotted(CUDNN.version)}")
 
@@ -84,8 +83,7 @@ class Cupy(cuda.CudaStack):
         units = matching.split(region) if fusing else [Unit((node,)) for node in region.nodes]
         graphs = [subgraph([*unit.prologue, *unit.group], region) for unit in units]
         # cuDNN compiles a kernel for most fused calls, which takes about a second.
-        with ThreadPoolExecutor() as pool:
-            return list(pool.map(self._kernel, units, graphs))
+        return parallel_map(lambda pair: self._kernel(*pair), zip(units, graphs, strict=True))
 
     def variants(self, kernel: Kernel, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
         (unit,) = matching.split(kernel.graph)

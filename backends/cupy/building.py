@@ -4,7 +4,7 @@ import json
 import pickle
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from rabbet.backends.cupy import cublaslt, cudnn, trials
 from rabbet.backends.cupy.calls import Call, Fusion, Gemm, Loop, Plan, Recipe
 from rabbet.backends.cupy.native import LibraryError
 from rabbet.backends.cupy.routines import LoopPlan
+from rabbet.backends.threads import parallel_map
 from rabbet.graph import fingerprint
 from rabbet.lowering.backend import Choice
 
@@ -59,8 +60,7 @@ class Builder:
         return None if stored is None else dict(json.loads(stored))
 
     def _race(self, key: str, entries: Sequence[tuple[Recipe, int]]) -> Choice | None:
-        with ThreadPoolExecutor() as pool:
-            built = list(pool.map(lambda entry: self.plans(*entry), entries))
+        built = parallel_map(lambda entry: self.plans(*entry), entries)
         entrants = [(recipe, rank, plans) for (recipe, rank), plans in zip(entries, built, strict=True) if plans]
         if not entrants:
             return None

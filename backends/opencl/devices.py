@@ -25,6 +25,8 @@ class Device:
     units: int
     threads: int
     memory_bytes: int
+    buffer_bytes: int
+    """The most that one allocation can have."""
     local_bytes: int
     parameter_bytes: int
     native: Any
@@ -63,6 +65,7 @@ def describe(address: str, device: Any) -> Device:
         units=device.max_compute_units,
         threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         memory_bytes=device.global_mem_size,
+        buffer_bytes=device.max_mem_alloc_size,
         local_bytes=device.local_mem_size,
         parameter_bytes=device.max_parameter_size,
         native=device,

@@ -13,7 +13,7 @@ from pyopencl.array import Array
 from rabbet.backends.opencl import devices
 from rabbet.backends.opencl.commands import copy_buffer
 from rabbet.backends.space import Space, Stream
-from rabbet.graph import Error, NDArray, TensorType, dtypes
+from rabbet.graph import Error, NDArray, TensorType, UnsupportedError, dtypes
 from rabbet.lowering.backend import Handle
 
 _EXHAUSTED = (
@@ -96,6 +96,7 @@ class OpenClSpace(Space):
 
     def __init__(self, device: devices.Device, context: Any) -> None:
         self.device, self.shares_host = device, device.shares_host
+        self.largest_block = device.buffer_bytes
         self.context, self.queue = context, cl.CommandQueue(context)
 
     def failure(self, code: int, error: object) -> Error:
@@ -115,6 +116,11 @@ class OpenClSpace(Space):
         # Some drivers agree to any size, and fail only when the buffer is used.
         if nbytes > self.device.memory_bytes:
             raise self.failure(cl.status_code.INVALID_BUFFER_SIZE, f"{nbytes} bytes were asked for")
+        if nbytes > self.largest_block:
+            raise UnsupportedError(
+                f"{self.device.name} allocates at most {self.largest_block:,} bytes in one buffer, and a tensor needs "
+                f"{nbytes:,}; use a smaller batch, or another backend"
+            )
         flags = cl.mem_flags.READ_WRITE | (0 if data is None else cl.mem_flags.COPY_HOST_PTR)
         try:
             return cl.Buffer(self.context, flags, max(nbytes, 1), data)

@@ -18,6 +18,7 @@ class Xla(Stack):
     alignment = 64
     overhead = 20e-6
     throughput = 100e9
+    imports = ("rabbet.backends.xla.executable",)
 
     @classmethod
     def status(cls) -> Status:

@@ -4,13 +4,17 @@ import pickle
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
+from itertools import count
+from threading import Lock
 from typing import Any
+from weakref import WeakSet
 
 import jax
 import numpy as np
 from jax.experimental import serialize_executable
 
 from rabbet.backends.base import Stack, Weight
+from rabbet.backends.xla import mappings
 from rabbet.backends.xla.emit import Emission, weights_of
 from rabbet.backends.xla.support import carrier, is_storage
 from rabbet.graph import Graph, NDArray, TensorType, Value, fingerprint
@@ -29,6 +33,9 @@ _OPTIONS: dict[str, Any] = {
     "xla_cpu_enable_fast_min_max": False,
 }
 
+_clock, _loading = count(), Lock()
+_loaded: "WeakSet[Executable]" = WeakSet()
+
 
 class Executable(Returns):
     """It pickles as XLA's serialised form, with its weights."""
@@ -43,9 +50,20 @@ class Executable(Returns):
     ) -> None:
         self._serialized, self._text, self._weights, self._outputs = serialized, text, weights, outputs
         with _settings():
-            self._compiled = compiled or _deserialize(serialized, text)
             # The store aligns weights to 64 bytes, at which JAX shares their memory.
             self._resident = [jax.device_put(_carried(weight.handle), _device()) for weight in weights]
+        self._load(compiled)
+
+    def _load(self, compiled: Any = None) -> Any:
+        with _settings():
+            self._compiled = compiled = compiled or _deserialize(self._serialized, self._text)
+        self.last_use = next(_clock)
+        _make_room(self)
+        return compiled
+
+    def unload(self) -> None:
+        """Let go of the machine code. The next call loads it again."""
+        self._compiled = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executable, (self._serialized, self._text, self._weights, self._outputs)
@@ -54,10 +72,23 @@ class Executable(Returns):
         return self._text
 
     def __call__(self, inputs: Sequence[NDArray], stream: Any) -> list[NDArray]:
+        compiled, self.last_use = self._compiled or self._load(), next(_clock)
         with jax.enable_x64(True), jax.transfer_guard_host_to_device("allow"):
-            results = self._compiled(*map(_carried, inputs), *self._resident)
+            results = compiled(*map(_carried, inputs), *self._resident)
         # The call is asynchronous and reads the inputs in place, so it must end before the caller has them back.
         return [_handed_over(x.block_until_ready(), type) for x, type in zip(results, self._outputs, strict=True)]
+
+
+def _make_room(newest: Executable) -> None:
+    """Unload the executables that were used longest ago while the process is short of memory mappings."""
+    with _loading:
+        older = sorted(_loaded, key=lambda x: x.last_use)
+        _loaded.add(newest)
+        while older and mappings.are_scarce():
+            for executable in older[: (half := -(-len(older) // 2))]:
+                executable.unload()
+                _loaded.discard(executable)
+            del older[:half]
 
 
 def build(region: Graph, backend: Stack) -> Executable:

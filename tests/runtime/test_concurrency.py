@@ -1,8 +1,10 @@
 import asyncio
 import gc
+import inspect
 import multiprocessing
 import pickle
 import threading
+import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, wait
 
@@ -203,3 +205,19 @@ def test_the_host_program_is_left_as_it_was(cache_folder):
         print(jax.numpy.asarray(np.ones(1)).dtype)
     """
     assert processes.run(code) == "float32"
+
+
+@pytest.mark.parametrize(("limit", "most"), [("MOST_WAITING", 3), ("MOST_WAITING_BYTES", 3 * 64)])
+def test_a_full_queue_refuses_until_there_is_room(limit, most, gate, monkeypatch):
+    monkeypatch.setattr(inspect.getmodule(Pool), limit, most)
+    model, inputs = layers("watched", threads=1024), {"x": random(1, 16)}
+    futures = [model.submit(inputs)]
+    while not futures[0].running():
+        time.sleep(0.01)
+    futures += [model.submit(inputs) for _ in range(3)]
+    with pytest.raises(rb.QueueFullError, match="3 calls"):
+        model.submit(inputs)
+    assert futures.pop().cancel()
+    futures.append(model.submit(inputs))
+    gate.set()
+    assert all(future.result()["output"].shape == (1, 16) for future in futures)

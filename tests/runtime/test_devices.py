@@ -95,6 +95,7 @@ def test_jax_and_tvm_arrays_are_imported():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.torch
 def test_pytorch_tensors_are_imported(dtype):
     torch = pytest.importorskip("torch")
     x, y = (

@@ -4,12 +4,12 @@ import hashlib
 import tempfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from rabbet.backends.base import CodeCache
+from rabbet.backends.threads import parallel_map
 from rabbet.backends.tvm.cpu.machine import Machine, feature_flags
 from rabbet.backends.tvm.cpu.native import ENTRY, Routine, load_routine, loaded_routine
 from rabbet.backends.tvm.stack import ir, tvm, tvm_ffi
@@ -71,7 +71,7 @@ def _serialized(function: _Function) -> bytes:
     return serialized(function.function)
 
 
-def routines(functions: Sequence[Any], machine: Machine, cache: CodeCache, threads: int) -> list[Routine]:
+def routines(functions: Sequence[Any], machine: Machine, cache: CodeCache) -> list[Routine]:
     """Equal functions compile once, and different ones in parallel."""
 
     def build(key: str) -> Routine:
@@ -82,6 +82,5 @@ def routines(functions: Sequence[Any], machine: Machine, cache: CodeCache, threa
     keys = [code_key([form], machine) for form in forms]
     found = {key: routine for key in keys if (routine := loaded_routine(key))}
     missing = {key: pair for key, *pair in zip(keys, functions, forms, strict=True) if key not in found}
-    with ThreadPoolExecutor(threads) as pool:
-        found |= dict(zip(missing, pool.map(build, missing), strict=True))
+    found |= dict(zip(missing, parallel_map(build, missing), strict=True))
     return [found[key] for key in keys]

@@ -1,6 +1,5 @@
 """From sketches to kernels: writing each kind once, compiling, and packing the weights."""
 
-import os
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import product
@@ -76,7 +75,7 @@ class Compiler:
     def _compile(self, blueprints: Sequence[Blueprint]) -> None:
         new = [x for x in dict.fromkeys(blueprints) if x.functions]
         functions = [function for x in new for function in x.functions]
-        routines = iter(codegen.routines(functions, self._machine, self._resources.cache, os.cpu_count() or 1))
+        routines = iter(codegen.routines(functions, self._machine, self._resources.cache))
         for blueprint in new:
             blueprint.routines, blueprint.functions = [next(routines) for _ in blueprint.functions], []
 

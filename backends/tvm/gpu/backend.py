@@ -1,15 +1,14 @@
 """What `tvm-cuda` and `tvm-opencl` have in common: the table of schedules, tuning, and building a region's kernels."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from math import prod
 from typing import Any, Protocol
 
 from rabbet.backends.base import Weight
+from rabbet.backends.threads import parallel_map, usable_cores
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
 from rabbet.backends.tvm.gpu import tensor_cores
 from rabbet.backends.tvm.gpu.separable import join_separable
@@ -22,7 +21,6 @@ from rabbet.lowering.sketches import Reads, Sketch
 
 _MOST_CONCATENATED = 64
 _FUNCTIONS_PER_MODULE = 4
-_CORES = os.cpu_count() or 1
 _VARIANTS = {"rapid": 6, "normal": 16, "exhaustive": 64}
 
 
@@ -146,8 +144,8 @@ class GpuBackend(FusingBackend):
         present = self._tuned(sketch) or ranked[0]
         others = [choice for choice in ranked if choice != present][: _VARIANTS[trials.level]]
         # One for each core at a time, so that a run that is out of time has compiled few in vain.
-        for first in range(0, len(others), _CORES):
-            some = others[first : first + _CORES]
+        for first in range(0, len(others), usable_cores()):
+            some = others[first : first + usable_cores()]
             functions = [write_function(sketch, self.target, choice) for choice in some]
             for choice, built in zip(some, self._compiled(functions, 1), strict=True):
                 yield choice, self._kernel(sketch, *built)
@@ -166,11 +164,10 @@ class GpuBackend(FusingBackend):
     def _compiled(self, functions: Sequence[Function], together: int) -> list[tuple[Module, Function]]:
         """A module has a fixed cost, and is compiled by one core, so each gets `together` functions or more."""
         distinct = list({function.name: function for function in functions}.values())
-        count = min(-(-len(distinct) // together), _CORES)
+        count = min(-(-len(distinct) // together), usable_cores())
         batches = [distinct[first::count] for first in range(count)]
-        with ThreadPoolExecutor(max(count, 1)) as pool:
-            built = zip(batches, pool.map(self.build, batches), strict=True)
-            modules = {function.name: module for batch, module in built for function in batch}
+        built = zip(batches, parallel_map(self.build, batches), strict=True)
+        modules = {function.name: module for batch, module in built for function in batch}
         return [(modules[function.name], function) for function in functions]
 
     def _tuning_key(self, sketch: Sketch) -> str | None:

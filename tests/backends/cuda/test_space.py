@@ -141,3 +141,13 @@ def test_out_of_memory_is_an_error_after_which_the_model_still_runs():
 def test_a_device_that_is_not_there_is_named():
     with pytest.raises(rb.BackendUnavailableError, match="no CUDA device 99"):
         rb.compile(rb.trace(lambda x: x), backends=["cupy"], device=99)
+
+
+def test_an_array_with_only_the_cuda_array_interface_is_taken(cupy):
+    class Foreign:
+        def __init__(self, array):
+            self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
+
+    x = random(4, 64)
+    model = rb.compile(rb.trace(lambda x: nn.relu(x @ W)))
+    assert relative_error(model(Foreign(cupy.asarray(x))).get(), expected(x)) < 1e-5
