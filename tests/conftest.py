@@ -1,5 +1,6 @@
 import os
 import tempfile
+from importlib.util import find_spec
 
 import pytest
 
@@ -7,7 +8,9 @@ import rabbet as rb
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-skips", action="store_true", help="fail any test that skips, unless it needs a GPU")
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail any test that skips, unless it needs a GPU or PyTorch"
+    )
 
 
 def pytest_configure(config):
@@ -21,6 +24,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if _needs_gpu(item) and "tvm-cuda" not in rb.available_backends():
         pytest.skip("needs an NVIDIA GPU and rabbet[cuda]")
+    if _lacks_torch(item):
+        pytest.skip("needs rabbet[export]")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -37,7 +42,11 @@ def _needs_gpu(node):
     return any(marker.kwargs.get("needed", True) for marker in node.iter_markers("gpu"))
 
 
+def _lacks_torch(node):
+    return node.get_closest_marker("torch") is not None and find_spec("torch") is None
+
+
 def _without_skip(report, node):
-    if report.skipped and node.config.getoption("--no-skips") and not _needs_gpu(node):
-        report.outcome, report.longrepr = "failed", f"only tests that need a GPU may skip: {report.longrepr}"
+    if report.skipped and node.config.getoption("--no-skips") and not (_needs_gpu(node) or _lacks_torch(node)):
+        report.outcome, report.longrepr = "failed", f"only tests that need a GPU or PyTorch may skip: {report.longrepr}"
     return report

@@ -40,8 +40,8 @@ def test_silero_at_its_other_rate():
 @pytest.mark.parametrize(
     "name", ["resnet50", *(pytest.param(name, marks=pytest.mark.large) for name in ("vit", "distilbert"))]
 )
+@pytest.mark.torch
 def test_an_export_from_pytorch(name, backends):
-    pytest.importorskip("onnxscript", reason="exporting needs rabbet[export]")
     exported = models.load(name)
     assert_runs(exported.path, backends, [(exported.inputs, None)])
 

@@ -124,8 +124,8 @@ def test_minilm_with_dynamic_quantization(backends):
     outputs_close_to_onnx_runtimes(models.load("minilm_quantized").path, models.tokens(16), backends)
 
 
+@pytest.mark.torch
 def test_resnet50_in_qdq_form():
-    pytest.importorskip("onnxscript", reason="exporting needs rabbet[export]")
     exported = models.load("resnet50_qdq")
     got, want = outputs_close_to_onnx_runtimes(exported.path, exported.inputs, None)
     assert got.argmax() == want.argmax()
