@@ -1,6 +1,6 @@
 """Tensor types, nodes and graphs, and the primitives that every layer is made of."""
 
-from rabbet.graph import dtypes, limits, primitives
+from rabbet.graph import attributes, dtypes, limits, primitives
 from rabbet.graph.dtypes import DType, NDArray
 from rabbet.graph.errors import (
     BackendUnavailableError,
@@ -21,6 +21,6 @@ from rabbet.graph.types import Quantization, Shape, Spec, TensorType
 __all__ = [
     "BackendUnavailableError", "Composite", "DType", "Error", "Graph", "InputError", "Kind", "Layer",
     "MemoryImportError", "ModelError", "NDArray", "Node", "Op", "Primitive", "Program", "Quantization",
-    "QueueFullError", "Shape", "ShapeError", "Spec", "TensorType", "UnsupportedError", "Value", "constant", "dtypes",
-    "fingerprint", "limits", "origin", "primitives", "require", "require_fit", "weight",
+    "QueueFullError", "Shape", "ShapeError", "Spec", "TensorType", "UnsupportedError", "Value", "attributes",
+    "constant", "dtypes", "fingerprint", "limits", "origin", "primitives", "require", "require_fit", "weight",
 ]  # fmt: skip

@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
+from typing_extensions import TypeVar
 
+from rabbet.graph.attributes import Attributes
 from rabbet.graph.dtypes import DType, NDArray
 from rabbet.graph.origin import Layer, current_layers, origin
 from rabbet.graph.types import Shape, TensorType
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 _DEFER_FROM = 1024
 
 _serials = count()
+
+A = TypeVar("A", bound=Attributes, default=Any)
 
 
 class Value:
@@ -88,7 +92,7 @@ class Value:
         assert self._key is not None, "only constants have keys"
         return self._key
 
-    def made_by(self, op: Op) -> Node | None:
+    def made_by(self, op: Op[A]) -> Node[A] | None:
         """The node that computes this value at run time, if its operator is `op`."""
         return self.node if self.node is not None and self.node.op is op and not self.is_constant else None
 
@@ -116,12 +120,12 @@ def fingerprint(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-class Node:
+class Node(Generic[A]):
     """One use of an operator. Attributes are hashable, and their `repr` tells all about them."""
 
     __slots__ = ("attrs", "inputs", "layers", "op", "outputs")
 
-    def __init__(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: Iterable[TensorType]) -> None:
+    def __init__(self, op: Op[A], inputs: Sequence[Value], attrs: A, types: Iterable[TensorType]) -> None:
         self.op = op
         self.inputs = tuple(inputs)
         self.attrs = attrs

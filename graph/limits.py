@@ -66,7 +66,7 @@ def _terms(node: Node) -> int:
             return node.inputs[0].shape[-1]
         case "conv":
             return prod(node.inputs[1].shape[:-1])
-    return _PRODUCTS_A_STEP * prod(node.attrs["window"]) if "window" in node.attrs else 0
+    return _PRODUCTS_A_STEP * prod(node.attrs.window) if "window" in node.attrs else 0
 
 
 _allowance: ContextVar[Allowance | None] = ContextVar("allowance", default=None)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, cast
 
 import numpy as np
 
 from rabbet.graph import limits
+from rabbet.graph.attributes import Plain
 from rabbet.graph.dtypes import NDArray
 from rabbet.graph.errors import ModelError, ShapeError
-from rabbet.graph.ir import Node, Value, constant
+from rabbet.graph.ir import A, Node, Value, constant
 from rabbet.graph.origin import origin
 from rabbet.graph.types import TensorType
 
@@ -27,14 +28,18 @@ class Kind(Enum):
     """On many elements."""
 
 
-class Op:
-    """An operator. Calling it on values adds a node, or gives constants if all the values are constants."""
+class Op(Generic[A]):
+    """An operator. Calling it on values adds a node, or gives constants if all the values are constants.
+
+    Code tells operators apart by identity, as in `node.op is p.conv`. Names are for files, plugins and people.
+    """
 
     by_name: ClassVar[dict[str, Op]] = {}
 
-    def __init__(self, name: str, kind: Kind) -> None:
+    def __init__(self, name: str, kind: Kind, attributes: type[A] | None = None) -> None:
         assert name not in Op.by_name, f"two operators are called {name}"
         self.name, self.kind = name, kind
+        self.attributes = cast(type[A], attributes or Plain)
         Op.by_name[name] = self
 
     def apply(self, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
@@ -59,11 +64,18 @@ def _op_named(name: str) -> Op:
     return Op.by_name[name]
 
 
-class Primitive(Op):
+class Primitive(Op[A]):
     """An operator that is defined by a type rule and a NumPy function. Both take the attributes as keywords."""
 
-    def __init__(self, name: str, kind: Kind, rule: Callable[..., Any], meaning: Callable[..., Any]) -> None:
-        super().__init__(name, kind)
+    def __init__(
+        self,
+        name: str,
+        kind: Kind,
+        rule: Callable[..., Any],
+        meaning: Callable[..., Any],
+        attributes: type[A] | None = None,
+    ) -> None:
+        super().__init__(name, kind, attributes)
         self.rule, self.meaning = rule, meaning
 
     def apply(self, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
@@ -71,7 +83,7 @@ class Primitive(Op):
             types = self.rule(*[x.type for x in inputs], **attrs)
         except ModelError as error:
             raise type(error)(f"{self.name} of {', '.join(str(x.type) for x in inputs)}: {error}") from None
-        node = Node(self, inputs, attrs, [types] if isinstance(types, TensorType) else types)
+        node = Node(self, inputs, self.attributes(**attrs), [types] if isinstance(types, TensorType) else types)
         is_folded = all(x.is_constant for x in inputs)
         if (allowance := limits.allowance()) is not None:
             allowance.admit(node, is_folded)
@@ -93,9 +105,11 @@ class Primitive(Op):
             return [np.asarray(result, output.dtype) for result, output in zip(results, node.outputs, strict=True)]
 
 
-def primitive(kind: Kind, meaning: Callable[..., Any]) -> Callable[[Callable[..., Any]], Primitive]:
+def primitive(
+    kind: Kind, meaning: Callable[..., Any], attributes: type[A] | None = None
+) -> Callable[[Callable[..., Any]], Primitive[A]]:
     """Turn the decorated type rule into a primitive of the same name."""
-    return lambda rule: Primitive(rule.__name__.rstrip("_"), kind, rule, meaning)
+    return lambda rule: Primitive(rule.__name__.rstrip("_"), kind, rule, meaning, attributes)
 
 
 def require(condition: object, problem: str) -> None:
@@ -110,18 +124,20 @@ def require_fit(condition: object, problem: str) -> None:
         raise ShapeError(problem)
 
 
-class Composite(Op):
+class Composite(Op[A]):
     """An operator that is defined by its expansion into other operators. A backend may take it whole."""
 
-    def __init__(self, name: str, kind: Kind, expand: Callable[..., Sequence[Value]]) -> None:
-        super().__init__(name, kind)
+    def __init__(
+        self, name: str, kind: Kind, expand: Callable[..., Sequence[Value]], attributes: type[A] | None = None
+    ) -> None:
+        super().__init__(name, kind, attributes)
         self._expand = expand
 
     def apply(self, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
         results = tuple(self._expand(*inputs, **attrs))
         if all(x.is_constant for x in results):
             return results
-        return Node(self, inputs, attrs, [x.type for x in results]).outputs
+        return Node(self, inputs, self.attributes(**attrs), [x.type for x in results]).outputs
 
     def expand(self, node: Node, inputs: Sequence[Value] | None = None) -> Sequence[Value]:
         """The node's outputs, computed by smaller operators from `inputs`, or from its own."""

@@ -1,6 +1,7 @@
 """Groups, the units of placement: an anchor with its epilogue, or any other node alone."""
 
 from rabbet.graph import Graph, Kind, Node, Value
+from rabbet.lowering.epilogues import epilogue, is_pointwise
 
 Group = tuple[Node, ...]
 
@@ -8,24 +9,18 @@ Group = tuple[Node, ...]
 def form_groups(graph: Graph) -> list[Group]:
     """Every node in one group, with each group after those that it reads.
 
-    An epilogue is a chain of elementwise nodes of the anchor's shape, each the only reader of the one before. Where
-    two anchors meet, as in a residual block, the later one gets the sum.
+    Here an epilogue is a chain of pointwise nodes, each the only reader of the one before. Where two anchors meet, as
+    in a residual block, the later one gets the sum.
     """
-    outputs = set(graph.outputs)
     groups: dict[Node, Group] = {}
 
-    def sole_reader(node: Node) -> Node | None:
-        if len(node.outputs) > 1 or node.output in outputs or len(readers := graph.readers[node.output]) > 1:
-            return None
-        fits = readers[0].op.kind is Kind.ELEMENTWISE and [x.shape for x in readers[0].outputs] == [node.output.shape]
-        return readers[0] if fits and readers[0] not in groups else None
+    def follows(readers: list[Node], value: Value) -> bool:
+        return len(readers) == 1 and is_pointwise(readers[0], value) and readers[0] not in groups
 
     for anchor in reversed(graph.nodes):
         if anchor.op.kind is Kind.ANCHOR:
-            chain = [anchor]
-            while (reader := sole_reader(chain[-1])) is not None:
-                chain.append(reader)
-            groups.update(dict.fromkeys(chain, tuple(chain)))
+            chain = (anchor, *epilogue(anchor, graph, follows))
+            groups.update(dict.fromkeys(chain, chain))
     return [group for node in graph.nodes if (group := groups.get(node, (node,)))[-1] is node]
 
 

@@ -42,7 +42,7 @@ def _guard(graph: Graph) -> tuple[Graph, Flags]:
 def _guard_access(node: Node, flags: Flags) -> Sequence[Value]:
     first = 2 if node.op is p.scatter else 1
     x, indices = node.inputs[0], list(node.inputs[first:])
-    extents = x.shape[node.attrs["axis"] :][: len(indices)]
+    extents = x.shape[node.attrs.axis :][: len(indices)]
     for position, (index, extent) in enumerate(zip(map(Array, indices), extents, strict=True)):
         if _is_in_range(index.value, extent):
             continue
@@ -83,7 +83,7 @@ def _guard_cond(node: Node, flags: Flags) -> Sequence[Value]:
 
 
 def _guard_loop(node: Node, flags: Flags) -> Sequence[Value]:
-    body, inner = _guard(node.attrs["body"])
+    body, inner = _guard(node.attrs.body)
     count, passes = len(body.outputs), Array(Value(TensorType((), dtypes.int64)))
     endless = (passes >= limits.MOST_PASSES - 1) & Array(body.outputs[0])
     failed = _either(inner)

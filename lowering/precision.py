@@ -9,23 +9,25 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
+from rabbet.frontend import composites as c
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
-from rabbet.graph import DType, Graph, Kind, Node, Value, dtypes, origin
+from rabbet.graph import DType, Graph, Kind, Node, Op, Value, dtypes, origin
 from rabbet.graph import primitives as p
+from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.halves import widen_halves
 from rabbet.lowering.options import Options
 
 _HALVES = {"float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
 
-_FACTORS = {"conv": 2, "matmul": 2, "attention": 3}
+_FACTORS: dict[Op, int] = {p.conv: 2, p.matmul: 2, c.attention: 3}
 """The products, with how many of their operands are multiplied. Attention's mask is not."""
 
 # Softmax and layer norm compute in float32 whatever they read.
 _TAME = frozenset(
     {
-        "abs", "add", "erf", "gelu", "layer_norm", "maximum", "minimum", "negative", "prelu", "relu", "relu6",
-        "sigmoid", "silu", "softmax", "subtract", "tanh", "where",
+        e.abs, e.add, e.erf, e.maximum, e.minimum, e.negative, e.subtract, e.tanh, p.where,
+        c.gelu, c.layer_norm, c.prelu, c.relu, c.relu6, c.sigmoid, c.silu, c.softmax,
     }
 )  # fmt: skip
 
@@ -43,20 +45,20 @@ def apply_precision(graph: Graph, options: Options, *, halves_are_faster: bool =
     def may_stay(node: Node) -> bool:
         return narrow and not any(layer.name in options.float32_layers for layer in node.layers)
 
-    graph = widen_halves(graph, lambda x: may_stay(x) and x.op.name in _FACTORS, lambda x: may_stay(x) and _is_tame(x))
+    graph = widen_halves(graph, lambda x: may_stay(x) and x.op in _FACTORS, lambda x: may_stay(x) and _is_tame(x))
     if options.precision not in _HALVES:
         return graph
     return _Narrowing(graph, _HALVES[options.precision], frozenset(options.float32_layers)).result()
 
 
 def _is_tame(node: Node) -> bool:
-    if node.op.name == "multiply":
+    if node.op is e.multiply:
         return node.inputs[0] is not node.inputs[1]
-    if node.op.name == "divide":
+    if node.op is e.divide:
         return node.inputs[1].is_constant
     if node.op in (p.reduce, p.window_reduce):
-        return node.attrs["reducer"] in ("max", "min")
-    return node.op.kind is Kind.INDEX or node.op.name in _TAME
+        return node.attrs.reducer in ("max", "min")
+    return node.op.kind is Kind.INDEX or node.op in _TAME
 
 
 def _peak(constant: Value) -> float:
@@ -89,7 +91,7 @@ class _Narrowing:
         self._factors = set[Value]()
         for node in reversed(graph.nodes):
             if self._is_product(node):
-                self._factors.update(node.inputs[: _FACTORS[node.op.name]])
+                self._factors.update(node.inputs[: _FACTORS[node.op]])
             elif node.op in (p.reshape, p.transpose) and node.output in self._factors:
                 self._factors.update(node.inputs)
 
@@ -106,11 +108,11 @@ class _Narrowing:
     def _convert(self, node: Node) -> None:
         floats = [x for x in node.inputs if x.dtype == dtypes.float32]
         if self._is_product(node):
-            narrowed = {*node.inputs[: _FACTORS[node.op.name]], *(x for x in floats if x in self._narrow)}
+            narrowed = {*node.inputs[: _FACTORS[node.op]], *(x for x in floats if x in self._narrow)}
         else:
             narrowed = set(floats) if self._follows(node, floats) else set()
         operands = [self._narrowed(x) if x in narrowed else self._widened(x) for x in node.inputs]
-        if node.op.name == "attention" and narrowed:
+        if node.op is c.attention and narrowed:
             operands[3:] = map(_softened, operands[3:])
         outputs = node.rebuild(operands)
         for old, new in zip(node.outputs, outputs, strict=True):
@@ -118,7 +120,7 @@ class _Narrowing:
             new.name = new.name or old.name
 
     def _is_product(self, node: Node) -> bool:
-        factors = node.inputs[: _FACTORS.get(node.op.name, 0)]
+        factors = node.inputs[: _FACTORS.get(node.op, 0)]
         return bool(factors) and factors[0].dtype == dtypes.float32 and self._allows(node, factors)
 
     def _follows(self, node: Node, floats: Sequence[Value]) -> bool:
@@ -133,7 +135,7 @@ class _Narrowing:
     def _fits(self, constant: Value, reader: Node) -> bool:
         """A bias may underflow, but not a factor or an epsilon."""
         limits, peak = ml_dtypes.finfo(self._half), _peak(constant)  # type: ignore[no-untyped-call]
-        negligible = not peak or (reader.op.name == "add" and constant.size > 1)
+        negligible = not peak or (reader.op is e.add and constant.size > 1)
         return peak <= float(limits.max) and (negligible or peak >= float(limits.smallest_normal))
 
     def _narrowed(self, value: Value) -> Value:

@@ -13,12 +13,12 @@ from functools import cached_property
 
 from rabbet.graph import Graph, Kind, Node, Value
 from rabbet.graph import primitives as p
+from rabbet.lowering.epilogues import LAYOUTS, epilogue
 
 # Beyond this many nodes a kernel gains little more, and takes long to compile.
 _MOST_NODES = 96
 
-_LAYOUTS = (p.reshape, p.transpose)
-_VIEWS = (*_LAYOUTS, p.slice, p.broadcast)
+_VIEWS = (*LAYOUTS, p.slice, p.broadcast)
 
 
 class Reads(Enum):
@@ -72,11 +72,8 @@ class Sketch:
     @cached_property
     def epilogue(self) -> list[Node]:
         """The nodes that depend on the anchor. They are elementwise, or reshapes and transposes."""
-        reached = {self.anchor}
-        for node in self.graph.nodes if self.anchor else ():
-            if any(x.node in reached and x not in self.graph.inputs for x in node.inputs):
-                reached.add(node)
-        return [node for node in self.graph.nodes if node in reached and node is not self.anchor]
+        found = set(epilogue(self.anchor, self.graph, lambda readers, value: True)) if self.anchor else ()
+        return [node for node in self.graph.nodes if node in found]
 
     @cached_property
     def key(self) -> str:
@@ -116,7 +113,7 @@ class _Site:
     @property
     def takes_anchor(self) -> bool:
         """Whether each element of the value leads to exactly one of the output, and no other anchor is in the way."""
-        return self.draft.anchor is None and all(node.op in _LAYOUTS for node, _ in self.path)
+        return self.draft.anchor is None and all(node.op in LAYOUTS for node, _ in self.path)
 
 
 def form_sketches(region: Graph, reads: Callable[[Node, int], Reads], *, fuse: bool = True) -> list[Sketch]:
@@ -166,21 +163,13 @@ def _operand_site(home: _Site, reader: Node, position: int, reads: Callable[[Nod
 
 def _after_anchor(region: Graph) -> set[Node]:
     """The nodes that may turn out to be in an epilogue."""
-    outputs = set(region.outputs)
-    found: set[Node] = set()
 
-    def continues(reader: Node, value: Value) -> bool:
-        if reader.op is p.cast and reader.output.dtype.itemsize > value.dtype.itemsize == 1:
-            # If a tensor has to be stored hereabouts, let it be the bytes.
-            return False
-        return reader.op in _LAYOUTS or (reader.op.kind is Kind.ELEMENTWISE and reader.output.shape == value.shape)
+    def follows(readers: list[Node], value: Value) -> bool:
+        # If a tensor has to be stored hereabouts, let it be the bytes.
+        return not any(x.op is p.cast and x.output.dtype.itemsize > value.dtype.itemsize == 1 for x in readers)
 
-    for node in region.nodes:
-        if (node.op.kind is Kind.ANCHOR or node in found) and node.output not in outputs:
-            readers = region.readers[node.output]
-            if all(continues(reader, node.output) for reader in readers):
-                found.update(readers)
-    return found
+    anchors = (node for node in region.nodes if node.op.kind is Kind.ANCHOR)
+    return {node for anchor in anchors for node in epilogue(anchor, region, follows)}
 
 
 def _finish(draft: _Draft) -> Sketch:

@@ -20,16 +20,16 @@ def _slice_offset(node: Node) -> int | None:
         return None
     x, shape = node.inputs[0], node.output.shape
     strides = [prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
-    for axis, (step, stride) in enumerate(zip(node.attrs["steps"], strides, strict=True)):
+    for axis, (step, stride) in enumerate(zip(node.attrs.steps, strides, strict=True)):
         if shape[axis] > 1 and step * stride != prod(shape[axis + 1 :]):
             return None
-    first: int = sum(start * stride for start, stride in zip(node.attrs["starts"], strides, strict=True))
+    first: int = sum(start * stride for start, stride in zip(node.attrs.starts, strides, strict=True))
     return first * x.dtype.itemsize
 
 
 def concatenation_offsets(graph: Graph) -> list[int] | None:
     """Where each operand lies within the graph's output, if it does nothing but lay them end to end."""
     node, *others = graph.nodes
-    if others or node.op is not p.concat or prod(node.output.shape[: node.attrs["axis"]]) != 1:
+    if others or node.op is not p.concat or prod(node.output.shape[: node.attrs.axis]) != 1:
         return None
     return list(accumulate((x.type.nbytes for x in node.inputs[:-1]), initial=0))

@@ -8,9 +8,7 @@ import rabbet as rb
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--no-skips", action="store_true", help="fail any test that skips, unless it needs a GPU or PyTorch"
-    )
+    parser.addoption("--no-skips", action="store_true", help="fail a test that skips, unless it needs a GPU or PyTorch")
 
 
 def pytest_configure(config):

@@ -15,13 +15,14 @@ from rabbet.backends.cupy.matching import FLOATS, HALVES, Product, Unit
 from rabbet.backends.cupy.planner import Planner
 from rabbet.backends.cupy.routines import Routine
 from rabbet.backends.threads import parallel_map
+from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Node, Value, fingerprint
 from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Choice, Claim, Fit, Kernel, Trials, View
 from rabbet.lowering.groups import subgraph
 from rabbet.lowering.transform import expand_layers
 
-_FUSED_LAYERS = ("relu", "relu6", "gelu", "sigmoid", "silu")
+_FUSED_LAYERS = (c.relu, c.relu6, c.gelu, c.sigmoid, c.silu)
 _PLANS_TO_TRY = {"rapid": 4, "normal": 8, "exhaustive": 32}
 
 
@@ -51,9 +52,9 @@ class Cupy(cuda.CudaStack):
         return Planner(self.resources.options.precision, self.device.capability, cudnn=CUDNN.version >= OLDEST)
 
     def takes_whole(self, node: Node) -> bool:
-        if node.op.name == "attention":
+        if node.op is c.attention:
             return self.planner.has_flash_attention_for(node)
-        return node.op.name in _FUSED_LAYERS and node.output.dtype in FLOATS
+        return node.op in _FUSED_LAYERS and node.output.dtype in FLOATS
 
     def refusal(self, node: Node) -> str | None:
         return None if self.takes_whole(node) else arrays.refusal(node)
@@ -62,7 +63,7 @@ class Cupy(cuda.CudaStack):
         node = group[0]
         if (reason := self.deep_refusal(node)) is not None:
             return Claim(Fit.NO, reason)
-        if node.op is p.reshape or (node.op.name == "attention" and self.takes_whole(node)):
+        if node.op is p.reshape or (node.op is c.attention and self.takes_whole(node)):
             return Claim(Fit.WELL, nodes=1)
         if node.op not in (p.conv, p.matmul) or node.output.dtype not in FLOATS:
             return Claim(Fit.CAN, "its libraries do not have this layer, and CuPy does not fuse it", 1)

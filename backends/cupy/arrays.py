@@ -6,9 +6,10 @@ from typing import Any
 
 from rabbet.backends.base import Weight
 from rabbet.graph import DType, Graph, Node, Shape, dtypes
-from rabbet.graph.primitives.movement import Padding, ScatterMode, slices
+from rabbet.graph.attributes import Padding, Reducer, ScatterMode
+from rabbet.graph.primitives.movement import slices
 from rabbet.graph.primitives.products import taps, window_positions
-from rabbet.graph.primitives.reductions import UFUNCS, Reducer, identity
+from rabbet.graph.primitives.reductions import UFUNCS, identity
 from rabbet.lowering.backend import Handle, Returns
 
 

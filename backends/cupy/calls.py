@@ -9,7 +9,7 @@ from math import inf, nan
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from rabbet.graph import DType, Shape, Value
-from rabbet.graph.primitives.movement import Padding
+from rabbet.graph.attributes import Padding
 
 if TYPE_CHECKING:
     from rabbet.backends.cuda.space import CudaStream

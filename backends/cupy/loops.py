@@ -70,10 +70,9 @@ def _reshape(node: Node, index: Index) -> Index:
 _SOURCES: dict[str, Callable[[Node, Index], Index]] = {
     "reshape": _reshape,
     "broadcast": lambda node, index: index,
-    "transpose": lambda node, index: [index[node.attrs["axes"].index(axis)] for axis in range(len(index))],
+    "transpose": lambda node, index: [index[node.attrs.axes.index(axis)] for axis in range(len(index))],
     "slice": lambda node, index: [
-        f"({start} + {step} * {i})"
-        for i, start, step in zip(index, node.attrs["starts"], node.attrs["steps"], strict=True)
+        f"({start} + {step} * {i})" for i, start, step in zip(index, node.attrs.starts, node.attrs.steps, strict=True)
     ],
 }
 
@@ -107,7 +106,7 @@ class _Writer:
         if node.op.name in _SOURCES:
             return self.element(node.inputs[0], _SOURCES[node.op.name](node, index))
         if node.op.name == "pad":
-            (x, fill), padding = node.inputs, node.attrs["padding"]
+            (x, fill), padding = node.inputs, node.attrs.padding
             inner = [f"({i} - {low})" for i, (low, _) in zip(index, padding, strict=True)]
             tests = [f"0 <= {i} && {i} < {n}" for i, n, pair in zip(inner, x.shape, padding, strict=True) if any(pair)]
             return f"({' && '.join(tests) or 1} ? {self.element(x, inner)} : {self.element(fill, ())})"

@@ -79,12 +79,12 @@ class Product:
 
 
 def is_depthwise(conv: Node) -> bool:
-    return bool(conv.attrs["groups"] > 1 and conv.inputs[1].shape[-2] == 1)
+    return bool(conv.attrs.groups > 1 and conv.inputs[1].shape[-2] == 1)
 
 
 def is_stem(node: Node) -> bool:
     """Whether it is a convolution whose input has too few channels for tensor cores, and so is laid out anew."""
-    if node.op is not p.conv or node.attrs["groups"] > 1:
+    if node.op is not p.conv or node.attrs.groups > 1:
         return False
     return node.inputs[0].shape[-1] <= _FEW_CHANNELS and node.output.dtype in HALVES
 

@@ -7,6 +7,7 @@ from rabbet.backends.cupy import loops, recipes
 from rabbet.backends.cupy.calls import Recipe
 from rabbet.backends.cupy.matching import FLOATS, HALVES, Product, Unit
 from rabbet.backends.cupy.shaping import Convolution
+from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Node, dtypes
 from rabbet.graph import primitives as p
 from rabbet.lowering.options import Precision
@@ -36,7 +37,7 @@ class Planner:
             yield from recipes.ProductRecipes(Product.of(unit.group), graph, self.precision, self.cudnn).matmul()
         elif node.op is p.conv and node.output.dtype in FLOATS and self.has_call_for(node):
             yield from recipes.ProductRecipes(Product.of(unit.group), graph, self.precision, self.cudnn).conv()
-        elif node.op.name == "attention":
+        elif node.op is c.attention:
             yield recipes.attention(node, graph)
         elif loops.supports(node):
             yield recipes.loop(node, graph)

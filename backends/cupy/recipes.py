@@ -54,7 +54,7 @@ def attention(node: Node, graph: Graph) -> Recipe:
     bias = list(node.inputs[3:])
     if bias and bias[0].shape[3] != (keys := node.inputs[1].shape[1]):
         bias = [p.broadcast(bias[0], shape=(*bias[0].shape[:3], keys))]
-    call = fusions.attention(node.output.dtype, layouts, bias[0].type if bias else None, node.attrs["scale"])
+    call = fusions.attention(node.output.dtype, layouts, bias[0].type if bias else None, node.attrs.scale)
     steps.add(call, [*bases, *bias], node.output)
     return Recipe("cudnn", steps.steps, _COMPILED)
 

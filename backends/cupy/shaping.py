@@ -13,7 +13,7 @@ from rabbet.backends.cupy.calls import ALIGNMENT, Window
 from rabbet.backends.cupy.fusions import Layout
 from rabbet.graph import Node, Primitive, Shape, Value, constant
 from rabbet.graph import primitives as p
-from rabbet.graph.primitives.movement import Padding
+from rabbet.graph.attributes import Padding
 
 
 def _pad(x: Value, padding: Padding) -> Value:
@@ -40,12 +40,12 @@ class Convolution:
     @classmethod
     def of(cls, node: Node) -> "Convolution":
         (x, w), attrs, shape = node.inputs, node.attrs, node.output.shape
-        window = Window(attrs["strides"], attrs["padding"], attrs["dilation"])
+        window = Window(attrs.strides, attrs.padding, attrs.dilation)
         if x.ndim == 3:
             x, w = p.reshape(x, shape=(x.shape[0], 1, *x.shape[1:])), p.reshape(w, shape=(1, *w.shape))
             window = Window((1, *window.strides), ((0, 0), *window.padding), (1, *window.dilation))
             shape = (shape[0], 1, *shape[1:])
-        return cls(x, w, window, attrs["groups"], shape)
+        return cls(x, w, window, attrs.groups, shape)
 
     @property
     def is_pointwise(self) -> bool:

@@ -11,18 +11,19 @@ import numpy as np
 
 from rabbet.backends.tvm.builder import Builder
 from rabbet.backends.tvm.expr import Expr, Operand, bits, literal, select
-from rabbet.graph import DType, Node, dtypes
+from rabbet.graph import DType, Node, Op, dtypes
+from rabbet.graph import primitives as p
 from rabbet.graph.dtypes import Category
+from rabbet.graph.primitives import elementwise as e
 
 # The primitives that are a function of C's math library, by their name there.
-LIBRARY = {
+LIBRARY: dict[Op, str] = {
     **{
-        name: name
-        for name in ("sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf", "ceil", "floor", "trunc")
+        op: op.name for op in (e.sqrt, e.exp, e.expm1, e.log, e.log1p, e.log2, e.log10, e.erf, e.ceil, e.floor, e.trunc)
     },
-    **{name: name for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot")},
-    **{name: name for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
-    "round": "rint",
+    **{op: op.name for op in (e.sin, e.cos, e.tan, e.asin, e.acos, e.atan, e.atan2, e.hypot)},
+    **{op: op.name for op in (e.sinh, e.cosh, e.tanh, e.asinh, e.acosh, e.atanh)},
+    e.round: "rint",
 }
 
 
@@ -45,13 +46,13 @@ def dtype_refusal(node: Node) -> str | None:
 
 
 def elementwise_refusal(node: Node) -> str | None:
-    name, dtype = node.op.name, node.inputs[-1].dtype
-    if name not in LIBRARY and not hasattr(Arithmetic, name):
-        return f"it has no {name}"
-    if name == "pow" and not dtypes.is_float(dtype):
+    op, dtype = node.op, node.inputs[-1].dtype
+    if op not in LIBRARY and not hasattr(Arithmetic, op.name):
+        return f"it has no {op}"
+    if op is e.pow and not dtypes.is_float(dtype):
         return "it has no pow of integers"
-    if name in ("floor_divide", "remainder") and dtypes.is_float(dtype):
-        return f"it has no {name} of floats"
+    if op in (e.floor_divide, e.remainder) and dtypes.is_float(dtype):
+        return f"it has no {op} of floats"
     return None
 
 
@@ -74,12 +75,12 @@ class Arithmetic(ABC):
         """A float product that the compiler may not merge with a sum, as that would move a quantiser's ties."""
 
     def apply(self, node: Node, operands: list[Expr]) -> Expr:
-        name = node.op.name
-        if name in LIBRARY:
-            return self.let(self.library(LIBRARY[name], *operands))
-        if name in ("cast", "bitcast"):
-            return self.let(getattr(self, name)(operands[0], node.inputs[0].dtype, node.output.dtype))
-        return self.let(getattr(self, name)(*operands, **node.attrs))
+        if node.op in LIBRARY:
+            return self.let(self.library(LIBRARY[node.op], *operands))
+        method = getattr(self, node.op.name)
+        if node.op in (p.cast, p.bitcast):
+            return self.let(method(operands[0], node.inputs[0].dtype, node.output.dtype))
+        return self.let(method(*operands, **node.attrs))
 
     def loaded(self, x: Expr, dtype: DType) -> Expr:
         """What was read from a buffer, as it is held."""

@@ -7,7 +7,7 @@ from rabbet.backends.tvm.arithmetic import Arithmetic, held_as
 from rabbet.backends.tvm.builder import Buffer, Builder, both
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import Division, Index, Lane, Position, flatten, stretch, unflatten
-from rabbet.graph import Kind, Node, Value
+from rabbet.graph import Kind, Node, Op, Value, attributes
 from rabbet.graph import primitives as p
 from rabbet.lowering.sketches import Sketch
 
@@ -51,7 +51,7 @@ class Elements:
                 if node.op is p.reshape:
                     position = unflatten(flatten(position, node.inputs[0].shape), node.output.shape)
                 elif node.op is p.transpose:
-                    position = tuple(position[axis] for axis in node.attrs["axes"])
+                    position = tuple(position[axis] for axis in node.attrs.axes)
                 else:
                     operands = [reached[x][1] if x in reached else self.read(x, position) for x in node.inputs]
                     result = self.math.apply(node, operands)
@@ -70,35 +70,35 @@ class Elements:
             return self.math.apply(value.node, [self.read(x, position) for x in value.node.inputs])
         if self._inlined and value.node is self.sketch.inlined:
             return self._inlined(value.node, position)
-        return READERS[value.node.op.name](self, value.node, position)
+        return READERS[value.node.op](self, value.node, position)
 
     def _reshape(self, node: Node, position: Position) -> Expr:
         (x,) = node.inputs
         return self.read(x, unflatten(flatten(position, node.output.shape), x.shape))
 
-    def _transpose(self, node: Node, position: Position) -> Expr:
-        axes = node.attrs["axes"]
+    def _transpose(self, node: Node[attributes.Transpose], position: Position) -> Expr:
+        axes = node.attrs.axes
         return self.read(node.inputs[0], tuple(position[axes.index(axis)] for axis in range(len(axes))))
 
     def _broadcast(self, node: Node, position: Position) -> Expr:
         return self.read(node.inputs[0], position)
 
-    def _slice(self, node: Node, position: Position) -> Expr:
-        steps = zip(position, node.attrs["starts"], node.attrs["steps"], strict=True)
+    def _slice(self, node: Node[attributes.Slice], position: Position) -> Expr:
+        steps = zip(position, node.attrs.starts, node.attrs.steps, strict=True)
         return self.read(node.inputs[0], tuple(index * step + start for index, start, step in steps))
 
-    def _gather(self, node: Node, position: Position) -> Expr:
+    def _gather(self, node: Node[attributes.Axis], position: Position) -> Expr:
         x, *indices = node.inputs
-        axis, rank = node.attrs["axis"], indices[0].ndim
+        axis, rank = node.attrs.axis, indices[0].ndim
         found = [
             self.builder.variable(self.read(index, position[axis : axis + rank]), 0, extent - 1)
             for index, extent in zip(indices, x.shape[axis:], strict=False)
         ]
         return self.read(x, (*position[:axis], *found, *position[axis + rank :]))
 
-    def _pad(self, node: Node, position: Position) -> Expr:
+    def _pad(self, node: Node[attributes.Pad], position: Position) -> Expr:
         x, fill = node.inputs
-        return self.read_padded(x, position, node.attrs["padding"], lambda: self.read(fill, ()))
+        return self.read_padded(x, position, node.attrs.padding, lambda: self.read(fill, ()))
 
     def read_padded(
         self, x: Value, position: Position, padding: Sequence[tuple[int, int]], fill: Callable[[], Expr]
@@ -109,8 +109,8 @@ class Elements:
         inside = both(*(self.builder.inside(inner[axis], x.shape[axis]) for axis in axes))
         return self.builder.choose(inside, lambda: self._read_guarded(x, inner, axes, inside), fill, lanes_of(position))
 
-    def _concat(self, node: Node, position: Position) -> Expr:
-        axis = node.attrs["axis"]
+    def _concat(self, node: Node[attributes.Axis], position: Position) -> Expr:
+        axis = node.attrs.axis
         starts = [0, *accumulate(x.shape[axis] for x in node.inputs)]
 
         def among(first: int, end: int, guard: Expr | bool) -> Expr:
@@ -136,14 +136,14 @@ class Elements:
         return self.read(x, position)
 
 
-READERS: dict[str, Callable[[Elements, Node, Position], Expr]] = {
-    "reshape": Elements._reshape,
-    "transpose": Elements._transpose,
-    "broadcast": Elements._broadcast,
-    "slice": Elements._slice,
-    "gather": Elements._gather,
-    "pad": Elements._pad,
-    "concat": Elements._concat,
+READERS: dict[Op, Callable[[Elements, Node, Position], Expr]] = {
+    p.reshape: Elements._reshape,
+    p.transpose: Elements._transpose,
+    p.broadcast: Elements._broadcast,
+    p.slice: Elements._slice,
+    p.gather: Elements._gather,
+    p.pad: Elements._pad,
+    p.concat: Elements._concat,
 }
 
 

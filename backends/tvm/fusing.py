@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from rabbet.backends.base import Stack
-from rabbet.graph import Composite, Graph, Kind, Node
+from rabbet.graph import Composite, Graph, Kind, Node, Op
 from rabbet.lowering.backend import Kernel, View
 from rabbet.lowering.sketches import Reads, Sketch, form_sketches
 
@@ -26,32 +26,31 @@ class Schedule(Generic[Write]):
 class FusingBackend(Stack):
     @property
     @abstractmethod
-    def schedules(self) -> Mapping[str, Schedule[Any]]:
-        """By the anchor's name."""
+    def schedules(self) -> Mapping[Op, Schedule[Any]]:
+        """By the anchor's operator."""
 
     @abstractmethod
     def kernels(self, sketches: Sequence[Sketch]) -> Sequence[Kernel]:
         """A kernel for each sketch."""
 
     def takes_whole(self, node: Node) -> bool:
-        return node.op.name in self.schedules and not self.refusal(node)
+        return node.op in self.schedules and not self.refusal(node)
 
     def refusal(self, node: Node) -> str | None:
         from rabbet.backends.tvm.arithmetic import dtype_refusal, elementwise_refusal
         from rabbet.backends.tvm.elements import READERS
 
-        name = node.op.name
         if reason := dtype_refusal(node):
             return reason
-        if name in self.schedules:
-            return self.schedules[name].refusal(node)
+        if node.op in self.schedules:
+            return self.schedules[node.op].refusal(node)
         if node.op.kind is Kind.ELEMENTWISE:
             return None if isinstance(node.op, Composite) else elementwise_refusal(node)
-        return None if name in READERS else f"it has no schedule for {name}"
+        return None if node.op in READERS else f"it has no schedule for {node.op}"
 
     def sketches(self, region: Graph) -> list[Sketch]:
         def reads(anchor: Node, position: int) -> Reads:
-            return self.schedules[anchor.op.name].reads(anchor, position)
+            return self.schedules[anchor.op].reads(anchor, position)
 
         return form_sketches(region, reads, fuse=self.resources.options.fusion)
 

@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from rabbet.backends.xla.support import carrier, is_storage
-from rabbet.graph import DType, dtypes
+from rabbet.graph import DType, Op, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.primitives import elementwise as e
 
 Emitter = Callable[..., Any]
 """Takes a node's operands, and its attributes as keywords. Results are converted to the node's dtypes afterwards."""
@@ -103,24 +104,24 @@ _AS_IN_JAX = """
     equal not_equal less less_equal isnan isinf signbit
 """
 
-_ARITHMETIC: dict[str, Emitter] = {
-    **{name: getattr(jnp, name) for name in _AS_IN_JAX.split()},
-    "bitwise_and": _unsigned(jnp.bitwise_and),
-    "bitwise_or": _unsigned(jnp.bitwise_or),
-    "erf": lax.erf,
-    "log1p": _log1p,
-    "atanh": lambda x: jnp.atanh(x) if x.dtype.kind == "c" else (_log1p(x) - _log1p(-x)) / 2,
-    "round": _round,
-    "multiply": _multiply,
-    "pow": _pow,
-    "floor_divide": _unless_by_zero(jnp.floor_divide, _floor_divide),
-    "remainder": _unless_by_zero(jnp.remainder, _remainder),
-    "fmod": _unless_by_zero(jnp.fmod, jnp.fmod),
+_ARITHMETIC: dict[Op, Emitter] = {
+    **{getattr(e, name): getattr(jnp, name) for name in _AS_IN_JAX.split()},
+    e.bitwise_and: _unsigned(jnp.bitwise_and),
+    e.bitwise_or: _unsigned(jnp.bitwise_or),
+    e.erf: lax.erf,
+    e.log1p: _log1p,
+    e.atanh: lambda x: jnp.atanh(x) if x.dtype.kind == "c" else (_log1p(x) - _log1p(-x)) / 2,
+    e.round: _round,
+    e.multiply: _multiply,
+    e.pow: _pow,
+    e.floor_divide: _unless_by_zero(jnp.floor_divide, _floor_divide),
+    e.remainder: _unless_by_zero(jnp.remainder, _remainder),
+    e.fmod: _unless_by_zero(jnp.fmod, jnp.fmod),
 }
 
-EMITTERS: dict[str, Emitter] = {
-    **{name: _in_float32(function) for name, function in _ARITHMETIC.items()},
-    "nextafter": jnp.nextafter,
-    "where": jnp.where,
-    "bitcast": lambda x, dtype: x.view(carrier(dtype)),
+EMITTERS: dict[Op, Emitter] = {
+    **{op: _in_float32(function) for op, function in _ARITHMETIC.items()},
+    e.nextafter: jnp.nextafter,
+    e.where: jnp.where,
+    e.bitcast: lambda x, dtype: x.view(carrier(dtype)),
 }

@@ -55,7 +55,7 @@ class Emission:
                 return self._loop(*operands, **node.attrs)
             case p.cast:
                 return elementwise.cast(operands[0], node.inputs[0].dtype, node.output.dtype)
-        return EMITTERS[node.op.name](*operands, **node.attrs)
+        return EMITTERS[node.op](*operands, **node.attrs)
 
     def _cond(self, flag: Array, *operands: Array, then: Graph, otherwise: Graph) -> Any:
         return lax.cond(flag, lambda: self.graph(then, operands), lambda: self.graph(otherwise, operands))

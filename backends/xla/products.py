@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from rabbet.backends.xla.elementwise import Emitter, widened
-from rabbet.graph import Shape, dtypes
-from rabbet.graph.primitives.movement import Padding
+from rabbet.graph import Op, Shape, dtypes
+from rabbet.graph import primitives as p
+from rabbet.graph.attributes import Padding, Reducer
 from rabbet.graph.primitives.products import taps, window_positions
-from rabbet.graph.primitives.reductions import Reducer, identity
+from rabbet.graph.primitives.reductions import identity
 
 # A window is unrolled into one slice for each element. Beyond this many, compiling that costs more than it saves.
 _MOST_TAPS = 128
@@ -83,4 +84,4 @@ def _visits(x: Array, fill: Any, window: Shape, strides: Shape, padding: Padding
         yield lax.slice(x, starts, stops, strides)
 
 
-EMITTERS: dict[str, Emitter] = {"matmul": matmul, "conv": conv, "window_reduce": window_reduce}
+EMITTERS: dict[Op, Emitter] = {p.matmul: matmul, p.conv: conv, p.window_reduce: window_reduce}

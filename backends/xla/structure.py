@@ -10,9 +10,11 @@ from jax.scipy.linalg import lu_factor, lu_solve
 
 from rabbet.backends.xla.elementwise import Emitter, widened
 from rabbet.backends.xla.products import COMBINE
-from rabbet.graph import Shape, dtypes
-from rabbet.graph.primitives.movement import ScatterMode
-from rabbet.graph.primitives.reductions import Reducer, identity
+from rabbet.graph import Op, Shape, dtypes
+from rabbet.graph import primitives as p
+from rabbet.graph.attributes import Reducer, ScatterMode
+from rabbet.graph.primitives import linalg
+from rabbet.graph.primitives.reductions import identity
 
 _MOST_TERMS = 64
 
@@ -69,26 +71,26 @@ def _cholesky(x: Array) -> Array:
     return jnp.where(jnp.isnan(factor).any((-2, -1), keepdims=True), jnp.nan, factor)
 
 
-EMITTERS: dict[str, Emitter] = {
-    "reshape": lambda x, shape: lax.reshape(x, shape),
-    "transpose": lambda x, axes: lax.transpose(x, axes),
-    "broadcast": lambda x, shape: jnp.broadcast_to(x, shape),
-    "slice": _slice,
-    "pad": lambda x, fill, padding: lax.pad(x, fill, [(low, high, 0) for low, high in padding]),
-    "concat": lambda *parts, axis: lax.concatenate(parts, axis),
-    "iota": lambda shape, axis, dtype: lax.broadcasted_iota(dtype, shape, axis),
-    "gather": _gather,
-    "scatter": _scatter,
-    "reduce": _reduce,
-    "arg_reduce": lambda x, reducer, axis: getattr(jnp, f"arg{reducer}")(widened(x), axis, keepdims=True),
-    "cumulative": _cumulative,
-    "sort": _sort,
-    "fft": lambda x, axis, inverse: (jnp.fft.ifft if inverse else jnp.fft.fft)(x, axis=axis),
-    "cholesky": _cholesky,
-    "solve": _solve,
-    "slogdet": jnp.linalg.slogdet,
-    "eigh": lambda x: jnp.linalg.eigh(x, symmetrize_input=False),
-    "eig": jnp.linalg.eig,
-    "qr": lambda x, full: jnp.linalg.qr(x, mode="complete" if full else "reduced"),
-    "svd": lambda x, full: jnp.linalg.svd(x, full_matrices=full),
+EMITTERS: dict[Op, Emitter] = {
+    p.reshape: lambda x, shape: lax.reshape(x, shape),
+    p.transpose: lambda x, axes: lax.transpose(x, axes),
+    p.broadcast: lambda x, shape: jnp.broadcast_to(x, shape),
+    p.slice: _slice,
+    p.pad: lambda x, fill, padding: lax.pad(x, fill, [(low, high, 0) for low, high in padding]),
+    p.concat: lambda *parts, axis: lax.concatenate(parts, axis),
+    p.iota: lambda shape, axis, dtype: lax.broadcasted_iota(dtype, shape, axis),
+    p.gather: _gather,
+    p.scatter: _scatter,
+    p.reduce: _reduce,
+    p.arg_reduce: lambda x, reducer, axis: getattr(jnp, f"arg{reducer}")(widened(x), axis, keepdims=True),
+    p.cumulative: _cumulative,
+    p.sort: _sort,
+    p.fft: lambda x, axis, inverse: (jnp.fft.ifft if inverse else jnp.fft.fft)(x, axis=axis),
+    linalg.cholesky: _cholesky,
+    linalg.solve: _solve,
+    linalg.slogdet: jnp.linalg.slogdet,
+    linalg.eigh: lambda x: jnp.linalg.eigh(x, symmetrize_input=False),
+    linalg.eig: jnp.linalg.eig,
+    linalg.qr: lambda x, full: jnp.linalg.qr(x, mode="complete" if full else "reduced"),
+    linalg.svd: lambda x, full: jnp.linalg.svd(x, full_matrices=full),
 }

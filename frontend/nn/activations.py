@@ -6,7 +6,7 @@ from typing import Any
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
-from rabbet.graph import Kind, dtypes, require
+from rabbet.graph import Kind, attributes, dtypes, require
 from rabbet.graph.primitives import elementwise
 
 
@@ -56,7 +56,7 @@ def silu(x: Array) -> Array:
     return x * sigmoid(x)
 
 
-@layer(Kind.ELEMENTWISE)
+@layer(Kind.ELEMENTWISE, attributes.Gelu)
 def gelu(x: Array, *, approximate: bool = False) -> Array:
     """The Gaussian error linear unit: with erf, or with the tanh approximation."""
     wide = widen(x)
@@ -99,7 +99,7 @@ def softmax(x: Array, axis: int = -1) -> Array:
     return _softmax(x, axis=normalize_axis(axis, x)) if x.value.size else x
 
 
-@layer(Kind.ANCHOR)
+@layer(Kind.ANCHOR, attributes.Axis)
 def _softmax(x: Array, *, axis: int) -> Array:
     wide = widen(x)
     powers = xp.exp(wide - xp.max(wide, axis=axis, keepdims=True))

@@ -9,7 +9,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import softmax, widen
-from rabbet.graph import Kind, dtypes, require
+from rabbet.graph import Kind, attributes, dtypes, require
 from rabbet.graph.limits import admit_table
 
 
@@ -45,7 +45,7 @@ def attention(
     return _attention(query, key, value, *bias, scale=scale, nan_to_zero=nan_to_zero)
 
 
-@layer(Kind.ANCHOR)
+@layer(Kind.ANCHOR, attributes.Attention)
 def _attention(query: Array, key: Array, value: Array, *bias: Array, scale: float, nan_to_zero: bool) -> Array:
     """The bias, if any, has rank 4, and may have a wider float type than the rest."""
 

@@ -8,15 +8,15 @@ from typing import Any
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.layers import layer
-from rabbet.graph import Kind, Shape, dtypes, primitives
-from rabbet.graph.primitives.movement import Padding
+from rabbet.graph import Kind, Shape, attributes, dtypes, primitives
+from rabbet.graph.attributes import Padding
 
 
 def _centred(x: Array, zero_point: Array) -> Array:
     return xp.astype(x, dtypes.int32) - xp.astype(zero_point, dtypes.int32)
 
 
-@layer(Kind.ANCHOR)
+@layer(Kind.ANCHOR, attributes.Conv)
 def integer_conv(
     x: Any, w: Any, x_zero: Any, w_zero: Any, *, strides: Shape, padding: Padding, dilation: Shape, groups: int
 ) -> Array:

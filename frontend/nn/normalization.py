@@ -8,7 +8,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import normalize_axis, widen
-from rabbet.graph import Kind, primitives, require
+from rabbet.graph import Kind, attributes, primitives, require
 
 
 def batch_norm(
@@ -33,7 +33,7 @@ def layer_norm(x: Any, scale: Any = None, bias: Any = None, *, epsilon: float = 
     return y if bias is None else y + bias
 
 
-@layer(Kind.ANCHOR)
+@layer(Kind.ANCHOR, attributes.LayerNorm)
 def _layer_norm(x: Array, *, epsilon: float) -> Array:
     """Over the last axis. The scale and the shift are its epilogue."""
     wide = widen(x)

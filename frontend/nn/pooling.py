@@ -11,10 +11,9 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.windows import PaddingLike, Sizes, explicit_padding, per_axis
 from rabbet.graph import NDArray, Shape, primitives, require
+from rabbet.graph.attributes import Padding, Reducer
 from rabbet.graph.limits import admit_table
-from rabbet.graph.primitives.movement import Padding
 from rabbet.graph.primitives.products import window_positions
-from rabbet.graph.primitives.reductions import Reducer
 
 
 @dataclass(frozen=True)

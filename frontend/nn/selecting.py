@@ -9,7 +9,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import normalize_axis
-from rabbet.graph import Kind, dtypes, primitives, require
+from rabbet.graph import Kind, attributes, dtypes, primitives, require
 from rabbet.graph.limits import admit_table
 
 Combine: TypeAlias = Literal["update", "add", "subtract", "multiply", "max", "min", "mean"]
@@ -77,7 +77,7 @@ def top_k(x: Any, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Arra
     return xp.take_along_axis(x, indices, axis=axis), indices
 
 
-@layer(Kind.ANCHOR)
+@layer(Kind.ANCHOR, attributes.TopK)
 def _top_places(x: Array, *, k: int, largest: bool) -> Array:
     """Along the last axis."""
     return xp.argsort(x, descending=largest)[..., :k]

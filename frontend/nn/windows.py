@@ -8,7 +8,7 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.graph import ModelError, Shape, require
-from rabbet.graph.primitives.movement import Padding
+from rabbet.graph.attributes import Padding
 
 Sizes: TypeAlias = int | Sequence[int]
 PaddingLike: TypeAlias = Literal["valid", "same", "same_lower"] | int | Sequence[int | Sequence[int]]

@@ -22,7 +22,8 @@ from rabbet.frontend.xp.operands import (
 from rabbet.frontend.xp.transcendental import sqrt
 from rabbet.graph import DType, ModelError, Value, dtypes, require
 from rabbet.graph import primitives as p
-from rabbet.graph.primitives.reductions import Reducer, identity
+from rabbet.graph.attributes import Reducer
+from rabbet.graph.primitives.reductions import identity
 
 __all__ = [
     "all", "any", "count_nonzero", "cumulative_prod", "cumulative_sum", "diff", "max", "mean", "min", "prod", "std",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rabbet.graph import dtypes, limits
+from rabbet.graph import attributes, dtypes, limits
 from rabbet.graph.dtypes import NDArray
 from rabbet.graph.ir import Graph, Value
 from rabbet.graph.ops import Kind, primitive, require
@@ -19,7 +19,11 @@ def _show(types: Sequence[TensorType]) -> str:
     return f"({', '.join(map(str, types))})"
 
 
-@primitive(Kind.ANCHOR, lambda flag, *operands, then, otherwise: (then if flag else otherwise).interpret(operands))
+@primitive(
+    Kind.ANCHOR,
+    lambda flag, *operands, then, otherwise: (then if flag else otherwise).interpret(operands),
+    attributes.Cond,
+)
 def cond(flag: TensorType, *operands: TensorType, then: Graph, otherwise: Graph) -> list[TensorType]:
     """Run one of two graphs on the operands."""
     require(flag == _FLAG, "the condition is not a bool scalar")
@@ -38,7 +42,7 @@ def _loop(*operands: NDArray, body: Graph) -> list[NDArray]:
     return carried
 
 
-@primitive(Kind.ANCHOR, _loop)
+@primitive(Kind.ANCHOR, _loop, attributes.Loop)
 def loop(*operands: TensorType, body: Graph) -> list[TensorType]:
     """While the first operand is true, replace the leading operands by what `body` makes of them all."""
     carried = _types(body.outputs)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.graph import dtypes
+from rabbet.graph import attributes, dtypes
 from rabbet.graph.dtypes import Category, DType, NDArray
 from rabbet.graph.interrupts import import_whole
 from rabbet.graph.ops import Kind, Primitive, primitive, require, require_fit
@@ -150,13 +150,13 @@ def _cast(x: NDArray, *, dtype: DType) -> NDArray:
     return x.astype(dtype)
 
 
-@primitive(Kind.ELEMENTWISE, _cast)
+@primitive(Kind.ELEMENTWISE, _cast, attributes.ToDType)
 def cast(x: TensorType, *, dtype: DType) -> TensorType:
     require(x.dtype.kind != "c" or dtype.kind in "cb", "a cast would drop the imaginary part")
     return x.with_dtype(dtype)
 
 
-@primitive(Kind.ELEMENTWISE, lambda x, dtype: x.view(dtype))
+@primitive(Kind.ELEMENTWISE, lambda x, dtype: x.view(dtype), attributes.ToDType)
 def bitcast(x: TensorType, *, dtype: DType) -> TensorType:
     require(x.dtype.itemsize == dtype.itemsize, f"{dtype} has another width")
     return x.with_dtype(dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.graph import dtypes
+from rabbet.graph import attributes, dtypes
 from rabbet.graph.dtypes import DType, NDArray
 from rabbet.graph.ops import Kind, primitive, require
 from rabbet.graph.types import TensorType
@@ -74,7 +74,7 @@ def eig(x: TensorType) -> list[TensorType]:
     return [TensorType(x.shape[:-1], dtype), x.with_dtype(dtype)]
 
 
-@primitive(Kind.ANCHOR, lambda x, full: np.linalg.qr(x, "complete" if full else "reduced"))
+@primitive(Kind.ANCHOR, lambda x, full: np.linalg.qr(x, "complete" if full else "reduced"), attributes.Factorization)
 def qr(x: TensorType, *, full: bool) -> list[TensorType]:
     """`Q`, with orthonormal columns and square if `full`, and the upper triangular `R`."""
     _check_matrices(x, square=False)
@@ -87,7 +87,7 @@ def _svd(x: NDArray, *, full: bool) -> Any:
     return np.linalg.svd(x, full_matrices=full)
 
 
-@primitive(Kind.ANCHOR, _svd)
+@primitive(Kind.ANCHOR, _svd, attributes.Factorization)
 def svd(x: TensorType, *, full: bool) -> list[TensorType]:
     """`U`, the descending singular values, and `V^H`. If `full`, the two matrices are square."""
     _check_matrices(x, square=False)

@@ -2,39 +2,37 @@
 
 import builtins
 from math import prod
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from rabbet.graph import dtypes
+from rabbet.graph import attributes, dtypes
+from rabbet.graph.attributes import Padding, ScatterMode
 from rabbet.graph.dtypes import DType, NDArray
 from rabbet.graph.errors import InputError
 from rabbet.graph.ops import Kind, primitive, require, require_fit
 from rabbet.graph.primitives.elementwise import stretched
 from rabbet.graph.types import Shape, TensorType
 
-Padding: TypeAlias = tuple[tuple[int, int], ...]
-ScatterMode: TypeAlias = Literal["update", "add", "multiply", "max", "min"]
-
 
 def replaced(shape: Shape, axis: int, extent: int) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
-@primitive(Kind.INDEX, lambda x, shape: x.reshape(shape))
+@primitive(Kind.INDEX, lambda x, shape: x.reshape(shape), attributes.ToShape)
 def reshape(x: TensorType, *, shape: Shape) -> TensorType:
     require_fit(prod(shape) == x.size and all(n >= 0 for n in shape), f"it does not fit the shape {shape}")
     return x.with_shape(shape)
 
 
-@primitive(Kind.INDEX, lambda x, axes: x.transpose(axes))
+@primitive(Kind.INDEX, lambda x, axes: x.transpose(axes), attributes.Transpose)
 def transpose(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
     """Axis `i` of the result is axis `axes[i]` of `x`."""
     require(sorted(axes) == list(range(x.ndim)), f"{axes} is not a permutation of its axes")
     return x.with_shape(tuple(x.shape[axis] for axis in axes))
 
 
-@primitive(Kind.INDEX, lambda x, shape: np.broadcast_to(x, shape))
+@primitive(Kind.INDEX, lambda x, shape: np.broadcast_to(x, shape), attributes.ToShape)
 def broadcast(x: TensorType, *, shape: Shape) -> TensorType:
     """Stretch extents of 1. The rank stays."""
     require_fit(stretched([x.shape, shape]) == shape and all(n >= 0 for n in shape), f"it does not stretch to {shape}")
@@ -49,7 +47,7 @@ def slices(starts: tuple[int, ...], steps: tuple[int, ...], shape: Shape) -> tup
     )
 
 
-@primitive(Kind.INDEX, lambda x, starts, steps, shape: x[slices(starts, steps, shape)])
+@primitive(Kind.INDEX, lambda x, starts, steps, shape: x[slices(starts, steps, shape)], attributes.Slice)
 def slice(x: TensorType, *, starts: tuple[int, ...], steps: tuple[int, ...], shape: Shape) -> TensorType:
     """`result[i] = x[starts + steps * i]`. A step may be negative."""
     require(len(starts) == len(steps) == len(shape) == x.ndim, "it needs a start, a step and an extent for each axis")
@@ -67,7 +65,7 @@ def padded(x: NDArray, fill: Any, padding: Padding) -> NDArray:
     return result
 
 
-@primitive(Kind.INDEX, padded)
+@primitive(Kind.INDEX, padded, attributes.Pad)
 def pad(x: TensorType, fill: TensorType, *, padding: Padding) -> TensorType:
     """Surround `x` with the scalar `fill`."""
     require(fill == x.with_shape(()), "the fill is not a scalar of the same dtype")
@@ -75,7 +73,7 @@ def pad(x: TensorType, fill: TensorType, *, padding: Padding) -> TensorType:
     return x.with_shape(tuple(n + low + high for n, (low, high) in zip(x.shape, padding, strict=True)))
 
 
-@primitive(Kind.INDEX, lambda *parts, axis: np.concatenate(parts, axis))
+@primitive(Kind.INDEX, lambda *parts, axis: np.concatenate(parts, axis), attributes.Axis)
 def concat(*parts: TensorType, axis: int) -> TensorType:
     first = parts[0]
     require(0 <= axis < first.ndim and all(x.ndim == first.ndim for x in parts), f"axis {axis} does not fit the ranks")
@@ -90,7 +88,7 @@ def _iota(*, shape: Shape, axis: int, dtype: DType) -> NDArray:
     )
 
 
-@primitive(Kind.INDEX, _iota)
+@primitive(Kind.INDEX, _iota, attributes.Iota)
 def iota(*, shape: Shape, axis: int, dtype: DType) -> TensorType:
     """Each element is its own index along `axis`."""
     return TensorType(shape, dtype)
@@ -113,7 +111,7 @@ def _selection(x: NDArray, indices: tuple[NDArray, ...], axis: int) -> tuple[Any
     return (*[builtins.slice(None)] * axis, *indices)
 
 
-@primitive(Kind.INDEX, lambda x, *indices, axis: x[_selection(x, indices, axis)])
+@primitive(Kind.INDEX, lambda x, *indices, axis: x[_selection(x, indices, axis)], attributes.Axis)
 def gather(x: TensorType, *indices: TensorType, axis: int) -> TensorType:
     """`x[:, ..., :, *indices]`, with the first index at `axis`.
 
@@ -134,7 +132,7 @@ def _scatter(x: NDArray, updates: NDArray, *indices: NDArray, axis: int, mode: S
     return result
 
 
-@primitive(Kind.ANCHOR, _scatter)
+@primitive(Kind.ANCHOR, _scatter, attributes.Scatter)
 def scatter(x: TensorType, updates: TensorType, *indices: TensorType, axis: int, mode: ScatterMode) -> TensorType:
     """A copy of `x` in which the elements that `gather` would select are combined with `updates`, in order."""
     selected = x.with_shape(_indexed_shape(x, indices, axis))

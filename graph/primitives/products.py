@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.graph import dtypes
+from rabbet.graph import attributes, dtypes
+from rabbet.graph.attributes import Padding, Reducer
 from rabbet.graph.dtypes import Category, NDArray
 from rabbet.graph.ops import Kind, primitive, require, require_fit
 from rabbet.graph.primitives.elementwise import stretched
-from rabbet.graph.primitives.movement import Padding, padded, slices
-from rabbet.graph.primitives.reductions import UFUNCS, Reducer, check_reducer, identity, widened
+from rabbet.graph.primitives.movement import padded, slices
+from rabbet.graph.primitives.reductions import UFUNCS, check_reducer, identity, widened
 from rabbet.graph.types import Shape, TensorType
 
 
@@ -72,7 +73,7 @@ def _conv(x: NDArray, w: NDArray, *, strides: Shape, padding: Padding, dilation:
     return total
 
 
-@primitive(Kind.ANCHOR, _conv)
+@primitive(Kind.ANCHOR, _conv, attributes.Conv)
 def conv(x: TensorType, w: TensorType, *, strides: Shape, padding: Padding, dilation: Shape, groups: int) -> TensorType:
     """Correlate `[N, *spatial, C]` with `[*window, C / groups, O]`. The attributes cover the spatial axes."""
     _check_factors(x, w)
@@ -93,7 +94,7 @@ def _window_reduce(
     return total
 
 
-@primitive(Kind.ANCHOR, _window_reduce)
+@primitive(Kind.ANCHOR, _window_reduce, attributes.WindowReduce)
 def window_reduce(
     x: TensorType, *, reducer: Reducer, window: Shape, strides: Shape, padding: Padding, dilation: Shape
 ) -> TensorType:

@@ -1,16 +1,16 @@
 """Primitives that work along axes. All keep their operand's rank, and half-precision sums accumulate in float32."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
-from rabbet.graph import dtypes
+from rabbet.graph import attributes, dtypes
+from rabbet.graph.attributes import Reducer
 from rabbet.graph.dtypes import Category, DType, NDArray
 from rabbet.graph.ops import Kind, primitive, require
 from rabbet.graph.primitives.movement import replaced
 from rabbet.graph.types import TensorType
 
-Reducer: TypeAlias = Literal["sum", "prod", "max", "min"]
 UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 LONG_SUM = 8192
 """Longer float32 sums are kept in float64, lest their rounding errors pile up."""
@@ -44,7 +44,7 @@ def _reduce(x: NDArray, *, reducer: Reducer, axes: tuple[int, ...]) -> Any:
     return total.astype(x.dtype, copy=False)
 
 
-@primitive(Kind.ANCHOR, _reduce)
+@primitive(Kind.ANCHOR, _reduce, attributes.Reduce)
 def reduce(x: TensorType, *, reducer: Reducer, axes: tuple[int, ...]) -> TensorType:
     """The reduced axes stay, with extent 1. On bool, "max" is any and "min" is all."""
     check_reducer(reducer, x)
@@ -52,7 +52,11 @@ def reduce(x: TensorType, *, reducer: Reducer, axes: tuple[int, ...]) -> TensorT
     return x.with_shape(tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)))
 
 
-@primitive(Kind.ANCHOR, lambda x, reducer, axis: getattr(np, f"arg{reducer}")(widened(x), axis, keepdims=True))
+@primitive(
+    Kind.ANCHOR,
+    lambda x, reducer, axis: getattr(np, f"arg{reducer}")(widened(x), axis, keepdims=True),
+    attributes.ReduceAlong,
+)
 def arg_reduce(x: TensorType, *, reducer: Literal["max", "min"], axis: int) -> TensorType:
     """The index of the first NaN, or else of the first extreme element."""
     check_reducer(reducer, x)
@@ -67,7 +71,7 @@ def _cumulative(x: NDArray, *, reducer: Reducer, axis: int) -> NDArray:
     return UFUNCS[reducer].accumulate(x, axis, dtypes.float64 if is_long else x.dtype)
 
 
-@primitive(Kind.ANCHOR, _cumulative)
+@primitive(Kind.ANCHOR, _cumulative, attributes.ReduceAlong)
 def cumulative(x: TensorType, *, reducer: Reducer, axis: int) -> TensorType:
     check_reducer(reducer, x)
     _check_axes(x, axis)
@@ -79,7 +83,7 @@ def _sort(x: NDArray, *, axis: int) -> tuple[NDArray, NDArray]:
     return np.take_along_axis(x, order, axis), order
 
 
-@primitive(Kind.ANCHOR, _sort)
+@primitive(Kind.ANCHOR, _sort, attributes.Axis)
 def sort(x: TensorType, *, axis: int) -> list[TensorType]:
     """The elements in ascending order, with NaN last, and where each came from. Equal elements keep their order."""
     check_reducer("max", x)
@@ -87,7 +91,7 @@ def sort(x: TensorType, *, axis: int) -> list[TensorType]:
     return [x, x.with_dtype(dtypes.int64)]
 
 
-@primitive(Kind.ANCHOR, lambda x, axis, inverse: (np.fft.ifft if inverse else np.fft.fft)(x, axis=axis))
+@primitive(Kind.ANCHOR, lambda x, axis, inverse: (np.fft.ifft if inverse else np.fft.fft)(x, axis=axis), attributes.Fft)
 def fft(x: TensorType, *, axis: int, inverse: bool) -> TensorType:
     """The discrete Fourier transform of complex numbers. The inverse divides by the length."""
     require(x.dtype.kind == "c", "it is not complex")

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
 
+from rabbet.frontend import composites as c
 from rabbet.frontend import nn
 from rabbet.frontend.array import Array
 from rabbet.graph import Node, Op, Value, dtypes
@@ -96,7 +97,7 @@ def recognize_gelu(node: Node, editor: Editor) -> dict[Value, Value] | None:
 @rule(e.multiply)
 def recognize_silu(node: Node, editor: Editor) -> Value | None:
     for x, gate in either_order(node):
-        if (sigmoid := editor.private(gate, Op.by_name["sigmoid"])) and sigmoid.inputs[0] is x:
+        if (sigmoid := editor.private(gate, c.sigmoid)) and sigmoid.inputs[0] is x:
             return nn.silu(Array(x)).value
     return None
 

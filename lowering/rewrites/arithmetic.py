@@ -7,7 +7,7 @@ import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
-from rabbet.graph import Kind, Node, Value, constant, dtypes
+from rabbet.graph import Kind, Node, Value, attributes, constant, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.dtypes import Category
 from rabbet.graph.primitives import elementwise as e
@@ -62,7 +62,7 @@ def drop_idle_cast(node: Node, editor: Editor) -> Value | None:
 
 
 @rule(p.cast)
-def skip_widening_cast(node: Node, editor: Editor) -> Value | None:
+def skip_widening_cast(node: Node[attributes.ToDType], editor: Editor) -> Value | None:
     """A cast that keeps every number, and its family, makes no difference to the next cast."""
     if (inner := node.inputs[0].made_by(p.cast)) is None:
         return None
@@ -74,7 +74,7 @@ def skip_widening_cast(node: Node, editor: Editor) -> Value | None:
 
 
 @rule(p.reduce)
-def drop_idle_reduce(node: Node, editor: Editor) -> Value | None:
+def drop_idle_reduce(node: Node[attributes.Reduce], editor: Editor) -> Value | None:
     return node.inputs[0] if node.inputs[0].shape == node.output.shape else None
 
 
@@ -94,7 +94,7 @@ def _has_no_sign(value: Value, depth: int = 12) -> bool:
     if node.op is e.multiply and node.inputs[0] is node.inputs[1]:
         return True
     keeps_sign = node.op in (e.add, e.multiply, e.divide, p.reshape, p.cast) or (
-        node.op is p.reduce and node.attrs["reducer"] == "sum"
+        node.op is p.reduce and node.attrs.reducer == "sum"
     )
     return keeps_sign and all(_has_no_sign(x, depth - 1) for x in node.inputs)
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from rabbet.frontend import composites as c
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.layers import with_rank
-from rabbet.graph import Node, Op, Value, dtypes
+from rabbet.frontend.xp.operands import ranked
+from rabbet.graph import Node, Value, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.driver import rule
@@ -17,7 +18,7 @@ from rabbet.lowering.rewrites.matching import either_order, known, scalar, scali
 def _without_scale(value: Value, editor: Editor) -> tuple[Value, float]:
     """A value without the positive number that it was multiplied by, perhaps before it was moved; and that number."""
     moves, source = [], value
-    while move := editor.private(source, p.reshape) or editor.private(source, p.transpose):
+    while move := editor.private_among(source, p.reshape, p.transpose):
         moves.append(move)
         (source,) = move.inputs
     if not editor.is_private(source) or (found := scaling(source)) is None or not 0 < found[1] < math.inf:
@@ -37,8 +38,8 @@ def _scores(weights: Value, editor: Editor) -> tuple[Value, bool] | None:
         if test is None or test.inputs[0] is not weights or scalar(zero) != 0:
             return None
         expected = 2
-    softmax = weights.made_by(Op.by_name["softmax"])
-    if softmax is None or softmax.attrs["axis"] != weights.ndim - 1 or len(editor.readers(weights)) != expected:
+    softmax = weights.made_by(c.softmax)
+    if softmax is None or softmax.attrs.axis != weights.ndim - 1 or len(editor.readers(weights)) != expected:
         return None
     return softmax.inputs[0], where is not None
 
@@ -72,7 +73,7 @@ def recognize_attention(node: Node, editor: Editor) -> Value | None:
         (query, query_scale), (key, key_scale) = (_without_scale(x, editor) for x in product.inputs)
         if hidden is not None:
             key = xp.where(hidden, 0, Array(key)).value
-        q, k, v = (Array(with_rank(x, 4)) for x in (query, key, value))
+        q, k, v = (Array(ranked(x, 4)) for x in (query, key, value))
         # Keys that are constants make a pair of fully connected layers, which run better as such.
         if key.is_constant or k.shape[:2] != v.shape[:2] or k.shape[:2] not in (q.shape[:2], (q.shape[0], 1)):
             return None

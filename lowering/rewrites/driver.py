@@ -1,7 +1,7 @@
 """What a rule is, and the loop that applies rules until none fires."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from rabbet.graph import Graph, Kind, Layer, Node, Op, Value, origin
@@ -18,11 +18,11 @@ Sweep: TypeAlias = Callable[[Editor], Iterator[Mapping[Value, Value]]]
 @dataclass(frozen=True)
 class Rule:
     rewrite: Rewrite
-    triggers: tuple[Op | Kind | str, ...]
+    triggers: tuple[Op | Kind, ...]
 
 
-def rule(*triggers: Op | Kind | str) -> Callable[[Rewrite], Rule]:
-    """Make a rule that is tried on nodes of these operators, operator names or kinds.
+def rule(*triggers: Op | Kind) -> Callable[[Rewrite], Rule]:
+    """Make a rule that is tried on nodes of these operators or kinds.
 
     The function builds a replacement with primitives, `xp` or `nn`, or gives None. It changes no node. Nodes made by
     `rebuild` keep their layers, and other new nodes get the layers of the nodes that they make needless.
@@ -40,7 +40,7 @@ class Phase:
 
     def rewrites(self, op: Op) -> list[Rewrite]:
         if op not in self._by_op:
-            self._by_op[op] = [rule.rewrite for rule in self._rules if {op, op.kind, op.name} & set(rule.triggers)]
+            self._by_op[op] = [rule.rewrite for rule in self._rules if {op, op.kind} & set(rule.triggers)]
         return self._by_op[op]
 
 
@@ -71,7 +71,7 @@ def run(graph: Graph, phases: Sequence[Phase], log: Log | None = None) -> Graph:
     editor = Editor(graph)
     for node in editor.graph().nodes:
         if inner := subgraphs(node):
-            node.attrs = {**node.attrs, **{name: run(body, phases, log) for name, body in inner.items()}}
+            node.attrs = replace(node.attrs, **{name: run(body, phases, log) for name, body in inner.items()})
     with origin(()):
         for phase in phases:
             editor.pending = list(editor.graph().nodes)

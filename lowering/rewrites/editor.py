@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from rabbet.graph import Graph, Kind, Node, Op, Value, constant
+from rabbet.graph.attributes import Plain
+from rabbet.graph.ir import A
 
-_RETURN = Op("return", Kind.ANCHOR)
+_RETURN: Op = Op("return", Kind.ANCHOR)
 
 _MERGE_UP_TO = 256
 """Constants of this many elements are compared by content, and larger ones by identity."""
@@ -33,7 +35,7 @@ class Editor:
                 copies[old], new.name = new, old.name
             self._add(copy)
         # The outputs are the operands of a node that no rule sees, so being returned counts as being read.
-        self._return = Node(_RETURN, [copies.get(x, x) for x in graph.outputs], {}, [])
+        self._return = Node(_RETURN, [copies.get(x, x) for x in graph.outputs], Plain(), [])
         self._add(self._return)
         for node in reversed(list(self.pending)):
             self._remove_if_unread([node])
@@ -53,13 +55,17 @@ class Editor:
         """Whether just one node reads a value, which may therefore be fused away."""
         return len(self._readers.get(value, ())) == 1
 
-    def private(self, value: Value, op: Op) -> Node | None:
+    def private(self, value: Value, op: Op[A]) -> Node[A] | None:
         """The node that computes a value, if its operator is `op` and the value is private."""
         return value.made_by(op) if self.is_private(value) else None
 
+    def private_among(self, value: Value, *ops: Op) -> Node | None:
+        """As `private`, for any of several operators."""
+        return next(filter(None, (self.private(value, op) for op in ops)), None)
+
     def twin(self, node: Node) -> Node | None:
         """Another node that computes the same, among those that were asked about before."""
-        key = (node.op, node.inputs, frozenset(node.attrs.items()))
+        key = (node.op, node.inputs, node.attrs)
         other = self._computations.get(key)
         if other is not None and other is not node and other in self._live and other.inputs == node.inputs:
             return other

@@ -1,10 +1,10 @@
 """Moving elementwise nodes ahead of reshapes and transposes, to where they join an anchor's epilogue."""
 
-from rabbet.graph import Kind, Node, Value
+from rabbet.frontend.xp.operands import reshaped
+from rabbet.graph import Kind, Node, Value, attributes
 from rabbet.graph import primitives as p
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import reshaped
 from rabbet.lowering.rewrites.movement import moves_nothing
 from rabbet.lowering.rewrites.reshapes import inverse, reshaped_operand
 
@@ -30,7 +30,7 @@ def _before(move: Node, operand: Value) -> Value | None:
         return move.inputs[0]
     if move.op is p.reshape:
         return reshaped_operand(operand, move.output.shape, move.inputs[0].shape)
-    back, twin = inverse(move.attrs["axes"]), operand.made_by(p.transpose)
+    back, twin = inverse(move.attrs.axes), operand.made_by(p.transpose)
     free = operand.is_constant or moves_nothing(operand.shape, back) or (twin and twin.attrs == move.attrs)
     return p.transpose(operand, axes=back) if free else None
 
@@ -38,7 +38,7 @@ def _before(move: Node, operand: Value) -> Value | None:
 @rule(Kind.ELEMENTWISE)
 def hoist_into_epilogue(node: Node, editor: Editor) -> Value | None:
     for x in node.inputs if len(node.outputs) == 1 else ():
-        move = editor.private(x, p.reshape) or editor.private(x, p.transpose)
+        move = editor.private_among(x, p.reshape, p.transpose)
         if move is None or x.shape != node.output.shape or not _follows_anchor(x, editor):
             continue
         # The node may be in an epilogue already, through another operand.
@@ -55,7 +55,7 @@ def _is_direct(value: Value) -> bool:
 
 
 @rule(p.reshape)
-def cancel_reshapes_around(node: Node, editor: Editor) -> Value | None:
+def cancel_reshapes_around(node: Node[attributes.ToShape], editor: Editor) -> Value | None:
     """An elementwise node whose result is reshaped back to the shape that its operands came in."""
     (y,), shape = node.inputs, node.output.shape
     if y.node is None or y.node.op.kind is not Kind.ELEMENTWISE or len(y.node.outputs) > 1 or not editor.is_private(y):

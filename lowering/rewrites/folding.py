@@ -4,13 +4,14 @@ from math import prod
 
 import numpy as np
 
+from rabbet.frontend.xp.operands import reshaped
 from rabbet.graph import Kind, Node, Value, constant, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise as e
 from rabbet.graph.primitives.movement import replaced
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import either_order, is_finite, reshaped, stretched_to
+from rabbet.lowering.rewrites.matching import either_order, is_finite, stretched_to
 
 
 def _is_per_channel(value: Value) -> bool:
@@ -74,7 +75,7 @@ def fold_transpose_into_weights(node: Node, editor: Editor) -> Value | None:
         return None
     if (transpose := editor.private(reshape.inputs[0], p.transpose)) is None:
         return None
-    (x,), axes, shape = transpose.inputs, transpose.attrs["axes"], transpose.output.shape
+    (x,), axes, shape = transpose.inputs, transpose.attrs.axes, transpose.output.shape
     # The leading axes that are not features must stay where they are.
     kept = next((start for start in range(x.ndim) if prod(shape[start:]) == flat.shape[-1]), None)
     if kept is None or axes[:kept] != tuple(range(kept)):

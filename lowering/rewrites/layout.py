@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Any
 
+from rabbet.frontend import composites as c
 from rabbet.graph import Kind, Node, Value, origin
 from rabbet.graph import primitives as p
 from rabbet.lowering.rewrites.editor import Editor
@@ -16,8 +17,7 @@ from rabbet.lowering.rewrites.movement import moves_nothing
 from rabbet.lowering.rewrites.reshapes import Axes, inverse, permuted, reshape_first, transpose_first
 
 _ANY_ORDER = {
-    "arg_reduce", "broadcast", "concat", "cumulative", "pad", "reduce", "slice", "softmax", "sort",
-    "window_reduce",
+    p.arg_reduce, p.broadcast, p.concat, p.cumulative, p.pad, p.reduce, p.slice, p.sort, p.window_reduce, c.softmax,
 }  # fmt: skip
 
 # How each attribute of those operators follows a new order of axes.
@@ -31,7 +31,7 @@ _ATTRIBUTES: dict[str, Callable[[Any, Axes], Any]] = {
 def _works_in_any_order(node: Node) -> bool:
     if node.op is p.gather:
         return len(node.inputs) == 2 and node.inputs[1].ndim == 1
-    return node.op.kind is Kind.ELEMENTWISE or node.op.name in _ANY_ORDER
+    return node.op.kind is Kind.ELEMENTWISE or node.op in _ANY_ORDER
 
 
 def _laid_out(node: Node) -> tuple[Value, ...]:
@@ -90,9 +90,9 @@ class _Patch:
         leaving = [node for readers in self.outputs.values() for node in readers if node.op is p.transpose]
         own = [node for node in arriving if self.nodes.issuperset(self.editor.readers(node.output))]
         present = [node.output.size for node in (*own, *leaving)]
-        sinking = dict.fromkeys(inverse(node.attrs["axes"]) for node in arriving)
+        sinking = dict.fromkeys(inverse(node.attrs.axes) for node in arriving)
         best, least = None, sum(present) + 1
-        for order in {**sinking, **dict.fromkeys(node.attrs["axes"] for node in leaving)}:
+        for order in {**sinking, **dict.fromkeys(node.attrs.axes for node in leaving)}:
             sizes = list(self._transposed_sizes(order))
             if sum(sizes) < least and (order in sinking or len(sizes) < len(present)):
                 best, least = order, sum(sizes)
@@ -105,7 +105,7 @@ class _Patch:
         for x, readers in self.outputs.items():
             shape = permuted(x.shape, order)
             needed = {
-                permuted(back, reader.attrs["axes"]) if reader.op is p.transpose else back
+                permuted(back, reader.attrs.axes) if reader.op is p.transpose else back
                 for reader in readers
                 if not self._absorbs(reader, order)
             }
@@ -117,8 +117,8 @@ class _Patch:
         if source and source.made_by(p.transpose) and transpose_first(source.shape, x.shape, order) is not None:
             return True
         if transpose := x.made_by(p.transpose):
-            x, order = transpose.inputs[0], permuted(transpose.attrs["axes"], order)
-        existing = (node.attrs["axes"] for node in self.editor.readers(x) if node.op is p.transpose)
+            x, order = transpose.inputs[0], permuted(transpose.attrs.axes, order)
+        existing = (node.attrs.axes for node in self.editor.readers(x) if node.op is p.transpose)
         return moves_nothing(x.shape, order) or order in existing
 
     def _absorbs(self, reader: Node, order: Axes) -> bool:

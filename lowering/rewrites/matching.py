@@ -44,10 +44,6 @@ def either_order(node: Node | None) -> Iterator[tuple[Value, Value]]:
         yield from ((first, second), (second, first))
 
 
-def reshaped(value: Value, shape: Shape) -> Value:
-    return value if value.shape == shape else p.reshape(value, shape=shape)
-
-
 def stretched_to(value: Value, shape: Shape) -> Value:
     return value if value.shape == shape else p.broadcast(value, shape=shape)
 

@@ -5,12 +5,13 @@ from math import prod
 
 import numpy as np
 
-from rabbet.graph import Node, Shape, Value
+from rabbet.frontend.xp.operands import reshaped
+from rabbet.graph import Node, Shape, Value, attributes
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives.movement import replaced
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import known, reshaped, stretched_to
+from rabbet.lowering.rewrites.matching import known, stretched_to
 
 
 def moves_nothing(shape: Shape, axes: Sequence[int]) -> bool:
@@ -22,57 +23,53 @@ def moves_nothing(shape: Shape, axes: Sequence[int]) -> bool:
 @rule(p.reshape, p.broadcast, p.pad, p.slice)
 def drop_idle_movement(node: Node, editor: Editor) -> Value | None:
     x = node.inputs[0]
-    reverses = node.op is p.slice and any(
-        step < 0 and n > 1 for step, n in zip(node.attrs["steps"], x.shape, strict=True)
-    )
+    reverses = node.op is p.slice and any(step < 0 and n > 1 for step, n in zip(node.attrs.steps, x.shape, strict=True))
     return x if x.shape == node.output.shape and not reverses else None
 
 
 @rule(p.reshape)
-def merge_reshapes(node: Node, editor: Editor) -> Value | None:
+def merge_reshapes(node: Node[attributes.ToShape], editor: Editor) -> Value | None:
     if (inner := node.inputs[0].made_by(p.reshape)) is None:
         return None
     return reshaped(inner.inputs[0], node.output.shape)
 
 
 @rule(p.broadcast)
-def merge_broadcasts(node: Node, editor: Editor) -> Value | None:
+def merge_broadcasts(node: Node[attributes.ToShape], editor: Editor) -> Value | None:
     if (inner := node.inputs[0].made_by(p.broadcast)) is None:
         return None
     return stretched_to(inner.inputs[0], node.output.shape)
 
 
 @rule(p.transpose)
-def merge_transposes(node: Node, editor: Editor) -> Value | None:
+def merge_transposes(node: Node[attributes.Transpose], editor: Editor) -> Value | None:
     if (inner := node.inputs[0].made_by(p.transpose)) is None:
         return None
-    return p.transpose(inner.inputs[0], axes=tuple(inner.attrs["axes"][axis] for axis in node.attrs["axes"]))
+    return p.transpose(inner.inputs[0], axes=tuple(inner.attrs.axes[axis] for axis in node.attrs.axes))
 
 
 @rule(p.transpose)
-def transpose_as_reshape(node: Node, editor: Editor) -> Value | None:
+def transpose_as_reshape(node: Node[attributes.Transpose], editor: Editor) -> Value | None:
     (x,) = node.inputs
-    return reshaped(x, node.output.shape) if moves_nothing(x.shape, node.attrs["axes"]) else None
+    return reshaped(x, node.output.shape) if moves_nothing(x.shape, node.attrs.axes) else None
 
 
 @rule(p.slice)
-def merge_slices(node: Node, editor: Editor) -> Value | None:
+def merge_slices(node: Node[attributes.Slice], editor: Editor) -> Value | None:
     if (inner := node.inputs[0].made_by(p.slice)) is None:
         return None
-    axes = list(
-        zip(inner.attrs["starts"], inner.attrs["steps"], node.attrs["starts"], node.attrs["steps"], strict=True)
-    )
+    axes = list(zip(inner.attrs.starts, inner.attrs.steps, node.attrs.starts, node.attrs.steps, strict=True))
     starts = tuple(first + gap * start for first, gap, start, _ in axes)
     steps = tuple(gap * step for _, gap, _, step in axes)
     return p.slice(inner.inputs[0], starts=starts, steps=steps, shape=node.output.shape)
 
 
 @rule(p.slice)
-def slice_of_one_part(node: Node, editor: Editor) -> Value | None:
+def slice_of_one_part(node: Node[attributes.Slice], editor: Editor) -> Value | None:
     if (concat := node.inputs[0].made_by(p.concat)) is None:
         return None
-    axis, starts = concat.attrs["axis"], node.attrs["starts"]
-    first, span = starts[axis], node.attrs["steps"][axis] * (node.output.shape[axis] - 1)
+    axis, starts = concat.attrs.axis, node.attrs.starts
+    first, span = starts[axis], node.attrs.steps[axis] * (node.output.shape[axis] - 1)
     for part in concat.inputs:
         if 0 <= first < part.shape[axis] and 0 <= first + span < part.shape[axis]:
             return node.rebuild([part], starts=replaced(starts, axis, first))[0]
@@ -81,7 +78,7 @@ def slice_of_one_part(node: Node, editor: Editor) -> Value | None:
 
 
 @rule(p.concat)
-def drop_empty_parts(node: Node, editor: Editor) -> Value | Sequence[Value] | None:
+def drop_empty_parts(node: Node[attributes.Axis], editor: Editor) -> Value | Sequence[Value] | None:
     parts = [x for x in node.inputs if x.size]
     if len(parts) == 1:
         return parts[0]
@@ -89,21 +86,21 @@ def drop_empty_parts(node: Node, editor: Editor) -> Value | Sequence[Value] | No
 
 
 @rule(p.pad)
-def pad_of_nothing(node: Node, editor: Editor) -> Value | None:
+def pad_of_nothing(node: Node[attributes.Pad], editor: Editor) -> Value | None:
     x, fill = node.inputs
     return None if x.size else stretched_to(reshaped(fill, (1,) * x.ndim), node.output.shape)
 
 
 @rule(p.scatter)
-def drop_empty_scatter(node: Node, editor: Editor) -> Value | None:
+def drop_empty_scatter(node: Node[attributes.Scatter], editor: Editor) -> Value | None:
     x, updates = node.inputs[:2]
     return None if updates.size else x
 
 
 @rule(p.gather)
-def gather_as_slice(node: Node, editor: Editor) -> Value | None:
+def gather_as_slice(node: Node[attributes.Axis], editor: Editor) -> Value | None:
     """Constant indices that are in range, and select elements that lie evenly spaced."""
-    (x, *indices), axis = node.inputs, node.attrs["axis"]
+    (x, *indices), axis = node.inputs, node.attrs.axis
     positions = np.zeros((), np.int64)
     for index, extent in zip(indices, x.shape[axis:], strict=False):
         if (data := known(index)) is None or data.min() < -extent or data.max() >= extent:

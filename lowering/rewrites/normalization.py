@@ -28,7 +28,7 @@ def _step(statistic: Value, op: Op) -> Node | None:
 def _reduced(statistic: Value, reducer: str, shape: Shape) -> Value | None:
     """The tensor whose reduction to this shape a statistic is."""
     node = _step(statistic, p.reduce)
-    return node.inputs[0] if node and node.attrs["reducer"] == reducer and node.output.shape == shape else None
+    return node.inputs[0] if node and node.attrs.reducer == reducer and node.output.shape == shape else None
 
 
 def _averaged(statistic: Value, shape: Shape) -> Value | None:

@@ -13,12 +13,13 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.quantized import products, tables
 from rabbet.frontend.nn.quantized.affine import DEQUANTIZE, QUANTIZE, centred, requantize
+from rabbet.frontend.xp.operands import reshaped
 from rabbet.graph import Graph, Kind, Node, Value, constant, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import either_order, reshaped, scalar
+from rabbet.lowering.rewrites.matching import either_order, scalar
 
 _BYTES = (dtypes.int8, dtypes.uint8)
 _MOST_TERMS = 2**31 // 255**2
@@ -110,9 +111,9 @@ def integer_product(node: Node, editor: Editor) -> Value | None:
 
 @rule(p.reduce, p.window_reduce)
 def integer_sum(node: Node, editor: Editor) -> Value | None:
-    if node.attrs["reducer"] != "sum" or (x := _stored(node.inputs[0])) is None or not x.is_per_tensor:
+    if node.attrs.reducer != "sum" or (x := _stored(node.inputs[0])) is None or not x.is_per_tensor:
         return None
-    terms = prod(node.attrs["window"]) if node.op is p.window_reduce else x.integers.size // node.output.size
+    terms = prod(node.attrs.window) if node.op is p.window_reduce else x.integers.size // node.output.size
     return _real(Array(node.rebuild([x.steps().value])[0]), x.scale) if terms * 255 < 2**31 else None
 
 
@@ -219,7 +220,7 @@ def hoist_quantize(node: Node, editor: Editor) -> Value | None:
     if inner.op.name in _LIMITS:
         low, high = (quantized(constant(limit, x.dtype)) for limit in _LIMITS[inner.op.name])
         return xp.clip(Array(quantized(first)), Array(low), Array(high)).value
-    picks = inner.op in (p.reduce, p.window_reduce) and inner.attrs["reducer"] in ("max", "min")
+    picks = inner.op in (p.reduce, p.window_reduce) and inner.attrs.reducer in ("max", "min")
     if picks or inner.op in (p.slice, p.gather):
         # These drop elements, which it would be a waste to quantise unless they were integers already.
         return inner.rebuild([quantized(first), *others])[0] if _stored(first) else None

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
 
-from rabbet.graph import Node, Shape, Value
+from rabbet.frontend.xp.operands import reshaped
+from rabbet.graph import Node, Shape, Value, attributes
 from rabbet.graph import primitives as p
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import reshaped, stretched_to
+from rabbet.lowering.rewrites.matching import stretched_to
 
 Axes = tuple[int, ...]
 
@@ -71,7 +72,7 @@ def reshaped_operand(operand: Value, source: Shape, target: Shape) -> Value | No
 
 
 @rule(p.reshape)
-def sink_broadcast_below_reshape(node: Node, editor: Editor) -> Value | None:
+def sink_broadcast_below_reshape(node: Node[attributes.ToShape], editor: Editor) -> Value | None:
     if (broadcast := node.inputs[0].made_by(p.broadcast)) is None:
         return None
     small = reshaped_operand(broadcast.inputs[0], broadcast.output.shape, node.output.shape)
@@ -79,22 +80,22 @@ def sink_broadcast_below_reshape(node: Node, editor: Editor) -> Value | None:
 
 
 @rule(p.reshape)
-def sink_transpose_below_reshape(node: Node, editor: Editor) -> Value | None:
+def sink_transpose_below_reshape(node: Node[attributes.ToShape], editor: Editor) -> Value | None:
     if (inner := editor.private(node.inputs[0], p.transpose)) is None:
         return None
     (x,) = inner.inputs
-    if (swapped := reshape_first(x.shape, inner.attrs["axes"], node.output.shape)) is None:
+    if (swapped := reshape_first(x.shape, inner.attrs.axes, node.output.shape)) is None:
         return None
     return inner.rebuild([reshaped(x, swapped[0])], axes=swapped[1])[0]
 
 
 @rule(p.transpose)
-def merge_transposes_across_reshape(node: Node, editor: Editor) -> Value | None:
+def merge_transposes_across_reshape(node: Node[attributes.Transpose], editor: Editor) -> Value | None:
     if (reshape := node.inputs[0].made_by(p.reshape)) is None or not (first := reshape.inputs[0].made_by(p.transpose)):
         return None
-    if (second := transpose_first(first.output.shape, reshape.output.shape, node.attrs["axes"])) is None:
+    if (second := transpose_first(first.output.shape, reshape.output.shape, node.attrs.axes)) is None:
         return None
-    return reshaped(p.transpose(first.inputs[0], axes=permuted(first.attrs["axes"], second)), node.output.shape)
+    return reshaped(p.transpose(first.inputs[0], axes=permuted(first.attrs.axes, second)), node.output.shape)
 
 
 RULES = (sink_broadcast_below_reshape, sink_transpose_below_reshape, merge_transposes_across_reshape)

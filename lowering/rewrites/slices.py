@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from math import prod
 
-from rabbet.graph import Kind, Node, Value
+from rabbet.frontend import composites as c
+from rabbet.graph import Kind, Node, Op, Value, attributes
 from rabbet.graph import primitives as p
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
@@ -51,24 +52,24 @@ def _reshape(node: Node, cuts: Cuts) -> Value | None:
 
 
 # How a node is computed for only some rows. The last axis is never cut.
-_PART_OF: dict[str | Kind, Callable[[Node, Cuts], Value | None]] = {
+_PART_OF: dict[Op | Kind, Callable[[Node, Cuts], Value | None]] = {
     Kind.ELEMENTWISE: _by_element,
-    "layer_norm": _by_element,
-    "matmul": _matmul,
-    "attention": _attention,
-    "reshape": _reshape,
+    c.layer_norm: _by_element,
+    p.matmul: _matmul,
+    c.attention: _attention,
+    p.reshape: _reshape,
 }
 
 
 @rule(p.slice)
-def slice_before_computing(node: Node, editor: Editor) -> Value | None:
+def slice_before_computing(node: Node[attributes.Slice], editor: Editor) -> Value | None:
     (x,) = node.inputs
     if x.node is None or len(x.node.outputs) > 1 or not editor.is_private(x) or node.output.size * _WORTH_IT > x.size:
         return None
-    axes = zip(node.attrs["starts"], node.attrs["steps"], node.output.shape, strict=True)
+    axes = zip(node.attrs.starts, node.attrs.steps, node.output.shape, strict=True)
     kept = [range(start, start + step * n, step) for start, step, n in axes]
     cuts = {axis: indices for axis, indices in enumerate(kept) if indices != range(x.shape[axis])}
-    part_of = _PART_OF.get(x.node.op.name) or _PART_OF.get(x.node.op.kind)
+    part_of = _PART_OF.get(x.node.op) or _PART_OF.get(x.node.op.kind)
     return part_of(x.node, cuts) if part_of and x.ndim - 1 not in cuts else None
 
 

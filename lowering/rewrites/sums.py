@@ -4,9 +4,10 @@ from math import prod
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
-from rabbet.graph import Node, Shape, Value, constant, dtypes
+from rabbet.graph import Node, Shape, Value, attributes, constant, dtypes
 from rabbet.graph import primitives as p
-from rabbet.graph.primitives.movement import Padding, replaced
+from rabbet.graph.attributes import Padding
+from rabbet.graph.primitives.movement import replaced
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
 
@@ -31,7 +32,7 @@ def split_deep_matmul(node: Node, editor: Editor) -> Value | None:
 
 
 @rule(p.conv)
-def split_deep_conv(node: Node, editor: Editor) -> Value | None:
+def split_deep_conv(node: Node[attributes.Conv], editor: Editor) -> Value | None:
     """The weights are halved along their longest axis, until each part's sum is short. The halves add up in pairs."""
     x, w = map(Array, node.inputs)
     if x.dtype != dtypes.float32 or prod(w.shape[:-1]) <= _DEEPEST:
@@ -44,30 +45,30 @@ def split_deep_conv(node: Node, editor: Editor) -> Value | None:
         axis = max(range(w.ndim - 1), key=w.shape.__getitem__)
         half, before = w.shape[axis] // 2, (slice(None),) * axis
         if axis < w.ndim - 2:
-            first, second = _halves(x, axis + 1, w.shape[axis], attrs["dilation"][axis])
+            first, second = _halves(x, axis + 1, w.shape[axis], node.attrs.dilation[axis])
         else:
-            by_group = xp.reshape(x, (*x.shape[:-1], attrs["groups"], w.shape[axis]))
+            by_group = xp.reshape(x, (*x.shape[:-1], node.attrs.groups, w.shape[axis]))
             first, second = (xp.reshape(y, (*x.shape[:-1], -1)) for y in (by_group[..., :half], by_group[..., half:]))
         return convolve(first, w[*before, :half]) + convolve(second, w[*before, half:])
 
-    return convolve(_padded(x, ((0, 0), *node.attrs["padding"], (0, 0))), w).value
+    return convolve(_padded(x, ((0, 0), *node.attrs.padding, (0, 0))), w).value
 
 
 @rule(p.window_reduce)
-def split_wide_pool(node: Node, editor: Editor) -> Value | None:
+def split_wide_pool(node: Node[attributes.WindowReduce], editor: Editor) -> Value | None:
     """As `split_deep_conv`, for the sums of an average pool."""
     (x,), attrs = map(Array, node.inputs), {**node.attrs, "padding": ((0, 0),) * node.output.ndim}
-    if x.dtype != dtypes.float32 or attrs["reducer"] != "sum" or prod(attrs["window"]) <= _DEEPEST:
+    if x.dtype != dtypes.float32 or node.attrs.reducer != "sum" or prod(node.attrs.window) <= _DEEPEST:
         return None
 
     def add_up(x: Array, window: Shape) -> Array:
         if prod(window) <= _LONGEST_WINDOW:
             return Array(p.window_reduce(x.value, **{**attrs, "window": window}))
         axis, half = window.index(max(window)), max(window) // 2
-        first, second = _halves(x, axis, window[axis], attrs["dilation"][axis])
+        first, second = _halves(x, axis, window[axis], node.attrs.dilation[axis])
         return add_up(first, replaced(window, axis, half)) + add_up(second, replaced(window, axis, window[axis] - half))
 
-    return add_up(_padded(x, node.attrs["padding"]), attrs["window"]).value
+    return add_up(_padded(x, node.attrs.padding), node.attrs.window).value
 
 
 def _padded(x: Array, padding: Padding) -> Array:

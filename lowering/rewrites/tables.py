@@ -6,12 +6,13 @@ import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
+from rabbet.frontend.xp.operands import reshaped
 from rabbet.graph import Kind, Node, Value, constant, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import either_order, is_finite, known, reshaped
+from rabbet.lowering.rewrites.matching import either_order, is_finite, known
 
 
 @rule(p.matmul)
@@ -37,7 +38,7 @@ def one_hot_matmul_as_gather(node: Node, editor: Editor) -> Value | None:
 def fold_into_table(node: Node, editor: Editor) -> Value | None:
     """What is done to each row that is looked up is done to the table instead, if that is the smaller."""
     looked_up, *others = dict.fromkeys(sorted(node.inputs, key=lambda x: x.is_constant))
-    if (gather := editor.private(looked_up, p.gather)) is None or len(gather.inputs) > 2 or gather.attrs["axis"]:
+    if (gather := editor.private(looked_up, p.gather)) is None or len(gather.inputs) > 2 or gather.attrs.axis:
         return None
     table, index = gather.inputs
     if not table.is_constant or table.size > looked_up.size or [x.shape for x in node.outputs] != [looked_up.shape]:

@@ -3,14 +3,17 @@
 from itertools import pairwise
 from math import prod
 
-from rabbet.graph import Kind, Node, Shape, Value
+from rabbet.frontend import composites as c
+from rabbet.frontend.xp.operands import reshaped
+from rabbet.graph import Kind, Node, Shape, Value, attributes
 from rabbet.graph import primitives as p
-from rabbet.graph.primitives.movement import Padding
+from rabbet.graph.attributes import Padding
 from rabbet.graph.primitives.reductions import identity
+from rabbet.lowering.contraction import CONVOLUTIONS
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
 from rabbet.lowering.rewrites.epilogues import LONGEST_EPILOGUE
-from rabbet.lowering.rewrites.matching import reshaped, scalar
+from rabbet.lowering.rewrites.matching import scalar
 from rabbet.lowering.rewrites.reshapes import inverse
 
 _A_PASS = 8
@@ -21,27 +24,27 @@ def _widened(padding: Padding, more: Padding) -> Padding:
     return tuple((low + before, high + after) for (low, high), (before, after) in zip(padding, more, strict=True))
 
 
-@rule(p.conv, "integer_conv")
+@rule(*CONVOLUTIONS)
 def fold_pad_into_conv(node: Node, editor: Editor) -> Value | None:
     if (pad := node.inputs[0].made_by(p.pad)) is None:
         return None
-    (x, fill), (batch, *spatial, channels) = pad.inputs, pad.attrs["padding"]
+    (x, fill), (batch, *spatial, channels) = pad.inputs, pad.attrs.padding
     zero = 0 if node.op is p.conv else scalar(node.inputs[2])
     if zero is None or scalar(fill) != zero or any((*batch, *channels)):
         return None
-    return node.op(x, *node.inputs[1:], **{**node.attrs, "padding": _widened(node.attrs["padding"], tuple(spatial))})
+    return node.op(x, *node.inputs[1:], **{**node.attrs, "padding": _widened(node.attrs.padding, tuple(spatial))})
 
 
 @rule(p.window_reduce)
-def fold_pad_into_pool(node: Node, editor: Editor) -> Value | None:
+def fold_pad_into_pool(node: Node[attributes.WindowReduce], editor: Editor) -> Value | None:
     """A pool's own padding takes no part in its result, so a pad folds only if its fill makes no difference."""
     if (pad := node.inputs[0].made_by(p.pad)) is None:
         return None
-    (x, fill), reducer = pad.inputs, node.attrs["reducer"]
-    padding = _widened(node.attrs["padding"], pad.attrs["padding"])
-    axes = zip(padding, node.attrs["window"], node.attrs["dilation"], strict=True)
+    (x, fill), reducer = pad.inputs, node.attrs.reducer
+    padding = _widened(node.attrs.padding, pad.attrs.padding)
+    axes = zip(padding, node.attrs.window, node.attrs.dilation, strict=True)
     always_sees_x = all(max(pair) < size and gap == 1 for pair, size, gap in axes)
-    after_relu = x.node is not None and x.node.op.name in ("relu", "relu6")
+    after_relu = x.node is not None and x.node.op in (c.relu, c.relu6)
     if scalar(fill) == identity(reducer, x.dtype) or (
         reducer == "max" and scalar(fill) == 0 and after_relu and always_sees_x
     ):
@@ -50,13 +53,13 @@ def fold_pad_into_pool(node: Node, editor: Editor) -> Value | None:
 
 
 @rule(p.window_reduce)
-def pool_axis_by_axis(node: Node, editor: Editor) -> Value | None:
+def pool_axis_by_axis(node: Node[attributes.WindowReduce], editor: Editor) -> Value | None:
     """A large window that overlaps its neighbours is reduced along its first axis, and then along the others."""
-    window, strides = node.attrs["window"], node.attrs["strides"]
+    window, strides = node.attrs.window, node.attrs.strides
     first, *others = [axis for axis, size in enumerate(window) if size > 1] or [0]
     apart = window[first] * prod(strides[axis] for axis in others) + prod(window) // window[first] + _A_PASS
     # A half-precision sum would be rounded in between.
-    if apart >= prod(window) or (node.attrs["reducer"] in ("sum", "prod") and node.output.dtype.itemsize < 4):
+    if apart >= prod(window) or (node.attrs.reducer in ("sum", "prod") and node.output.dtype.itemsize < 4):
         return None
     idle = {"window": 1, "strides": 1, "dilation": 1, "padding": (0, 0)}
     y = node.inputs[0]
@@ -74,8 +77,8 @@ def _conv_and_epilogue(value: Value, editor: Editor) -> list[Node] | None:
     chain: list[Node] = []
     while len(chain) < LONGEST_EPILOGUE and (node := value.node) and not value.is_constant and editor.is_private(value):
         chain.insert(0, node)
-        if node.op.name in ("conv", "integer_conv"):
-            return chain if set(node.attrs["strides"]) == {1} else None
+        if node.op in CONVOLUTIONS:
+            return chain if set(node.attrs.strides) == {1} else None
         varying = {x for x in node.inputs if not x.is_constant or prod(x.shape[:-1]) > 1}
         if node.op.kind is not Kind.ELEMENTWISE or len(node.outputs) > 1 or len(varying) > 1:
             break
@@ -92,26 +95,26 @@ def _redone(chain: list[Node], x: Value, **changes: Shape | Padding) -> Value:
 
 
 @rule(p.slice)
-def fold_crop_into_conv(node: Node, editor: Editor) -> Value | None:
+def fold_crop_into_conv(node: Node[attributes.Slice], editor: Editor) -> Value | None:
     """Borders that are cut off afterwards need not be padded for."""
-    (y,), starts, shape = node.inputs, node.attrs["starts"], node.output.shape
-    if set(node.attrs["steps"]) != {1} or (chain := _conv_and_epilogue(y, editor)) is None:
+    (y,), starts, shape = node.inputs, node.attrs.starts, node.output.shape
+    if set(node.attrs.steps) != {1} or (chain := _conv_and_epilogue(y, editor)) is None:
         return None
     batch, *crops, channels = (
         (-start, start + n - whole) for start, n, whole in zip(starts, shape, y.shape, strict=True)
     )
-    padding = _widened(chain[0].attrs["padding"], tuple(crops))
+    padding = _widened(chain[0].attrs.padding, tuple(crops))
     if any((*batch, *channels)) or min(map(min, padding)) < 0:
         return None
     return _redone(chain, chain[0].inputs[0], padding=padding)
 
 
 @rule(p.transpose)
-def space_to_batch_as_dilation(node: Node, editor: Editor) -> Value | None:
+def space_to_batch_as_dilation(node: Node[attributes.Transpose], editor: Editor) -> Value | None:
     """TensorFlow dilates by dealing the pixels out to batch items, convolving those, and putting them back."""
     rank = node.output.ndim // 2 - 1
     dealing = (*range(2, 2 * rank + 1, 2), 0, *range(1, 2 * rank + 2, 2))
-    if node.attrs["axes"] != inverse(dealing) or (split := editor.private(node.inputs[0], p.reshape)) is None:
+    if node.attrs.axes != inverse(dealing) or (split := editor.private(node.inputs[0], p.reshape)) is None:
         return None
     if (chain := _conv_and_epilogue(split.inputs[0], editor)) is None:
         return None
@@ -119,15 +122,15 @@ def space_to_batch_as_dilation(node: Node, editor: Editor) -> Value | None:
     if (merge := conv.inputs[0].made_by(p.reshape)) is None or (deal := merge.inputs[0].made_by(p.transpose)) is None:
         return None
     items, dealt, convolved = slice(rank + 1), deal.output.shape, split.output.shape
-    if deal.attrs["axes"] != dealing or dealt[items] != convolved[items]:
+    if deal.attrs.axes != dealing or dealt[items] != convolved[items]:
         return None
     if dealt[items.stop :] != merge.output.shape[1:] or convolved[items.stop :] != split.inputs[0].shape[1:]:
         return None
     *block, batch = dealt[items]
     extents = (n * size for n, size in zip(merge.output.shape[1:-1], block, strict=True))
     x = reshaped(deal.inputs[0], (batch, *extents, dealt[-1]))
-    dilation = tuple(gap * size for gap, size in zip(conv.attrs["dilation"], block, strict=True))
-    padding = tuple((low * size, high * size) for (low, high), size in zip(conv.attrs["padding"], block, strict=True))
+    dilation = tuple(gap * size for gap, size in zip(conv.attrs.dilation, block, strict=True))
+    padding = tuple((low * size, high * size) for (low, high), size in zip(conv.attrs.padding, block, strict=True))
     return reshaped(_redone(chain, x, dilation=dilation, padding=padding), node.output.shape)
 
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from rabbet.backends.base import Status
 from rabbet.backends.tvm.cpu.machine import host_machine
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
-from rabbet.graph import Node
+from rabbet.frontend import composites as c
+from rabbet.graph import Node, Op
 from rabbet.lowering.backend import Choice, Kernel, Trials
 from rabbet.lowering.sketches import Sketch
 
@@ -33,7 +34,7 @@ class TvmCpu(FusingBackend):
         return f"{version('apache-tvm')} {host_machine()}"
 
     @property
-    def schedules(self) -> Mapping[str, Schedule[Any]]:
+    def schedules(self) -> Mapping[Op, Schedule[Any]]:
         from rabbet.backends.tvm.cpu.schedules import SCHEDULES
 
         return SCHEDULES
@@ -41,7 +42,7 @@ class TvmCpu(FusingBackend):
     def takes_whole(self, node: Node) -> bool:
         from rabbet.backends.tvm.cpu.vector_math import is_plain_requantizing
 
-        return is_plain_requantizing(node) if node.op.name == "fixed_point_multiply" else super().takes_whole(node)
+        return is_plain_requantizing(node) if node.op is c.fixed_point_multiply else super().takes_whole(node)
 
     @cached_property
     def _compiler(self) -> "Compiler":

@@ -118,7 +118,7 @@ class _Block:
             with b.loop(depth) as k:
                 tile.step(lambda row: self.read(1, top + row, k), lambda v: phase.load(transposed, self.slot(k, v)))
             for row, vector, total in tile.sums():
-                phase.store(self.scores, self.slot(top + row, vector), total * self.node.attrs["scale"])
+                phase.store(self.scores, self.slot(top + row, vector), total * self.node.attrs.scale)
         tops = [b.cell(dtype, self.lanes, float("-inf")) for _ in range(self.vectors)]
         with b.loop(self.keys) as key:
             for vector, greatest in enumerate(tops):
@@ -143,7 +143,7 @@ class _Block:
                 total.set(total.get() + power)
         for vector, total in enumerate(totals):
             factor = b.let(1 / total.get())
-            if self.node.attrs["nan_to_zero"]:
+            if self.node.attrs.nan_to_zero:
                 lost = b.let(phase.math.isnan(factor))
                 with b.when(any_lane(lost)), b.loop(self.keys) as key:
                     slot = self.slot(key, vector)

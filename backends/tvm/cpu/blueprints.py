@@ -14,6 +14,7 @@ from rabbet.backends.tvm.cpu.writer import Writer
 from rabbet.backends.tvm.forms import Form, opened
 from rabbet.backends.tvm.sizes import Tape
 from rabbet.lowering.backend import Choice
+from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.sketches import Sketch
 
 _MOST, _MOST_OF_A_KIND, _MOST_FORMS = 4096, 64, 6
@@ -80,5 +81,5 @@ class Blueprints:
 
 def zero_points(sketch: Sketch) -> tuple[str, ...]:
     """Schedules look at the contents of these, and of no other constant that they read from memory."""
-    anchor = sketch.anchor
-    return tuple(x.key for x in anchor.inputs[2:] if x.is_constant) if anchor and "integer" in anchor.op.name else ()
+    product = Contraction.of(sketch.anchor)
+    return tuple(x.key for x in product.zero_points if x.is_constant) if product else ()

@@ -16,7 +16,8 @@ from rabbet.backends.tvm.expr import Expr, select
 from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
 from rabbet.backends.tvm.sizes import is_open
 from rabbet.graph import Shape, Value, dtypes
-from rabbet.graph.primitives.reductions import LONG_SUM, Reducer, identity
+from rabbet.graph.attributes import Reducer
+from rabbet.graph.primitives.reductions import LONG_SUM, identity
 
 _ACCUMULATORS = 4
 
@@ -106,13 +107,13 @@ def _for_each_line(writer: Writer, axes: tuple[int, ...], effort: int, body: Cal
 
 
 def write_reduce(writer: Writer) -> None:
-    reducer, axes = writer.anchor.attrs["reducer"], writer.anchor.attrs["axes"]
+    reducer, axes = writer.anchor.attrs.reducer, writer.anchor.attrs.axes
     _for_each_line(writer, axes, 2, lambda line: line.phase.elements.write(line.start, line.fold(reducer, line.read)))
 
 
 def write_arg_reduce(writer: Writer) -> None:
     node = writer.anchor
-    x, axis = node.inputs[0], node.attrs["axis"]
+    x, axis = node.inputs[0], node.attrs.axis
     dtype = "uint8" if x.dtype == dtypes.bool_ else held_as(x.dtype)
 
     def body(phase: Phase, start: Position) -> None:
@@ -121,7 +122,7 @@ def write_arg_reduce(writer: Writer) -> None:
         where = b.cell("int64", lanes_of(start), 0)
         with b.loop(line.length) as number:
             value, so_far = b.let(line.read(number).astype(dtype)), best.get()
-            better = value > so_far if node.attrs["reducer"] == "max" else value < so_far
+            better = value > so_far if node.attrs.reducer == "max" else value < so_far
             better = b.let(better | (phase.math.isnan(value) & so_far.equals(so_far)))
             best.set(select(better, value, so_far))
             where.set(select(better, b.render(number), where.get()))
@@ -161,7 +162,7 @@ def write_softmax(writer: Writer) -> None:
         for i in line.numbers():
             line.phase.elements.write(line.position(i), math.rounded_product(kept.get(i), scale))
 
-    _normalise(writer, writer.anchor.attrs["axis"], 24, body)
+    _normalise(writer, writer.anchor.attrs.axis, 24, body)
 
 
 def write_layer_norm(writer: Writer) -> None:
@@ -175,7 +176,7 @@ def write_layer_norm(writer: Writer) -> None:
         length = line.phase.builder.size(line.length).astype(kept.memory.dtype)
         mean = math.let(line.fold("sum", lambda i: kept.put(i, line.read(i))) / length)
         variance = line.fold("sum", square) / length
-        scale = math.let(1 / math.library("sqrt", variance + writer.anchor.attrs["epsilon"]))
+        scale = math.let(1 / math.library("sqrt", variance + writer.anchor.attrs.epsilon))
         for i in line.numbers():
             line.phase.elements.write(line.position(i), math.rounded_product(kept.get(i) - mean, scale))
 

@@ -17,7 +17,7 @@ _REDUCERS = {"add": "sum", "multiply": "prod", "max": "max", "min": "min"}
 
 def write_cumulative(writer: Writer) -> None:
     """A vector holds one element each of neighbouring lines."""
-    (x,), reducer, axis = writer.anchor.inputs, writer.anchor.attrs["reducer"], writer.anchor.attrs["axis"]
+    (x,), reducer, axis = writer.anchor.inputs, writer.anchor.attrs.reducer, writer.anchor.attrs.axis
     dtype = held_as(x.dtype)
     is_long = dtype == "float32" and reducer == "sum" and x.shape[axis] > LONG_SUM
     kept = "uint8" if dtype == "bool" else "float64" if is_long else dtype
@@ -40,7 +40,7 @@ def write_scatter(writer: Writer) -> None:
     Updates to different elements of a slice are independent, so those are shared among lanes and threads.
     """
     x, updates, *indices = writer.anchor.inputs
-    axis, mode, rank = writer.anchor.attrs["axis"], writer.anchor.attrs["mode"], indices[0].ndim
+    axis, mode, rank = writer.anchor.attrs.axis, writer.anchor.attrs.mode, indices[0].ndim
     result = writer.stored(writer.sketch.output)
     target = writer.scratch("updated", stored_as(x.dtype), x.size) if writer.sketch.epilogue else result
 

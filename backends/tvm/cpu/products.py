@@ -16,7 +16,7 @@ from rabbet.backends.tvm.index import ZERO, Index, Position, flatten, lane, stre
 from rabbet.backends.tvm.sizes import is_open
 from rabbet.graph import NDArray, Node, Shape, Value, dtypes
 from rabbet.graph import primitives as p
-from rabbet.graph.primitives.movement import Padding
+from rabbet.graph.attributes import Padding
 
 Arrange = Callable[[NDArray], NDArray]
 """Puts weights into the shape `[batches, taps, depth, columns]`."""
@@ -54,13 +54,13 @@ def write_matmul(writer: Writer) -> None:
 def write_conv(writer: Writer) -> None:
     node = writer.anchor
     *window, inputs, outputs = node.inputs[1].shape
-    strides, dilation, groups = (node.attrs[name] for name in ("strides", "dilation", "groups"))
+    strides, dilation, groups = node.attrs.strides, node.attrs.dilation, node.attrs.groups
     dot, pixels, columns = choose_dot(node, writer.machine), node.output.shape[:-1], outputs // groups
     order = _planar_order(writer, dot) or tuple(range(node.output.ndim))
     # Where a window's row is one stretch of memory, it is one run of the innermost loop.
     merged = window[-1] if groups == 1 and dilation[-1] == 1 and order == tuple(sorted(order)) else 1
     taps, depth = (*window[:-1], window[-1] // merged), merged * inputs
-    left = stage_left(writer, dot, ((0, 0), *node.attrs["padding"], (0, 0)), depth, order)
+    left = stage_left(writer, dot, ((0, 0), *node.attrs.padding, (0, 0)), depth, order)
     is_flat = left.shape[:-1] == pixels
     run = 0 if is_flat or prod(pixels) == pixels[-1] else pixels[-1]
     gemm = Gemm(writer, dot, Problem(groups, prod(pixels), taps, depth, columns, run, _sums_rows(node, dot)))
@@ -99,7 +99,7 @@ def _planar_order(writer: Writer, dot: Dot) -> tuple[int, ...] | None:
     if dot.depth == 1 and x.shape[-1] <= 4:
         for node in writer.sketch.graph.nodes:
             if node.op is p.transpose and node.output.shape == x.shape and node not in writer.sketch.epilogue:
-                return tuple(map(int, np.argsort(node.attrs["axes"])))
+                return tuple(map(int, np.argsort(node.attrs.axes)))
     return None
 
 

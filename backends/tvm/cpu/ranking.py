@@ -28,7 +28,7 @@ def write_top_places(writer: Writer) -> None:
 
         def rank(place: Index) -> Expr:
             order = _order(phase, phase.elements.read(x, (*start, place)))
-            return b.let(order if writer.anchor.attrs["largest"] else order.negated())
+            return b.let(order if writer.anchor.attrs.largest else order.negated())
 
         def offer(first: IndexLike, end: IndexLike) -> None:
             with b.loop(first, end) as place:

@@ -8,8 +8,11 @@ from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.sweep import write_elementwise
 from rabbet.backends.tvm.cpu.writer import Writer
 from rabbet.backends.tvm.fusing import Schedule
-from rabbet.graph import Node, dtypes
+from rabbet.frontend import composites as c
+from rabbet.graph import Node, Op, dtypes
+from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Choice
+from rabbet.lowering.contraction import CONVOLUTIONS
 from rabbet.lowering.sketches import Reads, Sketch
 
 
@@ -24,7 +27,7 @@ def _write_conv(writer: Writer) -> None:
 
 def _product_reads(node: Node, position: int) -> Reads:
     """A product copies its two operands if they need any work; a depthwise convolution reads them where they lie."""
-    in_place = position > 1 or ("groups" in node.attrs and windows.is_depthwise(node))
+    in_place = position > 1 or (node.op in CONVOLUTIONS and windows.is_depthwise(node))
     return Reads.VIEW if in_place else Reads.ANYTHING
 
 
@@ -36,24 +39,24 @@ def _floats_only(node: Node) -> str | None:
     return None if dtypes.is_float(node.output.dtype) else f"it has no {node.op.name} of {node.output.dtype.name}"
 
 
-SCHEDULES: dict[str, Schedule[Callable[[Writer], None]]] = {
-    "conv": Schedule(_write_conv, _product_reads),
-    "integer_conv": Schedule(_write_conv, _product_reads, integer_refusal),
-    "matmul": Schedule(products.write_matmul, _product_reads),
-    "integer_matmul": Schedule(products.write_matmul, _product_reads, integer_refusal),
-    "attention": Schedule(attention.write_attention, _views, _floats_only),
-    "window_reduce": Schedule(windows.write_pool, _views),
-    "reduce": Schedule(lines.write_reduce),
-    "arg_reduce": Schedule(lines.write_arg_reduce),
-    "cumulative": Schedule(ordered.write_cumulative),
-    "scatter": Schedule(ordered.write_scatter),
-    "top_places": Schedule(ranking.write_top_places, _views, ranking.refusal),
-    "softmax": Schedule(lines.write_softmax, refusal=_floats_only),
-    "layer_norm": Schedule(lines.write_layer_norm, refusal=_floats_only),
+SCHEDULES: dict[Op, Schedule[Callable[[Writer], None]]] = {
+    p.conv: Schedule(_write_conv, _product_reads),
+    c.integer_conv: Schedule(_write_conv, _product_reads, integer_refusal),
+    p.matmul: Schedule(products.write_matmul, _product_reads),
+    c.integer_matmul: Schedule(products.write_matmul, _product_reads, integer_refusal),
+    c.attention: Schedule(attention.write_attention, _views, _floats_only),
+    p.window_reduce: Schedule(windows.write_pool, _views),
+    p.reduce: Schedule(lines.write_reduce),
+    p.arg_reduce: Schedule(lines.write_arg_reduce),
+    p.cumulative: Schedule(ordered.write_cumulative),
+    p.scatter: Schedule(ordered.write_scatter),
+    c.top_places: Schedule(ranking.write_top_places, _views, ranking.refusal),
+    c.softmax: Schedule(lines.write_softmax, refusal=_floats_only),
+    c.layer_norm: Schedule(lines.write_layer_norm, refusal=_floats_only),
 }
 
 
 def write_kernel(sketch: Sketch, machine: Machine, threads: int, choice: Choice) -> Writer:
     writer = Writer(sketch, machine, threads, choice)
-    (SCHEDULES[sketch.anchor.op.name].write if sketch.anchor else write_elementwise)(writer)
+    (SCHEDULES[sketch.anchor.op].write if sketch.anchor else write_elementwise)(writer)
     return writer

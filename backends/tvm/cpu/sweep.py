@@ -37,9 +37,9 @@ def cuts_of(sketch: Sketch, value: Value) -> dict[int, set[int]]:
     cuts: dict[int, set[int]] = defaultdict(set)
     for node in sketch.graph.nodes:
         if node.op is p.concat and node.output.shape == value.shape:
-            cuts[node.attrs["axis"]].update(accumulate(x.shape[node.attrs["axis"]] for x in node.inputs))
+            cuts[node.attrs.axis].update(accumulate(x.shape[node.attrs.axis] for x in node.inputs))
         elif node.op is p.pad and node.output.shape == value.shape:
-            for axis, (low, high) in enumerate(node.attrs["padding"]):
+            for axis, (low, high) in enumerate(node.attrs.padding):
                 cuts[axis].update((low, value.shape[axis] - high))
     return cuts
 

@@ -62,7 +62,7 @@ def multiply_add(x: Expr, y: Operand, z: Operand) -> Expr:
 def is_plain_requantizing(node: Node) -> bool:
     """Whether a fixed-point product rounds twice, by normalised multipliers and shifts to the right."""
     _, multiplier, shift = node.inputs
-    if node.attrs["roundings"] != 2 or not (multiplier.is_constant and shift.is_constant):
+    if node.attrs.roundings != 2 or not (multiplier.is_constant and shift.is_constant):
         return False
     return bool((multiplier.data >= 2**30).all() and (shift.data < 0).all())
 

@@ -27,7 +27,7 @@ _MOST_PADDING = 32
 
 def write_pool(writer: Writer) -> None:
     node = writer.anchor
-    (x,), reducer, window = node.inputs, node.attrs["reducer"], node.attrs["window"]
+    (x,), reducer, window = node.inputs, node.attrs.reducer, node.attrs.window
     dtype = held_as(x.dtype)
     kept = "uint8" if dtype == "bool" else dtype
 
@@ -35,9 +35,9 @@ def write_pool(writer: Writer) -> None:
         nothing = literal(identity(reducer, x.dtype), dtype)
         total = phase.builder.cell(kept, lanes_of(position), nothing.astype(kept))
         with phase.builder.loops(window) as tap:
-            geometry = zip(position, node.attrs["strides"], tap, node.attrs["dilation"], strict=True)
+            geometry = zip(position, node.attrs.strides, tap, node.attrs.dilation, strict=True)
             source = tuple(index * stride + offset * gap for index, stride, offset, gap in geometry)
-            element = phase.elements.read_padded(x, source, node.attrs["padding"], lambda: nothing)
+            element = phase.elements.read_padded(x, source, node.attrs.padding, lambda: nothing)
             total.set(phase.math.combine(reducer, total.get(), element.astype(kept)))
         phase.elements.write(position, total.get().astype(dtype))
 
@@ -49,9 +49,9 @@ def is_depthwise(node: Node) -> bool:
     x, w, *zeros = node.inputs
     return (
         w.shape[-2] == 1
-        and w.shape[-1] == node.attrs["groups"] > 1
+        and w.shape[-1] == node.attrs.groups > 1
         and w.shape[-3] <= _WIDEST_WINDOW
-        and all(n <= _MOST_PADDING for n in node.attrs["padding"][-1])
+        and all(n <= _MOST_PADDING for n in node.attrs.padding[-1])
         and (x.dtype.itemsize == w.dtype.itemsize == 1 if zeros else dtypes.is_float(x.dtype))
     )
 
@@ -99,7 +99,7 @@ class _Depthwise:
 
     def column(self, pixel: Index, tap: int) -> Index:
         attrs = self.node.attrs
-        return pixel * int(attrs["strides"][-1]) + int(tap * attrs["dilation"][-1] - attrs["padding"][-1][0])
+        return pixel * int(attrs.strides[-1]) + int(tap * attrs.dilation[-1] - attrs.padding[-1][0])
 
     def tiles(self, phase: Phase, part: Index, parts: int) -> Iterator[Index]:
         """The first pixel of each tile: a constant for those at the edges, and a loop for those between."""
@@ -128,7 +128,7 @@ class _Depthwise:
     def open_tiles(self, phase: Phase, part: Index, parts: int) -> Iterator[Index]:
         """For a width that is open, one loop. Its tiles are bounded, or else their loads are guarded."""
         (x, w, *_), b, width = self.node.inputs, phase.builder, self.node.output.shape[-2]
-        stride, count = self.node.attrs["strides"][-1], -(-width // self.pixels)
+        stride, count = self.node.attrs.strides[-1], -(-width // self.pixels)
         lowest = -(self.column(Index(0), 0).offset // stride)
         highest = (x.shape[-2] - 1 - self.column(Index(self.pixels - 1), w.shape[-3] - 1).offset) // stride
         with phase.part(part, -(-count // parts), count) as (_, number):
@@ -143,7 +143,7 @@ class _Depthwise:
         b, attrs, (x, w, *_) = phase.builder, self.node.attrs, self.node.inputs
         sums = [b.cell(self.dot.total, self.lanes, 0) for _ in range(self.pixels)]
         with b.loops(w.shape[:-3]) as taps:
-            geometry = zip(row[1:], attrs["strides"], taps, attrs["dilation"], attrs["padding"], strict=False)
+            geometry = zip(row[1:], attrs.strides, taps, attrs.dilation, attrs.padding, strict=False)
             source = [index * stride + tap * gap - low for index, stride, tap, gap, (low, _) in geometry]
             with b.when(both(*(b.inside(index, extent) for index, extent in zip(source, x.shape[1:], strict=False)))):
                 for tap in range(w.shape[-3]):

@@ -38,7 +38,7 @@ def tile_sizes(writer: Writer) -> list[int]:
     """The tile sizes worth trying for a convolution, best first. 1 stands for the direct schedule."""
     node = writer.anchor
     (x, w, *_), attrs, dot = node.inputs, node.attrs, choose_dot(node, writer.machine)
-    plain = attrs["groups"] == 1 and attrs["strides"] == attrs["dilation"] == (1, 1) and w.shape[:2] == (3, 3)
+    plain = attrs.groups == 1 and attrs.strides == attrs.dilation == (1, 1) and w.shape[:2] == (3, 3)
     lanes = writer.lanes(dot.total)
     if not (plain and w.is_constant and w.shape[2] >= writer.lanes(dot.left) and w.shape[3] >= lanes):
         return [1]
@@ -149,7 +149,7 @@ class _Tiling(ABC):
         return image, phase.block_start(row, self.size, height), phase.block_start(column, self.size, width)
 
     def pixel(self, phase: Phase, image: Index, row: Index, column: Index, channel: Index) -> Expr:
-        padding = ((0, 0), *self.node.attrs["padding"], (0, 0))
+        padding = ((0, 0), *self.node.attrs.padding, (0, 0))
         position = (image, row, column, channel)
         element = phase.elements.read_padded(self.node.inputs[0], position, padding, lambda: zero_point(phase))
         return self.dot.stage_left(phase, element, zero_point(phase))

@@ -15,8 +15,11 @@ from rabbet.backends.tvm.gpu.separable import join_separable
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
 from rabbet.backends.tvm.gpu.tilings import Product, is_depthwise, is_tiled, tilings
 from rabbet.backends.tvm.search import TRIALS, Nest
-from rabbet.graph import Graph, Kind, Node, dtypes, fingerprint
+from rabbet.frontend import composites as c
+from rabbet.graph import Graph, Kind, Node, Op, dtypes, fingerprint
+from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Choice, Fills, Handle, Kernel, Trials
+from rabbet.lowering.contraction import CONVOLUTIONS, MATMULS
 from rabbet.lowering.sketches import Reads, Sketch
 
 _MOST_CONCATENATED = 64
@@ -54,7 +57,7 @@ def _on_tensor_cores(sketch: Sketch, target: Target) -> bool:
 
 
 def _window_reads(node: Node, position: int) -> Reads:
-    return Reads.ANYTHING if prod(node.attrs["window"]) <= 4 * prod(node.attrs["strides"]) else Reads.VIEW
+    return Reads.ANYTHING if prod(node.attrs.window) <= 4 * prod(node.attrs.strides) else Reads.VIEW
 
 
 def _needs_floats(node: Node) -> str | None:
@@ -62,20 +65,20 @@ def _needs_floats(node: Node) -> str | None:
 
 
 @cache
-def _schedules() -> Mapping[str, Schedule[Any]]:
+def _schedules() -> Mapping[Op, Schedule[Any]]:
     from rabbet.backends.tvm.gpu import products, rows, windows
 
     def write_conv(writer: Any) -> None:
         (windows.write_depthwise if is_depthwise(writer.anchor) else products.write_conv)(writer)
 
     return {
-        "reduce": Schedule(rows.write_reduce),
-        "arg_reduce": Schedule(rows.write_arg_reduce),
-        "softmax": Schedule(rows.write_softmax, refusal=_needs_floats),
-        "layer_norm": Schedule(rows.write_layer_norm, refusal=_needs_floats),
-        "window_reduce": Schedule(windows.write_window_reduce, _window_reads),
-        **dict.fromkeys(("conv", "integer_conv"), Schedule(write_conv, _views)),
-        **dict.fromkeys(("matmul", "integer_matmul"), Schedule(products.write_matmul, _views)),
+        p.reduce: Schedule(rows.write_reduce),
+        p.arg_reduce: Schedule(rows.write_arg_reduce),
+        c.softmax: Schedule(rows.write_softmax, refusal=_needs_floats),
+        c.layer_norm: Schedule(rows.write_layer_norm, refusal=_needs_floats),
+        p.window_reduce: Schedule(windows.write_window_reduce, _window_reads),
+        **dict.fromkeys(CONVOLUTIONS, Schedule(write_conv, _views)),
+        **dict.fromkeys(MATMULS, Schedule(products.write_matmul, _views)),
     }
 
 
@@ -86,7 +89,7 @@ def write_function(sketch: Sketch, target: Target, choice: Choice | None = None)
     from rabbet.backends.tvm.gpu.writer import Writer
 
     writer = Writer(sketch, target, choice or next(choices(sketch, target), None))
-    write = _schedules()[sketch.anchor.op.name].write if sketch.anchor else write_map
+    write = _schedules()[sketch.anchor.op].write if sketch.anchor else write_map
     (tensor_cores.write if _on_tensor_cores(sketch, target) else write)(writer)
     return generate(writer)
 
@@ -117,7 +120,7 @@ class GpuBackend(FusingBackend):
         """Compile some functions together, or find them in the code cache. Several threads call it at once."""
 
     @property
-    def schedules(self) -> Mapping[str, Schedule[Any]]:
+    def schedules(self) -> Mapping[Op, Schedule[Any]]:
         return _schedules()
 
     def refusal(self, node: Node) -> str | None:

@@ -182,13 +182,13 @@ def _storable(x: Expr) -> Expr:
 
 
 def write_reduce(writer: Writer) -> None:
-    rows = Rows(writer, writer.anchor.attrs["axes"])
-    rows.write_totals(rows.reduce(writer.anchor.attrs["reducer"]))
+    rows = Rows(writer, writer.anchor.attrs.axes)
+    rows.write_totals(rows.reduce(writer.anchor.attrs.reducer))
 
 
 def write_arg_reduce(writer: Writer) -> None:
-    builder, math, reducer = writer.builder, writer.math, writer.anchor.attrs["reducer"]
-    rows = Rows(writer, [writer.anchor.attrs["axis"]])
+    builder, math, reducer = writer.builder, writer.math, writer.anchor.attrs.reducer
+    rows = Rows(writer, [writer.anchor.attrs.axis])
 
     def better(left: Totals, right: Totals) -> Totals:
         """NaN beats every number, and of two equals the earlier wins."""
@@ -205,7 +205,7 @@ def write_arg_reduce(writer: Writer) -> None:
 
 
 def write_softmax(writer: Writer) -> None:
-    rows = Rows(writer, [writer.anchor.attrs["axis"]])
+    rows = Rows(writer, [writer.anchor.attrs.axis])
     greatest = rows.reduce("max")
 
     def power(row: int, x: Expr) -> Expr:
@@ -224,6 +224,6 @@ def write_layer_norm(writer: Writer) -> None:
         centred = let(x - means[row])
         return centred * centred
 
-    variances = [total / rows.length + writer.anchor.attrs["epsilon"] for total in rows.reduce("sum", square)]
+    variances = [total / rows.length + writer.anchor.attrs.epsilon for total in rows.reduce("sum", square)]
     factors = [let(1 / writer.math.library("sqrt", variance)) for variance in variances]
     rows.write_elements(lambda row, x: (x - means[row]) * factors[row])

@@ -15,7 +15,9 @@ import numpy as np
 
 from rabbet.backends.tvm.gpu.target import Target
 from rabbet.backends.tvm.gpu.tilings import Product
+from rabbet.frontend import composites as c
 from rabbet.graph import NDArray, Node, dtypes
+from rabbet.lowering.contraction import CONVOLUTIONS, MATMULS
 
 if TYPE_CHECKING:
     from rabbet.backends.tvm.gpu.writer import Writer
@@ -43,20 +45,20 @@ def source() -> str:
 
 def takes(node: Node) -> bool:
     """Whether it is a dense product of bytes with constant, symmetric weights and a constant zero point."""
-    if node.op.name not in ("integer_conv", "integer_matmul"):
+    if node.op not in (c.integer_conv, c.integer_matmul):
         return False
     x, w, x_zero, w_zero = node.inputs
     known = not x.is_constant and w.is_constant and all(v.is_constant and v.size == 1 for v in (x_zero, w_zero))
     if not known or x.dtype not in _MIDDLES or w_zero.data.item() != _MIDDLES.get(w.dtype):
         return False
     low, high = dtypes.extremes(x.dtype)
-    dense = Product.of(node).batch == 1 and (x.ndim <= 4 or "groups" not in node.attrs) and w.shape[-2] > 1
+    dense = Product.of(node).batch == 1 and (x.ndim <= 4 or node.op in MATMULS) and w.shape[-2] > 1
     return dense and low <= x_zero.data.item() <= high and max(x.size, w.size, node.output.size) < _MOST_ELEMENTS
 
 
 def is_plain_requantization(node: Node) -> bool:
     """Whether it gives bytes, by constants with which nothing becomes NaN or overflows."""
-    if node.op.name != "requantize" or node.output.dtype not in _MIDDLES:
+    if node.op is not c.requantize or node.output.dtype not in _MIDDLES:
         return False
     sums, factor, zero_point = node.inputs
     typed = (sums.dtype, factor.dtype, zero_point.dtype) == (dtypes.int32, dtypes.float32, dtypes.int32)
@@ -72,7 +74,7 @@ def _line(node: Node) -> tuple[int, int]:
     w = node.inputs[1]
     if (channels := w.shape[-2]) % 4 == 0:
         return 1, channels
-    taps = w.shape[-3] if node.attrs.get("dilation", (0,))[-1] == 1 else 1
+    taps = w.shape[-3] if node.op in CONVOLUTIONS and node.attrs.dilation[-1] == 1 else 1
     return taps, taps * channels + -(taps * channels) % _RUN
 
 
@@ -134,11 +136,11 @@ def arrangements(problem: Product, target: Target) -> list[Warps]:
 def _geometry(node: Node) -> list[str]:
     """The two spatial axes. A matmul is a convolution of images that are one pixel."""
     axes = [(1, 1, 1, 1, 0, 1)] * 2
-    if "groups" in node.attrs:
+    if node.op in CONVOLUTIONS:
         (x, w, *_), attrs = node.inputs, node.attrs
-        before = [low for low, _ in attrs["padding"]]
+        before = [low for low, _ in attrs.padding]
         sizes = x.shape[1:-1], node.output.shape[1:-1], w.shape[:-2]
-        axes += zip(*sizes, attrs["strides"], before, attrs["dilation"], strict=True)
+        axes += zip(*sizes, attrs.strides, before, attrs.dilation, strict=True)
     return [f"Axis<{', '.join(map(str, axis))}>" for axis in axes[-2:]]
 
 

@@ -8,6 +8,7 @@ from math import prod
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Target
 from rabbet.backends.tvm.search import Nest
 from rabbet.graph import Node, dtypes
+from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.sketches import Sketch
 
 RUN = 4
@@ -19,11 +20,11 @@ _THREAD_TILES = ((1, 4), (2, 4), (4, 4), (8, 4), (8, 8))
 
 
 def is_depthwise(node: Node) -> bool:
-    return "groups" in node.attrs and node.inputs[1].shape[-2] == 1
+    return (product := Contraction.of(node)) is not None and product.is_depthwise
 
 
 def is_tiled(node: Node) -> bool:
-    return node.op.name.endswith(("conv", "matmul")) and not is_depthwise(node)
+    return (product := Contraction.of(node)) is not None and not product.is_depthwise
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,8 @@ class Product:
 
     @staticmethod
     def of(node: Node) -> "Product":
-        output, right = node.output, node.inputs[1]
-        itemsize = dtypes.accumulator(output.dtype).itemsize
-        if (groups := node.attrs.get("groups")) is not None:
-            return Product(
-                groups, prod(output.shape[:-1]), output.shape[-1] // groups, prod(right.shape[:-1]), itemsize
-            )
-        # Where all the matrices on the left meet the same one on the right, they are one tall matrix.
-        batch = 1 if prod(right.shape[:-2]) == 1 else prod(output.shape[:-2])
-        return Product(batch, prod(output.shape[:-1]) // batch, output.shape[-1], right.shape[-2], itemsize)
+        product, itemsize = Contraction.at(node), dtypes.accumulator(node.output.dtype).itemsize
+        return Product(product.batches, product.rows, product.columns, product.depth, itemsize)
 
     def nest(self, target: Target) -> Nest:
         """For MetaSchedule, whose tiles must divide the extents."""

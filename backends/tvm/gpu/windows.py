@@ -27,7 +27,7 @@ _BUSY = 256
 
 def write_window_reduce(writer: Writer) -> None:
     node = writer.anchor
-    (x,), reducer = node.inputs, node.attrs["reducer"]
+    (x,), reducer = node.inputs, node.attrs.reducer
     # Bytes would be narrowed and widened again at each tap. A sum or a product that wraps only at the end is the same.
     dtype = "int32" if x.dtype.name in BYTES else held_as(x.dtype)
     nothing = writer.identity(reducer).astype(dtype)
@@ -37,7 +37,7 @@ def write_window_reduce(writer: Writer) -> None:
         value = padded(writer, x, position, range(x.ndim), lambda: writer.read(x, position).astype(dtype), nothing)
         return writer.math.combine(reducer, total, value)
 
-    _slide(writer, node.attrs["window"], nothing, step)
+    _slide(writer, node.attrs.window, nothing, step)
 
 
 def write_depthwise(writer: Writer) -> None:
@@ -79,7 +79,7 @@ def _tile(writer: Writer, window: Shape) -> Shape:
         return tuple(tile)
     # A convolution's attributes leave out the first axis and the last.
     outside = (1,) * ((output.ndim - len(window)) // 2)
-    spans, strides = ((*outside, *x, *outside) for x in (window, attrs["strides"]))
+    spans, strides = ((*outside, *x, *outside) for x in (window, attrs.strides))
     widest = writer.run(output.shape[last], output.size // 4)
     narrowest, pixels = (2, 16) if max(strides) == 1 else (4, 7)
     narrowest = min(widest, max(narrowest, 4 // writer.anchor.inputs[0].dtype.itemsize))

@@ -7,9 +7,9 @@ import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.layers import layer
+from rabbet.frontend.layers import layer, operator_of
 from rabbet.frontend.nn.activations import normalize_axis, widen
-from rabbet.graph import Composite, DType, Kind, Node, Op, Value, constant, dtypes, require
+from rabbet.graph import Composite, DType, Kind, Node, Value, attributes, constant, dtypes, require
 
 
 def quantize(
@@ -57,7 +57,7 @@ def _int32(x: Any) -> Array:
     return xp.astype(x, dtypes.int32)
 
 
-@layer(Kind.ELEMENTWISE)
+@layer(Kind.ELEMENTWISE, attributes.ToDType)
 def _quantize(x: Array, scale: Array, zero_point: Array, *, dtype: DType) -> Array:
     return _store(widen(x / scale), zero_point, dtype)
 
@@ -77,19 +77,19 @@ class _Remembered(Composite):
         first = inputs[0] if inputs[0].is_weight else constant(inputs[0].data)
         first.is_weight = True
         types = [x.type for x in super().apply(first, *inputs[1:], **attrs)]
-        node = Node(self, (first, *inputs[1:]), attrs, types)
+        node = Node(self, (first, *inputs[1:]), self.attributes(**attrs), types)
         for output in node.outputs:
             output.is_constant = output.is_weight = True
         return node.outputs
 
 
-@layer(Kind.ELEMENTWISE)
+@layer(Kind.ELEMENTWISE, attributes.ToDType)
 def requantize(sums: Array, factor: Array, zero_point: Array, *, dtype: DType) -> Array:
     """`round(float32(sums) * factor) + zero_point`, held to the range of `dtype`."""
     return _store(xp.astype(sums, dtypes.float32) * factor, zero_point, dtype)
 
 
-QUANTIZE, DEQUANTIZE = Op.by_name["quantize"], _Remembered("dequantize", Kind.ELEMENTWISE, _dequantize)
+QUANTIZE, DEQUANTIZE = operator_of(_quantize), _Remembered("dequantize", Kind.ELEMENTWISE, _dequantize)
 
 
 def centred(x: Array, zero_point: Array) -> Array:

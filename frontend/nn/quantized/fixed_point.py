@@ -11,7 +11,7 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.layers import layer
-from rabbet.graph import Kind, dtypes, primitives, require
+from rabbet.graph import Kind, attributes, dtypes, primitives, require
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
@@ -43,7 +43,7 @@ class Multiplier(NamedTuple):
         return xp.astype((x * mantissa + (np.int64(1) << (right - 1))) >> right, dtypes.int32)
 
 
-@layer(Kind.ELEMENTWISE)
+@layer(Kind.ELEMENTWISE, attributes.FixedPoint)
 def fixed_point_multiply(x: Array, multiplier: Any, shift: Any, *, roundings: Literal[1, 2]) -> Array:
     """`x * multiplier * 2 ** (shift - 31)`, all int32, for multipliers from 0 and shifts from -31 to 30.
 

@@ -11,7 +11,7 @@ from rabbet.frontend.nn.quantized import Quantized
 from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.tflite.table import Call, integer, integers, operator, quantized
 from rabbet.graph import dtypes, primitives, require
-from rabbet.graph.primitives.movement import ScatterMode
+from rabbet.graph.attributes import ScatterMode
 
 _SEGMENT_MODES: dict[str, ScatterMode] = {"SUM": "add", "PROD": "multiply", "MAX": "max", "MIN": "min"}
 

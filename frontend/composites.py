@@ -1,0 +1,26 @@
+"""The operators of the layers that are recorded as one node, for lowering and backends to recognise."""
+
+from rabbet.frontend.layers import operator_of
+from rabbet.frontend.nn import activations, integer, normalization, selecting
+from rabbet.frontend.nn.attention import _attention
+from rabbet.frontend.nn.quantized import affine, fixed_point
+from rabbet.graph import Composite, attributes
+
+relu: Composite[attributes.Plain] = operator_of(activations.relu)
+relu6: Composite[attributes.Plain] = operator_of(activations.relu6)
+prelu: Composite[attributes.Plain] = operator_of(activations.prelu)
+sigmoid: Composite[attributes.Plain] = operator_of(activations.sigmoid)
+silu: Composite[attributes.Plain] = operator_of(activations.silu)
+gelu: Composite[attributes.Gelu] = operator_of(activations.gelu)
+
+softmax: Composite[attributes.Axis] = operator_of(activations._softmax)
+layer_norm: Composite[attributes.LayerNorm] = operator_of(normalization._layer_norm)
+attention: Composite[attributes.Attention] = operator_of(_attention)
+top_places: Composite[attributes.TopK] = operator_of(selecting._top_places)
+
+integer_conv: Composite[attributes.Conv] = operator_of(integer.integer_conv)
+integer_matmul: Composite[attributes.Plain] = operator_of(integer.integer_matmul)
+quantize: Composite[attributes.ToDType] = affine.QUANTIZE
+dequantize: Composite[attributes.Plain] = affine.DEQUANTIZE
+requantize: Composite[attributes.ToDType] = operator_of(affine.requantize)
+fixed_point_multiply: Composite[attributes.FixedPoint] = operator_of(fixed_point.fixed_point_multiply)
