@@ -20,9 +20,9 @@ from rabbet.graph import (
     UnsupportedError,
 )
 from rabbet.runtime.arrays import empty
-from rabbet.runtime.context import Context
+from rabbet.runtime.compiling.records import export_records, import_records
 from rabbet.runtime.model import Model, compile
-from rabbet.runtime.tuning.records import export_records, import_records
+from rabbet.runtime.running.context import Context
 from rabbet.runtime.tuning.run import tune
 from rabbet.runtime.verify import verify
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rabbet.graph import Graph, Program, Value
 from rabbet.lowering.backend import Backend
-from rabbet.lowering.guards import distinct_checks, guard
+from rabbet.lowering.checks import add_checks, distinct_checks
 from rabbet.lowering.options import Options
 from rabbet.lowering.placement import Placement, place
 from rabbet.lowering.plan import HOST
@@ -29,7 +29,7 @@ def lower(program: Program, backends: Sequence[Backend], options: Options, *, re
     graph = optimize(program.graph) if rewrite else program.graph
     graph = apply_precision(graph, options, halves_are_faster=backends[0].space_name != HOST)
     graph = expand_layers(graph, keep=lambda node: any(backend.takes_whole(node) for backend in backends))
-    program = guard(replace(program, graph=graph))
+    program = add_checks(replace(program, graph=graph))
     program = distinct_checks(replace(program, graph=simplify(program.graph)))
     graph, placement = expand_in_place(program.graph, place(program.graph, backends))
     return Lowered(replace(program, graph=graph), placement, form_regions(graph, placement))
@@ -44,11 +44,13 @@ def join(parts: Sequence[Lowered]) -> Lowered:
     regions: list[Region] = []
     for part in parts:
         program = part.program
-        graph, seats = expand_in_place(program.graph, part.placement, (*reads, *(handed[i] for i in program.handed)))
+        graph, assignments = expand_in_place(
+            program.graph, part.placement, (*reads, *(handed[i] for i in program.handed))
+        )
         results = graph.outputs[: len(graph.outputs) - len(program.checks)]
         handed += results[1:]
         checks += zip(program.checks, graph.outputs[len(results) :], strict=True)
-        placement |= {node: seats[node] for node in graph.nodes}
-        regions += form_regions(graph, seats)
+        placement |= {node: assignments[node] for node in graph.nodes}
+        regions += form_regions(graph, assignments)
     graph = Graph(reads, (*results, *(flag for _, flag in checks)))
     return Lowered(replace(program, graph=graph, checks=tuple(x for x, _ in checks), handed=()), placement, regions)

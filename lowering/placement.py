@@ -17,7 +17,7 @@ _COPY_BYTES_PER_SECOND = 10e9
 
 
 @dataclass(frozen=True)
-class Seat:
+class Assignment:
     """Where a node runs."""
 
     backend: Backend
@@ -25,7 +25,7 @@ class Seat:
     """Why it does not run on each backend that is preferred to this one."""
 
 
-Placement = dict[Node, Seat]
+Placement = dict[Node, Assignment]
 
 
 def place(graph: Graph, backends: Sequence[Backend]) -> Placement:
@@ -46,14 +46,14 @@ def place(graph: Graph, backends: Sequence[Backend]) -> Placement:
                 taken = 1
             else:
                 taken = claims[backend].nodes
-                placement.update(dict.fromkeys(group[:taken], Seat(backend, refused)))
+                placement.update(dict.fromkeys(group[:taken], Assignment(backend, refused)))
             pending += [(node,) for node in group[taken:]]
     if homeless:
         lines = [f"  {_describe(examples[reasons], count)}: {reasons}" for reasons, count in homeless.items()]
         raise UnsupportedError("\n".join(["none of the chosen backends takes these layers; add one that does", *lines]))
-    _seat_reshapes(graph, placement, backends)
+    _assign_reshapes(graph, placement, backends)
     _merge_islands(graph, placement, backends)
-    _seat_prologues(graph, placement, backends)
+    _assign_prologues(graph, placement, backends)
     return placement
 
 
@@ -85,10 +85,10 @@ def _describe(node: Node, count: int) -> str:
 def _move(node: Node, target: Backend, reason: str, placement: Placement, backends: Sequence[Backend]) -> None:
     refused = placement[node].refused
     preferred = backends[: backends.index(target)]
-    placement[node] = Seat(target, {other.name: refused.get(other.name, reason) for other in preferred})
+    placement[node] = Assignment(target, {other.name: refused.get(other.name, reason) for other in preferred})
 
 
-def _seat_reshapes(graph: Graph, placement: Placement, backends: Sequence[Backend]) -> None:
+def _assign_reshapes(graph: Graph, placement: Placement, backends: Sequence[Backend]) -> None:
     """A reshape is free wherever its operand already is."""
     for node in graph.nodes:
         if node.op is p.reshape and (source := node.inputs[0].node) in placement:
@@ -97,7 +97,7 @@ def _seat_reshapes(graph: Graph, placement: Placement, backends: Sequence[Backen
                 _move(node, target, f"a reshape stays with its operand, on {target.name}", placement, backends)
 
 
-def _seat_prologues(graph: Graph, placement: Placement, backends: Sequence[Backend]) -> None:
+def _assign_prologues(graph: Graph, placement: Placement, backends: Sequence[Backend]) -> None:
     """A node that only an anchor reads goes with it, where the anchor's kernel does that work for nothing."""
     outputs = set(graph.outputs)
 

@@ -59,7 +59,7 @@ class Launch:
 
 
 @dataclass(frozen=True, eq=False)
-class Transfer:
+class Copy:
     """A step that copies a tensor: within one space, or between the host and a device."""
 
     source: Tensor
@@ -88,7 +88,7 @@ class Transfer:
         return self.source, self.target
 
 
-Step: TypeAlias = Launch | Transfer
+Step: TypeAlias = Launch | Copy
 
 
 class Strategy(StrEnum):

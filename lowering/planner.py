@@ -9,8 +9,8 @@ import numpy as np
 from rabbet.graph import Layer, Program, TensorType, Value, dtypes
 from rabbet.lowering.backend import Backend, Fills, Kernel, View
 from rabbet.lowering.memory import Arena, Block, pack
-from rabbet.lowering.placement import Placement, Seat
-from rabbet.lowering.plan import HOST, Buffer, Edge, Launch, PlacedLayer, Plan, Port, Step, Strategy, Tensor, Transfer
+from rabbet.lowering.placement import Assignment, Placement
+from rabbet.lowering.plan import HOST, Buffer, Copy, Edge, Launch, PlacedLayer, Plan, Port, Step, Strategy, Tensor
 from rabbet.lowering.views import concatenation_offsets, split_offset
 
 CALLER = "caller"
@@ -106,7 +106,7 @@ class Planner:
 
     def _transfer(self, value: Value, source: Tensor, space: str, reason: str) -> Tensor:
         target = self._tensor(value, Buffer(space, value.type))
-        self._steps.append(Transfer(source, target, reason))
+        self._steps.append(Copy(source, target, reason))
         return target
 
     def _fetch(self, value: Value, space: str, reader: str) -> Tensor:
@@ -231,9 +231,12 @@ def _fills_buffer(tensor: Tensor) -> bool:
 
 
 def _placed_layers(placement: Placement) -> tuple[PlacedLayer, ...]:
-    seats: dict[Layer, Seat] = {}
-    for node, seat in placement.items():
+    assignments: dict[Layer, Assignment] = {}
+    for node, assignment in placement.items():
         for layer in node.layers:
-            if layer not in seats or len(seat.refused) > len(seats[layer].refused):
-                seats[layer] = seat
-    return tuple(PlacedLayer(*layer, seat.backend.name, dict(seat.refused)) for layer, seat in seats.items())
+            if layer not in assignments or len(assignment.refused) > len(assignments[layer].refused):
+                assignments[layer] = assignment
+    return tuple(
+        PlacedLayer(*layer, assignment.backend.name, dict(assignment.refused))
+        for layer, assignment in assignments.items()
+    )

@@ -19,17 +19,17 @@ class Region:
 
 
 def expand_in_place(graph: Graph, placement: Placement, inputs: Sequence[Value] = ()) -> tuple[Graph, Placement]:
-    """Expand each layer that its backend does not take whole, in a graph that may read other inputs. Seats are kept."""
-    seats: Placement = {}
+    """Expand each layer that its backend does not take whole, in a graph that may read other inputs."""
+    assignments: Placement = {}
 
     def step(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        seat = placement[node]
-        outputs = transform_node(node, inputs, lambda current: expanded(current, seat.backend.takes_whole))
-        seats.update(dict.fromkeys(Graph(tuple(inputs), outputs).nodes, seat))
+        assignment = placement[node]
+        outputs = transform_node(node, inputs, lambda current: expanded(current, assignment.backend.takes_whole))
+        assignments.update(dict.fromkeys(Graph(tuple(inputs), outputs).nodes, assignment))
         return outputs
 
     inputs = tuple(inputs or graph.inputs)
-    return Graph(inputs, tuple(graph.interpret(inputs, step, lambda value: value))), seats
+    return Graph(inputs, tuple(graph.interpret(inputs, step, lambda value: value))), assignments
 
 
 def form_regions(graph: Graph, placement: Placement) -> list[Region]:

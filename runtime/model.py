@@ -17,20 +17,20 @@ from rabbet.lowering.memory import Arena
 from rabbet.lowering.options import Precision
 from rabbet.lowering.plan import Plan
 from rabbet.runtime.arrays import checked_type, seeded, type_of
-from rabbet.runtime.buffers import adopt_buffers
-from rabbet.runtime.compiler import Compiler
-from rabbet.runtime.context import Arrays, Context, arrange
-from rabbet.runtime.crossings import Mode, crossings
-from rabbet.runtime.debug import Callback, debug
-from rabbet.runtime.pickling import dumps
-from rabbet.runtime.plans import Plans, Stage, Types
-from rabbet.runtime.pool import Pool
-from rabbet.runtime.profile import Profile, profile
-from rabbet.runtime.report import Report
-from rabbet.runtime.settings import Settings, names
-from rabbet.runtime.steps import Walk
+from rabbet.runtime.compiling.compiler import Compiler
+from rabbet.runtime.compiling.pickling import dumps
+from rabbet.runtime.compiling.plan_cache import PlanCache, Stage, Types
+from rabbet.runtime.compiling.settings import Settings, names
+from rabbet.runtime.inspecting.debug import Callback, debug
+from rabbet.runtime.inspecting.profile import Profile, profile
+from rabbet.runtime.inspecting.report import Report
+from rabbet.runtime.inspecting.stepper import Stepper
+from rabbet.runtime.running.context import Arrays, Context, arrange
+from rabbet.runtime.running.io_policy import Mode, crossings
+from rabbet.runtime.running.output_buffers import adopt_buffers
+from rabbet.runtime.running.submit_queue import SubmitQueue
+from rabbet.runtime.running.workspace import Allocator
 from rabbet.runtime.submitting import hand_over
-from rabbet.runtime.workspace import Allocator
 
 # After a burst of callers, this many contexts are kept, or as many as there are cores for.
 _IDLE_CONTEXTS = 4
@@ -101,14 +101,14 @@ class Model:
 
     def __init__(self, network: Network, settings: Settings) -> None:
         self.network, self.settings = network, settings
-        self.plans = Plans(network, Compiler(settings))
+        self.plans = PlanCache(network, Compiler(settings))
         self._closed = False
         self._contexts: set[ref[Context]] = set()
         self._default, self._courier = self.context(), self.context()
         self._idle = [self._default]
         self._most_idle = max(_IDLE_CONTEXTS, settings.workers)
         # Calls that change the state must not overtake each other.
-        self._pool = Pool(1 if network.initial_state else settings.workers)
+        self._pool = SubmitQueue(1 if network.initial_state else settings.workers)
         if (types := self._declared_types()) is not None:
             self._plan_for_types(types)
 
@@ -213,8 +213,8 @@ class Model:
         buffers = adopt_buffers(context.workspace.spaces, out or {}, memory)
         plan, operands, outputs, settled = context.resolve(arrays, buffers)
         if not settled:
-            walk = Walk(context, arrays)
-            plan, operands = walk.compiled.plan, walk.operands
+            stepper = Stepper(context, arrays)
+            plan, operands = stepper.compiled.plan, stepper.operands
         ports = crossings(plan, context.workspace.spaces, operands, outputs, mode)
         callers = [x for x in ports if x.position < len(plan.input_names if x.is_input else plan.output_names)]
         entering = [x.edge(operands, outputs) for x in callers if x.is_input]

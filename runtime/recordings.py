@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from rabbet.backends.bounded import Bounded
 from rabbet.backends.space import Space
 from rabbet.lowering.backend import Handle
-from rabbet.runtime.call import Handles, Runner
+from rabbet.runtime.running.call import Handles, Runner
 
 MOST_RECORDINGS = 8
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from rabbet.backends.host import HOST
 from rabbet.runtime.arrays import type_of
-from rabbet.runtime.buffers import adopt_buffers
-from rabbet.runtime.context import Arrays, Context
-from rabbet.runtime.crossings import Mode
+from rabbet.runtime.running.context import Arrays, Context
+from rabbet.runtime.running.io_policy import Mode
+from rabbet.runtime.running.output_buffers import adopt_buffers
 
 
 def hand_over(courier: Context, inputs: Arrays, out: Arrays | None, memory: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from io import TextIOWrapper
 from rabbet.cli import backends, bench, cache, explain, profile, run, tune, verify
 from rabbet.cli.terminal import Result, without_nans
 from rabbet.graph import Error
-from rabbet.runtime.report.text import printable_lines
+from rabbet.runtime.inspecting.report.text import printable_lines
 
 _COMMANDS = (run, bench, explain, profile, verify, tune, backends, cache)
 

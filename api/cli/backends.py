@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from rabbet.backends import registry
 from rabbet.cli.terminal import Result
-from rabbet.runtime.report.text import table
+from rabbet.runtime.inspecting.report.text import table
 
 _OUT_OF_SCOPE = "No backend offers protected memory or dma-buf import: their stacks do not expose them."
 

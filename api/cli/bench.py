@@ -18,7 +18,7 @@ import numpy as np
 import rabbet as rb
 from rabbet.cli import job
 from rabbet.cli.terminal import Result, note
-from rabbet.runtime.report.text import counted, duration, table
+from rabbet.runtime.inspecting.report.text import counted, duration, table
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _MOST_CALLERS = 256

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import rabbet as rb
 from rabbet.cli.terminal import Result, note
-from rabbet.runtime.cache import Cache
-from rabbet.runtime.report.text import printable, size, table
+from rabbet.runtime.compiling.disk_cache import Cache
+from rabbet.runtime.inspecting.report.text import printable, size, table
 
 _MOVES = {"export": rb.export_records, "import": rb.import_records}
 

@@ -18,7 +18,7 @@ from rabbet.cli import job
 from rabbet.cli.quantizing import real_values
 from rabbet.cli.terminal import Result, note
 from rabbet.graph import InputError, NDArray, TensorType, dtypes
-from rabbet.runtime.report.text import printable, table
+from rabbet.runtime.inspecting.report.text import printable, table
 
 _MOST_VALUES = 16
 _MOST_RANKINGS = 16

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from rabbet.graph import UnsupportedError
-from rabbet.runtime.report.text import printable
+from rabbet.runtime.inspecting.report.text import printable
 
 
 @dataclass(frozen=True)

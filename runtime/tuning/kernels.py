@@ -11,10 +11,10 @@ from rabbet.backends.host import HOST
 from rabbet.graph import NDArray, fingerprint
 from rabbet.lowering.backend import Choice, Fills, Kernel
 from rabbet.lowering.plan import Launch
-from rabbet.runtime.context import Context
-from rabbet.runtime.steps import Stop, Walk
+from rabbet.runtime.compiling.records import KernelRecord
+from rabbet.runtime.inspecting.stepper import Stepper, Stop
+from rabbet.runtime.running.context import Context
 from rabbet.runtime.tuning.judging import Timer, agrees, challenge, race
-from rabbet.runtime.tuning.records import KernelRecord
 
 # A sample lasts about this long, so that it measures the kernel and not its launch.
 _SAMPLE_SECONDS, _MOST_REPEATS = 200e-6, 32
@@ -39,7 +39,7 @@ class TunedKernel:
 class Task:
     """The kernels of a plan that share a tuning key."""
 
-    def __init__(self, context: Context, stop: Stop, walk: Walk, level: str, sweep: NDArray | None) -> None:
+    def __init__(self, context: Context, stop: Stop, stepper: Stepper, level: str, sweep: NDArray | None) -> None:
         assert isinstance(stop.step, Launch) and stop.kernel is not None and stop.kernel.tuning_key is not None
         compiler, kernel = context.plans.compiler, stop.kernel
         self.key: str = stop.kernel.tuning_key
@@ -50,10 +50,10 @@ class Task:
         self._workspace, self._stream = context.workspace, stop.stream
         self._precision = compiler.resources.options.precision
         self._inputs = {
-            value: self._backend.space.store(walk.read(handle))
+            value: self._backend.space.store(stepper.read(handle))
             for value, handle in zip(kernel.graph.inputs, stop.inputs, strict=True)
         }
-        self._expected = dict(zip(kernel.graph.outputs, map(walk.read, stop.outputs), strict=True))
+        self._expected = dict(zip(kernel.graph.outputs, map(stepper.read, stop.outputs), strict=True))
         self._variants: Iterator[tuple[Choice, Kernel]] = self._backend.variants(kernel, self)
         weights, operands = (sum(x.type.nbytes for x in xs) for xs in (kernel.graph.constants, kernel.graph.inputs))
         self._sweep = sweep if self._backend.space is HOST and weights > operands else None
@@ -137,14 +137,14 @@ class Task:
         return timer
 
 
-def find_tasks(context: Context, walk: Walk, level: str) -> list[Task]:
+def find_tasks(context: Context, stepper: Stepper, level: str) -> list[Task]:
     weights = sum(x.handle.nbytes for x in context.plans.compiler.resources.weights if x.space is HOST)
     sweep = np.ones(min(weights, _SWEEP), np.uint8) if weights > _CACHED_WEIGHTS else None
     tasks: dict[str, Task] = {}
-    for stop in walk:
+    for stop in stepper:
         if stop.kernel is not None and (key := stop.kernel.tuning_key) is not None:
             if key not in tasks:
-                tasks[key] = Task(context, stop, walk, level, sweep)
+                tasks[key] = Task(context, stop, stepper, level, sweep)
             tasks[key].launches += 1
     return list(tasks.values())
 

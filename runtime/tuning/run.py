@@ -14,16 +14,16 @@ from rabbet.graph import Error, InputError, NDArray
 from rabbet.lowering.cost import operations
 from rabbet.lowering.plan import Plan
 from rabbet.lowering.regions import Region
-from rabbet.runtime.compiler import Compiled, Compiler
-from rabbet.runtime.context import Arrays, Context
-from rabbet.runtime.crossings import Mode
+from rabbet.runtime.compiling.compiler import Compiled, Compiler
+from rabbet.runtime.compiling.plan_cache import PlanCache
+from rabbet.runtime.compiling.records import PlacementRecord, Records, store, stored_records
+from rabbet.runtime.inspecting.report.text import duration, table
+from rabbet.runtime.inspecting.stepper import Stepper
 from rabbet.runtime.model import Model, compile
-from rabbet.runtime.plans import Plans
-from rabbet.runtime.report.text import duration, table
-from rabbet.runtime.steps import Walk
+from rabbet.runtime.running.context import Arrays, Context
+from rabbet.runtime.running.io_policy import Mode
 from rabbet.runtime.tuning.judging import Timer, agrees, challenge, race, settle
 from rabbet.runtime.tuning.kernels import Task, TunedKernel, find_tasks
-from rabbet.runtime.tuning.records import PlacementRecord, Records, store, stored_records
 
 LEVELS = ("rapid", "normal", "exhaustive")
 _PLACEMENT_SHARE = 0.2
@@ -85,7 +85,7 @@ def tune(
         raise Error(f"level {level!r} needs XGBoost for its cost model; install rabbet[tuning], or use level 'rapid'")
     model = model if isinstance(model, Model) else compile(model)
     # Trials use backends of their own, so that the model stays usable meanwhile.
-    with Context(Plans(model.network, Compiler(model.settings))) as context:
+    with Context(PlanCache(model.network, Compiler(model.settings))) as context:
         run = _Run(context, float(budget), progress or (lambda share, text: None))
         try:
             run.search(model.example_inputs() if inputs is None else inputs, level)
@@ -112,12 +112,12 @@ class _Run:
         self.interrupted = False
 
     def search(self, inputs: Arrays, level: str) -> None:
-        walk = Walk(self._context, inputs)
-        self._parts, self._operands = walk.compiled.parts, walk.operands
-        original, self._expected = self._bind(walk.compiled.plan)
+        stepper = Stepper(self._context, inputs)
+        self._parts, self._operands = stepper.compiled.parts, stepper.operands
+        original, self._expected = self._bind(stepper.compiled.plan)
         (self.before,) = race(original)
-        self.tasks = find_tasks(self._context, walk, level)
-        contested = any(self._rivals(region) for region in walk.compiled.regions)
+        self.tasks = find_tasks(self._context, stepper, level)
+        contested = any(self._rivals(region) for region in stepper.compiled.regions)
         self._tune_kernels(until=1 - _PLACEMENT_SHARE if contested else 1)
         compiled = self._compile()
         best, _ = self._bind(compiled.plan)

@@ -12,10 +12,10 @@ from rabbet.lowering.groups import form_groups
 from rabbet.lowering.options import Precision
 from rabbet.lowering.plan import Launch
 from rabbet.lowering.rewrites import Log, optimize
-from rabbet.runtime.context import Arrays
+from rabbet.runtime.compiling.settings import Settings
+from rabbet.runtime.inspecting.stepper import Stepper
 from rabbet.runtime.model import Model, compile
-from rabbet.runtime.settings import Settings
-from rabbet.runtime.steps import Walk
+from rabbet.runtime.running.context import Arrays
 from rabbet.runtime.verify.excerpts import Excerpt
 from rabbet.runtime.verify.oracle import Limits, Oracle, beyond_float16, overflows_inside
 from rabbet.runtime.verify.verdict import Cause, Fault, Verdict
@@ -54,14 +54,14 @@ def verify(
 
     settings, inputs = model.settings, model.example_inputs() if inputs is None else inputs
     with model.context() as context:
-        walk = Walk(context, inputs)
-        whole = Excerpt(walk.compiled.source.graph, [walk.read(x) for x in walk.operands])
+        stepper = Stepper(context, inputs)
+        whole = Excerpt(stepper.compiled.source.graph, [stepper.read(x) for x in stepper.operands])
         oracle = Oracle(*whole, limits("float32"))
         log = Log()
         rewritten = optimize(whole.graph, log) if settings.optimize else whole.graph
-        fault = _wrong_rewrite(oracle, rewritten, log) or _wrong_kernel(walk, settings, limits(settings.precision))
+        fault = _wrong_rewrite(oracle, rewritten, log) or _wrong_kernel(stepper, settings, limits(settings.precision))
         try:
-            outputs = {name: walk.read(x) for name, x in context.run(inputs).items()}
+            outputs = {name: stepper.read(x) for name, x in context.run(inputs).items()}
         except InputError:
             # The reference found every index in range, so it is the fault that put one outside.
             if fault is None:
@@ -73,10 +73,10 @@ def verify(
         oracle = Oracle(*whole, limits(settings.precision))
     drifts = bool(oracle.beyond_tolerance(got))
     if fault is None and drifts:
-        overflows = settings.precision == "float16" and overflows_inside(walk.compiled.program.graph, whole.inputs)
+        overflows = settings.precision == "float16" and overflows_inside(stepper.compiled.program.graph, whole.inputs)
         fault = _overflow(oracle, rewritten, got) if overflows else _wrong_plan(oracle, got)
     errors = dict(zip(outputs, oracle.errors(got), strict=True))
-    kernels = len(walk.compiled.kernels)
+    kernels = len(stepper.compiled.kernels)
     return Verdict(errors, oracle.limits.tolerance, len(log.steps), kernels, fault, rounding=drifts and fault is None)
 
 
@@ -97,12 +97,12 @@ def _wrong_rewrite(oracle: Oracle, rewritten: Graph, log: Log) -> Fault | None:
     return Fault(Cause.REWRITE, step.rule, layers, error(oracle, position + 1) or math.inf, reproducer.network())
 
 
-def _wrong_kernel(walk: Walk, settings: Settings, limits: Limits) -> Fault | None:
-    for stop in walk:
+def _wrong_kernel(stepper: Stepper, settings: Settings, limits: Limits) -> Fault | None:
+    for stop in stepper:
         if stop.kernel is None or not isinstance(stop.step, Launch):
             continue
-        kernel = Excerpt(stop.kernel.graph, [walk.read(x) for x in stop.inputs])
-        if (error := _error(kernel, [walk.read(x) for x in stop.outputs], limits)) is not None:
+        kernel = Excerpt(stop.kernel.graph, [stepper.read(x) for x in stop.inputs])
+        if (error := _error(kernel, [stepper.read(x) for x in stop.outputs], limits)) is not None:
             backend = stop.step.backend
             part, error = _narrowed(kernel, backend, settings, limits) or (kernel, error)
             return Fault(Cause.KERNEL, stop.kernel.name, part.layers, error, part.network(), backend)

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from rabbet.frontend.network import Network
-from rabbet.runtime.report.text import counted, listing, printable, table
+from rabbet.runtime.inspecting.report.text import counted, listing, printable, table
 
 _MOST_LAYERS = 8
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import rabbet as rb
 from rabbet.backends import registry
-from rabbet.backends.tvm.cpu.blueprints import Blueprints
+from rabbet.backends.tvm.cpu.kernel_cache import Blueprints
 from rabbet.frontend.array import Array
 from rabbet.graph import Graph, Value
 from rabbet.lowering.backend import Claim, Fit

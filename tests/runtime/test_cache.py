@@ -9,7 +9,7 @@ import pytest
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.frontend.network import Built
-from rabbet.runtime.cache import Cache
+from rabbet.runtime.compiling.disk_cache import Cache
 from tests.runtime import processes
 from tests.runtime.doubles import Watched
 from tests.support import need_backend, random, shared_model
@@ -141,7 +141,7 @@ def test_a_writer_that_is_killed_leaves_the_old_entry(monkeypatch):
     Cache().put("key", b"old")
     writer = processes.start("""
         import os, signal
-        from rabbet.runtime.cache import Cache
+        from rabbet.runtime.compiling.disk_cache import Cache
         os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)
         Cache().put("key", b"new")
     """)

@@ -13,7 +13,7 @@ import pytest
 
 import rabbet as rb
 from rabbet import xp
-from rabbet.runtime.pool import PATIENCE, Pool
+from rabbet.runtime.running.submit_queue import PATIENCE, SubmitQueue
 from tests.runtime import processes
 from tests.runtime.doubles import DEVICE, Watched
 from tests.support import need_backend, random
@@ -76,7 +76,7 @@ def test_waiting_calls_can_be_cancelled_and_close_cancels_the_rest(gate):
 
 
 def test_high_goes_first_and_low_is_not_starved():
-    pool, order, gate = Pool(1), [], threading.Event()
+    pool, order, gate = SubmitQueue(1), [], threading.Event()
     started = threading.Event()
     pool.submit(lambda: (started.set(), gate.wait(60)), "low")
     started.wait(60)
@@ -89,7 +89,7 @@ def test_high_goes_first_and_low_is_not_starved():
 
 
 def test_the_pool_is_bounded_and_its_threads_end():
-    pool, barrier, before = Pool(2), threading.Barrier(2), set(threading.enumerate())
+    pool, barrier, before = SubmitQueue(2), threading.Barrier(2), set(threading.enumerate())
     futures = [pool.submit(lambda: (barrier.wait(60), threading.current_thread())[1], "normal") for _ in range(2)]
     gate = threading.Event()
     futures += [pool.submit(lambda: (gate.wait(60), threading.current_thread())[1], "normal") for _ in range(6)]
@@ -209,7 +209,7 @@ def test_the_host_program_is_left_as_it_was(cache_folder):
 
 @pytest.mark.parametrize(("limit", "most"), [("MOST_WAITING", 3), ("MOST_WAITING_BYTES", 3 * 64)])
 def test_a_full_queue_refuses_until_there_is_room(limit, most, gate, monkeypatch):
-    monkeypatch.setattr(inspect.getmodule(Pool), limit, most)
+    monkeypatch.setattr(inspect.getmodule(SubmitQueue), limit, most)
     model, inputs = layers("watched", threads=1024), {"x": random(1, 16)}
     futures = [model.submit(inputs)]
     while not futures[0].running():

@@ -8,8 +8,8 @@ import pytest
 import rabbet as rb
 from rabbet import xp
 from rabbet.backends import registry
-from rabbet.lowering.plan import Transfer
-from rabbet.runtime.steps import Walk
+from rabbet.lowering.plan import Copy
+from rabbet.runtime.inspecting.stepper import Stepper
 from tests.runtime.doubles import launches
 from tests.support import CPU_BACKENDS, need_backend, random, relative_error
 
@@ -59,8 +59,8 @@ def backends_of(model, x):
 def test_backends_that_share_a_space_copy_nothing_between_them(split, pair):
     model = split(lambda x: xp.sin(x) @ WEIGHTS, ["sin"], pair)
     space, addresses = model.plans.compiler.backends[pair[0]].space, []
-    for stop in Walk(model.context(), {"x": X}):
-        assert not isinstance(stop.step, Transfer)
+    for stop in Stepper(model.context(), {"x": X}):
+        assert not isinstance(stop.step, Copy)
         addresses.append((stop.step.backend, space.address(stop.inputs[0]), space.address(stop.outputs[0])))
     (writer, _, written), (reader, read, _) = addresses
     assert (writer, reader, read) == (*pair, written)

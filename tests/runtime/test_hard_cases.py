@@ -8,7 +8,7 @@ import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
-from rabbet.runtime.compiler import Compiler
+from rabbet.runtime.compiling.compiler import Compiler
 from tests.runtime.networks import HOSTILE, named
 from tests.support import BACKENDS, need_backend, random
 

@@ -10,7 +10,7 @@ from rabbet.backends.base import Status
 from rabbet.backends.reference import Reference
 from rabbet.frontend.network import Built
 from rabbet.frontend.stages import concrete
-from rabbet.runtime import plans
+from rabbet.runtime.compiling import plan_cache as plans
 from tests.runtime.doubles import Watched
 from tests.support import random
 

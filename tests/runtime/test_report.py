@@ -8,8 +8,8 @@ import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
-from rabbet.runtime.report.flow import Flow
-from rabbet.runtime.report.text import duration, rate, size, table
+from rabbet.runtime.inspecting.report.flow import Flow
+from rabbet.runtime.inspecting.report.text import duration, rate, size, table
 from tests.runtime.networks import HOSTILE, chain, named, sines
 from tests.support import random
 

@@ -13,9 +13,9 @@ import pytest
 import rabbet as rb
 from rabbet import xp
 from rabbet.backends import host
-from rabbet.runtime.cache import Cache
+from rabbet.runtime.compiling.disk_cache import Cache
+from rabbet.runtime.compiling.records import KernelRecord, Records, records_path, store, stored_records
 from rabbet.runtime.tuning import run
-from rabbet.runtime.tuning.records import KernelRecord, Records, records_path, store, stored_records
 from tests.runtime import processes
 from tests.runtime.doubles import Watched, events, launches
 from tests.support import need_backend, random
@@ -164,7 +164,7 @@ def test_a_process_that_is_killed_while_it_saves_loses_no_record():
     before = stored_records()
     writer = processes.start("""
         import os, signal
-        from rabbet.runtime.tuning.records import KernelRecord, Records, store
+        from rabbet.runtime.compiling.records import KernelRecord, Records, store
         os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
         store(Records({"other": KernelRecord({"way": "fast"}, 1.0)}))
     """)
@@ -177,7 +177,7 @@ def test_a_process_that_is_killed_while_it_saves_loses_no_record():
 def test_processes_that_save_at_once_keep_each_others_records():
     code = """
         import sys
-        from rabbet.runtime.tuning.records import KernelRecord, Records, store
+        from rabbet.runtime.compiling.records import KernelRecord, Records, store
         for number in range(20):
             store(Records({f"{sys.argv[1]} {number}": KernelRecord()}))
     """

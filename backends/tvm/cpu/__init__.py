@@ -14,7 +14,7 @@ from rabbet.lowering.backend import Choice, Kernel, Trials
 from rabbet.lowering.sketches import Sketch
 
 if TYPE_CHECKING:
-    from rabbet.backends.tvm.cpu.compiler import Compiler
+    from rabbet.backends.tvm.cpu.compiler import KernelCompiler
 
 
 class TvmCpu(FusingBackend):
@@ -35,20 +35,20 @@ class TvmCpu(FusingBackend):
 
     @property
     def schedules(self) -> Mapping[Op, Schedule[Any]]:
-        from rabbet.backends.tvm.cpu.schedules import SCHEDULES
+        from rabbet.backends.tvm.cpu.schedules.table import SCHEDULES
 
         return SCHEDULES
 
     def takes_whole(self, node: Node) -> bool:
-        from rabbet.backends.tvm.cpu.vector_math import is_plain_requantizing
+        from rabbet.backends.tvm.cpu.codegen.vector_math import is_plain_requantizing
 
         return is_plain_requantizing(node) if node.op is c.fixed_point_multiply else super().takes_whole(node)
 
     @cached_property
-    def _compiler(self) -> "Compiler":
-        from rabbet.backends.tvm.cpu.compiler import Compiler
+    def _compiler(self) -> "KernelCompiler":
+        from rabbet.backends.tvm.cpu.compiler import KernelCompiler
 
-        return Compiler(self.resources, host_machine())
+        return KernelCompiler(self.resources, host_machine())
 
     def kernels(self, sketches: Sequence[Sketch]) -> Sequence[Kernel]:
         return self._compiler.kernels(sketches)
@@ -57,6 +57,6 @@ class TvmCpu(FusingBackend):
         return self._compiler.variants(Sketch(kernel.graph), trials)
 
     def chain(self, launches: Sequence[Any]) -> Callable[[], object]:
-        from rabbet.backends.tvm.cpu.launch import Launch
+        from rabbet.backends.tvm.cpu.native.code import Launch
 
         return Launch.chain(launches)

@@ -7,21 +7,21 @@ from typing import Any
 
 from rabbet.backends.base import CodeCache, Resources, Weight
 from rabbet.backends.host import HOST
-from rabbet.backends.tvm.cpu import codegen
-from rabbet.backends.tvm.cpu.blueprints import Blueprint, Blueprints, Sizes, zero_points
-from rabbet.backends.tvm.cpu.driver import driver_functions
-from rabbet.backends.tvm.cpu.launch import CpuCode
+from rabbet.backends.tvm.cpu.codegen import llvm
+from rabbet.backends.tvm.cpu.codegen.driver import driver_functions
+from rabbet.backends.tvm.cpu.codegen.writer import Packing, Writer
+from rabbet.backends.tvm.cpu.kernel_cache import Blueprint, Blueprints, Sizes, zero_points
 from rabbet.backends.tvm.cpu.machine import Machine
-from rabbet.backends.tvm.cpu.schedules import write_kernel
-from rabbet.backends.tvm.cpu.team import Driver, load_driver
-from rabbet.backends.tvm.cpu.writer import Packing, Writer
+from rabbet.backends.tvm.cpu.native.code import CpuCode
+from rabbet.backends.tvm.cpu.native.thread_pool import Driver, load_driver
+from rabbet.backends.tvm.cpu.schedules.table import write_kernel
 from rabbet.backends.tvm.search import TRIALS
 from rabbet.graph import fingerprint
 from rabbet.lowering.backend import Choice, Kernel, Trials
 from rabbet.lowering.sketches import Sketch
 
 
-class Compiler:
+class KernelCompiler:
     def __init__(self, resources: Resources, machine: Machine) -> None:
         self._resources, self._machine, self._threads = resources, machine, resources.options.threads
         self._driver = _driver(machine, resources.cache)
@@ -75,7 +75,7 @@ class Compiler:
     def _compile(self, blueprints: Sequence[Blueprint]) -> None:
         new = [x for x in dict.fromkeys(blueprints) if x.functions]
         functions = [function for x in new for function in x.functions]
-        routines = iter(codegen.routines(functions, self._machine, self._resources.cache))
+        routines = iter(llvm.routines(functions, self._machine, self._resources.cache))
         for blueprint in new:
             blueprint.routines, blueprint.functions = [next(routines) for _ in blueprint.functions], []
 
@@ -94,8 +94,8 @@ class Compiler:
 @cache
 def _driver_functions(machine: Machine) -> tuple[str, dict[str, Any]]:
     functions = driver_functions(machine)
-    return codegen.code_key(map(codegen.serialized, functions.values()), machine), functions
+    return llvm.code_key(map(llvm.serialized, functions.values()), machine), functions
 
 
 def _driver(machine: Machine, cache: CodeCache) -> Driver:
-    return load_driver(codegen.cached_object_code(*_driver_functions(machine), machine, cache))
+    return load_driver(llvm.cached_object_code(*_driver_functions(machine), machine, cache))

@@ -12,12 +12,12 @@ from rabbet import nn, xp
 from rabbet.backends.testing import CASES
 from rabbet.backends.testing.case import Case, sample
 from rabbet.backends.tvm import cpu
-from rabbet.backends.tvm.cpu import codegen
-from rabbet.backends.tvm.cpu.driver import driver_functions
+from rabbet.backends.tvm.cpu.codegen import llvm
+from rabbet.backends.tvm.cpu.codegen.driver import driver_functions
 from rabbet.backends.tvm.cpu.machine import Machine, host_machine
-from rabbet.backends.tvm.cpu.schedules import write_kernel
+from rabbet.backends.tvm.cpu.schedules.table import write_kernel
 from rabbet.lowering.sketches import Sketch
-from rabbet.runtime.steps import Walk
+from rabbet.runtime.inspecting.stepper import Stepper
 from tests.support import random
 
 BY_NAME = {case.name: case for case in CASES}
@@ -36,7 +36,7 @@ def lesser_processor(monkeypatch):
 def kernels_of(case):
     model = rb.compile(case.network(), backends=["tvm-cpu"], threads=2)
     inputs = {spec.name: x for spec, x in zip(model.inputs, case.inputs, strict=True)}
-    return Walk(model.context(), inputs).compiled.kernels.values()
+    return Stepper(model.context(), inputs).compiled.kernels.values()
 
 
 @pytest.mark.parametrize(
@@ -93,11 +93,11 @@ def test_a_convolution_of_joined_channels(widths):
 def test_kernels_cross_compile_for_neon(name, instruction):
     (kernel,) = kernels_of(BY_NAME[name])
     phases = write_kernel(Sketch(kernel.graph), NEON, 4, {}).phases
-    assert any(instruction in codegen.build_module({"kernel": x.function}, NEON).inspect_source("asm") for x in phases)
+    assert any(instruction in llvm.build_module({"kernel": x.function}, NEON).inspect_source("asm") for x in phases)
 
 
 def test_the_driver_cross_compiles_for_neon():
-    assert "yield" in codegen.build_module(driver_functions(NEON), NEON).inspect_source("asm")
+    assert "yield" in llvm.build_module(driver_functions(NEON), NEON).inspect_source("asm")
 
 
 @pytest.mark.parametrize(

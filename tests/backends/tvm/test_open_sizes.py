@@ -7,7 +7,7 @@ import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
-from rabbet.backends.tvm.cpu import codegen, compiler
+from rabbet.backends.tvm.cpu import compiler
 from rabbet.backends.tvm.sizes import Tape, exact_quotient, larger, least, surely
 from tests.support import random, relative_error
 
@@ -110,7 +110,7 @@ def test_after_two_lengths_no_kernel_is_written_or_compiled(function, monkeypatc
     model, reference = (rb.compile(rb.trace(function), [name]) for name in ("tvm-cpu", "reference"))
     for length in (239, 114):
         model(random(1, length, 16))
-    monkeypatch.setattr(codegen, "object_code", None)
+    monkeypatch.setattr(llvm, "object_code", None)
     monkeypatch.setattr(compiler, "write_kernel", None)
     for length in (100, 173, 256):
         inputs = {"x": random(1, length, 16) / 4}

@@ -11,15 +11,15 @@ import pytest
 import rabbet as rb
 from rabbet.backends.testing import CASES
 from rabbet.backends.tvm.cpu.machine import host_machine
-from rabbet.backends.tvm.cpu.schedules import write_kernel
+from rabbet.backends.tvm.cpu.schedules.table import write_kernel
 from rabbet.backends.tvm.gpu.backend import write_function
 from rabbet.backends.tvm.gpu.cuda import cuda_target
 from rabbet.backends.tvm.gpu.tilings import Product
 from rabbet.backends.tvm.search import Nest, space
 from rabbet.lowering.sketches import Sketch
-from rabbet.runtime.steps import Walk
+from rabbet.runtime.compiling.records import KernelRecord, Records, store
+from rabbet.runtime.inspecting.stepper import Stepper
 from rabbet.runtime.tuning import run
-from rabbet.runtime.tuning.records import KernelRecord, Records, store
 from tests.support import need_backend
 
 BY_NAME = {case.name: case for case in CASES}
@@ -42,8 +42,8 @@ def _repeatable_search():
 def product_of(case, backend):
     """A compiled case's backend, and its kernel that can be tuned."""
     model = rb.compile(case.network(), [backend], threads=2)
-    walk = Walk(model.context(), {spec.name: x for spec, x in zip(model.inputs, case.inputs, strict=True)})
-    return model.plans.compiler.backends[backend], next(x for x in walk.compiled.kernels.values() if x.tuning_key)
+    stepper = Stepper(model.context(), {spec.name: x for spec, x in zip(model.inputs, case.inputs, strict=True)})
+    return model.plans.compiler.backends[backend], next(x for x in stepper.compiled.kernels.values() if x.tuning_key)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""What schedules write their loops with, and the way from those loops to object code."""

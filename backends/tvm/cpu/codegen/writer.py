@@ -1,0 +1,286 @@
+"""What a schedule writes a kernel with: its phases, its scratch memory, its packed weights and its knobs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rabbet.backends.tvm.arithmetic import stored_as
+from rabbet.backends.tvm.builder import Buffer, pointer
+from rabbet.backends.tvm.cpu.codegen.transpose import TransposingBuilder
+from rabbet.backends.tvm.cpu.codegen.vector_math import VectorMath
+from rabbet.backends.tvm.cpu.machine import Machine
+from rabbet.backends.tvm.cpu.native.code import Pointer
+from rabbet.backends.tvm.elements import Elements
+from rabbet.backends.tvm.expr import Expr, bits
+from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Variable, lane
+from rabbet.backends.tvm.search import Nest
+from rabbet.backends.tvm.sizes import is_open, surely
+from rabbet.backends.tvm.stack import ir, tirx
+from rabbet.graph import NDArray, Node, Value
+from rabbet.lowering.backend import Choice
+from rabbet.lowering.sketches import Sketch
+
+Setting = TypeVar("Setting")
+
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Something that a kernel's phases can read or write."""
+
+    name: str
+    dtype: str
+    pointer: Pointer
+    thread_stride: int = 0
+    """The bytes from one thread's copy to the next, if each has its own."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Weights as a kernel reads them, made from some of a sketch's constants."""
+
+    layout: str
+    """Tells all about what `pack` does."""
+    sources: Sequence[tuple[int, ...]]
+    """Each constant's place in the sketch: the number of a node that reads it, and the position of that operand."""
+    pack: Callable[..., NDArray]
+
+
+@dataclass(frozen=True)
+class Written:
+    """One phase of a kernel."""
+
+    function: Any
+    items: int
+    work: int
+    arguments: Sequence[int | Pointer]
+
+
+class Writer:
+    """Collects the kernel for one sketch. Its phases run one after another, each shared among the threads."""
+
+    def __init__(self, sketch: Sketch, machine: Machine, threads: int, choice: Choice) -> None:
+        self.sketch, self.machine, self.threads, self._choice = sketch, machine, threads, choice
+        self.phases: list[Written] = []
+        self.packings: list[Packing] = []
+        self.scratch_bytes = 0
+        self.knobs: dict[str, Sequence[Any]] = {}
+        self.settings: dict[str, Any] = {}
+        self.nest: Nest | None = None
+        """What MetaSchedule could schedule in this kernel."""
+        operands = (*sketch.graph.inputs, sketch.output)
+        names = [*["input"] * len(sketch.graph.inputs), "output"]
+        self._scratch = len(operands)
+        self._stored = {x: Memory(names[i], stored_as(x.dtype), Pointer(i)) for i, x in enumerate(operands)}
+
+    @property
+    def anchor(self) -> Node:
+        assert self.sketch.anchor is not None
+        return self.sketch.anchor
+
+    def lanes(self, dtype: str) -> int:
+        return self.machine.vector_bytes * 8 // bits(dtype)
+
+    def knob(self, name: str, settings: Sequence[Setting]) -> Setting:
+        """A choice that tuning may make among settings, which are JSON data. Untuned, it is the first."""
+        self.knobs[name] = settings
+        self.settings[name] = chosen = next((x for x in settings if x == self._choice.get(name)), settings[0])
+        return chosen
+
+    def searched(self, nest: Nest) -> Any | None:
+        """The loops that a search found for a nest, if tuning chose any."""
+        self.nest = nest
+        if (decisions := self._choice.get("search")) is None:
+            return None
+        from rabbet.backends.tvm.search.space import scheduled
+
+        if (loops := scheduled(nest, decisions)) is not None:
+            self.settings["search"] = decisions
+        return loops
+
+    def scratch(self, name: str, dtype: str, size: int, *, per_thread: bool = False) -> Memory:
+        nbytes = -(-size * bits(dtype) // 8 // _CACHE_LINE) * _CACHE_LINE
+        memory = Memory(name, dtype, Pointer(self._scratch, self.scratch_bytes), nbytes if per_thread else 0)
+        self.scratch_bytes += nbytes * (self.threads if per_thread else 1)
+        return memory
+
+    def packed(self, layout: str, dtype: str, pack: Callable[..., NDArray], *constants: Value) -> Memory:
+        nodes = self.sketch.graph.nodes
+        sources = [next((i, n.inputs.index(x)) for i, n in enumerate(nodes) if x in n.inputs) for x in constants]
+        self.packings.append(Packing(layout, sources, pack))
+        return Memory("weights", dtype, Pointer(self._scratch + len(self.packings)))
+
+    def stored(self, value: Value) -> Memory:
+        """An input, the output, or a constant as it is."""
+        if value not in self._stored:
+            self._stored[value] = self.packed("", stored_as(value.dtype), lambda data: data, value)
+        return self._stored[value]
+
+    @contextmanager
+    def phase(self, items: int, work: int) -> Iterator["Phase"]:
+        """Write what is done for one of `items` items. `work` is about how many vector operations they all take."""
+        phase = Phase(self)
+        with phase.items(items):
+            yield phase
+        self.phases.append(Written(phase.function(), items, work, phase.arguments))
+
+
+class _PhaseBuilder(TransposingBuilder):
+    def __init__(self, argument: Callable[[int], Expr]) -> None:
+        super().__init__("int64")
+        self._argument, self._sizes = argument, dict[int, Expr]()
+
+    def size(self, size: int) -> Expr:
+        if not is_open(size):
+            return super().size(size)
+        if size not in self._sizes:
+            self._sizes[size] = self._argument(size)
+        return self._sizes[size]
+
+    def less(self, left: IndexLike, right: IndexLike) -> Expr | bool:
+        """Where the bound can only fall between two vectors, the first lane answers for all."""
+        first, step, lanes = Index.of(left).as_ramp() or (ZERO, 0, 1)
+        gap = Index.of(right) - first
+        is_whole = surely(step == 1) and all(surely(k % lanes == 0) for k in (gap.offset, *gap.terms.values()))
+        return super().less(first if is_whole and not gap.varies_by_lane else left, right)
+
+    def let(self, value: Expr) -> Expr:
+        # TVM's LLVM generator analyses whatever is bound to a name, which fails on vectors and takes exponential time
+        # on long chains. It does not look into memory, which LLVM turns back into registers.
+        if value.is_literal or value.is_named:
+            return value
+        if value.dtype == "bool":
+            return self.let(value.astype("uint8")).astype("bool")
+        cell, where = self.allocate(value.dtype, value.lanes).tir, [self.render(lane(value.lanes)).tir]
+        self.emit(tirx.BufferStore(cell, value.tir, where))
+        return Expr(tirx.BufferLoad(cell, where), value.dtype, value.lanes, is_named=True)
+
+
+class Phase:
+    """One function of a kernel."""
+
+    item: Index
+
+    def __init__(self, writer: Writer) -> None:
+        self.writer, self.builder = writer, _PhaseBuilder(self._argument)
+        self.math = VectorMath(self.builder)
+        self.elements = Elements(writer.sketch, self.builder, self.math, lambda x: self.buffer(writer.stored(x)))
+        self.arguments: list[int | Pointer] = []
+        self.imports: set[str] = set()
+        """Modules of LLVM's IR whose functions it calls."""
+        self._hidden: dict[str, Expr] = {}
+        self._buffers: dict[Memory, Buffer] = {}
+        self._table_pointer = pointer("arguments", "int64")
+        self._first, self._end, self._thread = (Expr(tirx.Var(n, "int64"), "int64") for n in ("first", "end", "thread"))
+        with self.builder.at_head():
+            self._table = self.builder.declare(self._table_pointer, "int64", 8)
+            self._forbid_vectorising()
+
+    def function(self) -> Any:
+        parameters = [self._table_pointer, self._first.tir, self._end.tir, self._thread.tir]
+        function = tirx.PrimFunc(parameters, importing(sorted(self.imports), self.builder.body()))
+        return function.with_attr("tirx.noalias", True)
+
+    @contextmanager
+    def items(self, count: int) -> Iterator[None]:
+        first, end = (Index(0, {Variable(bound, 0, count): 1}) for bound in (self._first, self._end))
+        with self.builder.loop(first, end) as self.item:
+            yield
+
+    def _argument(self, value: int | Pointer) -> Expr:
+        self.arguments.append(value)
+        with self.builder.at_head():
+            return self.builder.load(self._table, len(self.arguments) - 1)
+
+    def buffer(self, memory: Memory) -> Buffer:
+        if memory not in self._buffers:
+            address = self._argument(memory.pointer)
+            if memory.thread_stride:
+                address = address + self._thread * self._argument(memory.thread_stride)
+            with self.builder.at_head():
+                self._buffers[memory] = self.builder.at_address(address, memory.dtype, memory.name)
+        return self._buffers[memory]
+
+    def load(self, memory: Memory, index: IndexLike) -> Expr:
+        return self.builder.load(self.buffer(memory), index)
+
+    def store(self, memory: Memory, index: IndexLike, value: Expr) -> None:
+        self.builder.store(self.buffer(memory), index, value)
+
+    def hidden(self, vector: NDArray) -> Expr:
+        """A constant vector whose elements the compiler cannot see."""
+        if (layout := f"{vector.dtype}{vector.tolist()}") not in self._hidden:
+            buffer = self.buffer(self.writer.packed(layout, vector.dtype.name, lambda: vector))
+            with self.builder.at_head():
+                self._hidden[layout] = self.builder.load(buffer, lane(len(vector)))
+        return self._hidden[layout]
+
+    def free_registers(self) -> None:
+        """Have the compiler keep no vector in a register past this point.
+
+        It otherwise holds on to an epilogue's constants, and spills the sums of the loop before it to make room.
+        """
+        machine = self.writer.machine
+        names = ",".join(f"~{{{'xmm' if machine.is_x86 else 'v'}{n}}}" for n in range(machine.registers))
+        self._empty_assembly("rabbet_clobber", names)
+
+    def keep_rolled(self) -> None:
+        """Keep the compiler from unrolling the loop that this is in, as it unrolls none that calls something."""
+        self._empty_assembly("rabbet_nothing", "")
+
+    def _forbid_vectorising(self) -> None:
+        """Keep LLVM's vectorisers out of the function, by an attribute that it inherits from what it inlines.
+
+        Under a condition, LLVM 22 divides by a run-time number only if the first lane meets that condition, and then
+        reads all the lanes through the quotient.
+        """
+        self._empty_assembly("rabbet_as_written", "", "noimplicitfloat")
+
+    def _empty_assembly(self, name: str, clobbers: str, attribute: str = "") -> None:
+        body = f'call void asm sideeffect "", "{clobbers}"() ret void'
+        self.imports.add(f"define void @{name}() {attribute} {{ {body} }}")
+        self.builder.emit(tirx.Evaluate(tirx.call_extern("void", name)))
+
+    def prefetch(self, memory: Memory, index: IndexLike) -> None:
+        """Ask for a line to be brought into the second-level cache. Any address will do."""
+        address = self.builder.address_of(self.buffer(memory), index)
+        self.builder.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
+
+    def block_start(self, block: Index, size: int, extent: int) -> Index:
+        """Where a block of `size` starts. The last is moved back to end with the extent, and repeats a little work."""
+        if not is_open(extent) and extent % size == 0:
+            return self.builder.clamp(block, 0, extent // size - 1) * size
+        return self.builder.clamp(block * size, 0, extent - size)
+
+    @contextmanager
+    def part(self, number: Index, size: int, total: int) -> Iterator[tuple[Index, Index]]:
+        """A loop over one part of `range(total)`, for parts of `size`. Gives the part's start, and the counter."""
+        b, length = self.builder, self._argument(size)
+        first = b.variable(b.render(number) * length, 0, total)
+        end = b.variable(b.let(b.render(first) + length).at_most(self._argument(total)), 0, total)
+        with b.loop(first, end) as counter:
+            yield first, counter
+
+    def vectors(self, extent: int, lanes: int) -> Iterator[Index]:
+        """A loop of whole vectors over an extent, and then its tail."""
+        if is_open(extent) or extent >= lanes:
+            with self.builder.loop(extent // lanes) as vector:
+                yield vector * lanes + lane(lanes)
+        yield from self.tail(extent - extent % lanes, extent % lanes)
+
+    def tail(self, start: int, count: int) -> Iterator[Index]:
+        """What whole vectors leave: one narrower vector, or a loop of single elements if their number is open."""
+        if is_open(count):
+            with self.builder.loop(start, start + count) as element:
+                yield element
+        elif count:
+            yield lane(count) + start
+
+
+def importing(modules: Sequence[str], body: Any) -> Any:
+    """A function's body that may call, and inline, the functions of some modules of LLVM's IR."""
+    for module in modules:
+        body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(module), body)
+    return body

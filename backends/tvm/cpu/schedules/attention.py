@@ -1,0 +1,176 @@
+"""The schedule for attention.
+
+An item is one head and one block of queries, a few vectors wide. Its scores are held transposed, a row for each key, so
+that softmax needs no sums across lanes, and keys and values need no transposing. Only that block's scores exist.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rabbet.backends.tvm.arithmetic import held_as
+from rabbet.backends.tvm.builder import Buffer, Cell
+from rabbet.backends.tvm.cpu.codegen.vector_math import any_lane
+from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
+from rabbet.backends.tvm.cpu.schedules.dots import Dot
+from rabbet.backends.tvm.cpu.schedules.elementwise import sweep
+from rabbet.backends.tvm.cpu.schedules.tiles import Tile, tile_shapes
+from rabbet.backends.tvm.expr import Expr, select
+from rabbet.backends.tvm.index import Index, Position, flatten, lane
+from rabbet.backends.tvm.sizes import about, least
+from rabbet.graph import Node, Value
+
+Item = TypeVar("Item")
+
+_MANY_ELEMENTS = 2**13
+
+
+def write_attention(writer: Writer) -> None:
+    node = writer.anchor
+    query, key = node.inputs[:2]
+    batch, queries, heads, depth = query.shape
+    keys, dtype = key.shape[1], held_as(query.dtype)
+    fewest, widest = least(queries), 4 if writer.machine.registers > 16 else 3
+    lanes = min(fewest, writer.lanes(dtype))
+    fewest_idle = sorted(
+        range(1, min(widest, fewest // lanes) + 1), key=lambda n: -(-fewest // (n * lanes)) * (n + 0.5)
+    )
+    vectors = writer.knob("vectors", fewest_idle)
+    block, blocks = vectors * lanes, -(-queries // (vectors * lanes))
+    transposed = writer.scratch("queries", dtype, depth * block, per_thread=True)
+    scores = writer.scratch("scores", dtype, keys * block, per_thread=True)
+    # Keys and values that every block streams from beyond the nearest caches are first made dense, for the prefetcher.
+    is_long = about(keys) * about(depth) >= _MANY_ELEMENTS and about(blocks) > 4
+    dense = (
+        {i: _by_head(writer, node.inputs[i]) for i in (1, 2)} if writer.knob("dense", [is_long, not is_long]) else {}
+    )
+    work = batch * heads * blocks * keys * vectors * (depth + node.output.shape[-1] + 24)
+    with writer.phase(batch * heads * blocks, work) as phase:
+        rest, number = divmod(phase.item, blocks)
+        sample, head = divmod(rest, heads)
+        first = phase.block_start(number, block, queries)
+        item = _Block(phase, node, Dot(dtype, dtype, dtype), sample, head, first, lanes, vectors, scores, dense)
+        item.weigh_values(item.normalise(item.score(transposed)))
+
+
+def _by_head(writer: Writer, x: Value) -> Memory:
+    """A copy of `[batch, keys, heads, depth]` with the heads before the keys."""
+    memory, shape = writer.scratch("dense", held_as(x.dtype), x.size), _swapped(x.shape)
+
+    def copy(phase: Phase, position: Position) -> None:
+        phase.store(memory, flatten(position, shape), phase.elements.read(x, _swapped(position)))
+
+    sweep(writer, shape, copy)
+    return memory
+
+
+def _swapped(items: tuple[Item, ...]) -> tuple[Item, ...]:
+    return items[0], items[2], items[1], items[3]
+
+
+@dataclass(frozen=True)
+class _Block:
+    phase: Phase
+    node: Node
+    dot: Dot
+    sample: Index
+    head: Index
+    first: Index
+    lanes: int
+    vectors: int
+    scores: Memory
+    dense: Mapping[int, Memory]
+
+    @property
+    def size(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def keys(self) -> int:
+        return self.node.inputs[1].shape[1]
+
+    def read(self, operand: int, row: Index, element: Index) -> Expr:
+        x = self.node.inputs[operand]
+        head = self.head // (self.node.inputs[0].shape[2] // x.shape[2])
+        if operand in self.dense:
+            return self.phase.load(self.dense[operand], flatten((self.sample, head, row, element), _swapped(x.shape)))
+        return self.phase.elements.read(x, (self.sample, row, head, element))
+
+    def slot(self, row: Index, vector: Index | int) -> Index:
+        return row * self.size + vector * self.lanes + lane(self.lanes)
+
+    def _transpose_queries(self, transposed: Memory) -> None:
+        phase, b, depth = self.phase, self.phase.builder, self.node.inputs[0].shape[-1]
+        count = min(least(depth), self.lanes)
+        with b.loop(self.vectors) as vector, b.loop(-(-depth // count)) as square:
+            start, query = phase.block_start(square, count, depth), self.first + vector * self.lanes
+            with b.across(count, [self.sample, self.head, query, start]) as k:
+                phase.store(transposed, self.slot(start + k, vector), self.read(0, query + lane(self.lanes), start + k))
+
+    def score(self, transposed: Memory) -> list[Cell]:
+        """Gives each query's greatest score."""
+        phase, b, dtype, depth = self.phase, self.phase.builder, self.dot.total, self.node.inputs[0].shape[-1]
+        self._transpose_queries(transposed)
+        height = min(least(self.keys), 8, (phase.writer.machine.registers - 1) // self.vectors - 1)
+        with b.loop(-(-self.keys // height)) as number:
+            top = phase.block_start(number, height, self.keys)
+            tile = Tile(phase, self.dot, height, self.vectors, self.lanes)
+            with b.loop(depth) as k:
+                tile.step(lambda row: self.read(1, top + row, k), lambda v: phase.load(transposed, self.slot(k, v)))
+            for row, vector, total in tile.sums():
+                phase.store(self.scores, self.slot(top + row, vector), total * self.node.attrs.scale)
+        tops = [b.cell(dtype, self.lanes, float("-inf")) for _ in range(self.vectors)]
+        with b.loop(self.keys) as key:
+            for vector, greatest in enumerate(tops):
+                score = phase.load(self.scores, self.slot(key, vector))
+                for bias in self.node.inputs[3:]:
+                    query = self.first + vector * self.lanes + lane(self.lanes)
+                    score = b.let(score + phase.elements.read(bias, (self.sample, self.head, query, key)).astype(dtype))
+                    phase.store(self.scores, self.slot(key, vector), score)
+                greatest.set(greatest.get().at_least(score))
+        return tops
+
+    def normalise(self, tops: list[Cell]) -> Buffer:
+        """Turn scores into weights, but for a factor for each query. It is given, and applied to the fewer results."""
+        phase, b, dtype = self.phase, self.phase.builder, self.dot.total
+        totals, factors = [b.cell(dtype, self.lanes, 0) for _ in tops], b.allocate(dtype, self.size)
+        with b.loop(self.keys) as key:
+            for vector, (greatest, total) in enumerate(zip(tops, totals, strict=True)):
+                power = b.let(
+                    phase.math.exp_of_negative(phase.load(self.scores, self.slot(key, vector)) - greatest.get())
+                )
+                phase.store(self.scores, self.slot(key, vector), power)
+                total.set(total.get() + power)
+        for vector, total in enumerate(totals):
+            factor = b.let(1 / total.get())
+            if self.node.attrs.nan_to_zero:
+                lost = b.let(phase.math.isnan(factor))
+                with b.when(any_lane(lost)), b.loop(self.keys) as key:
+                    slot = self.slot(key, vector)
+                    phase.store(self.scores, slot, select(lost, factor.like(0), phase.load(self.scores, slot)))
+                factor = select(lost, factor.like(1), factor)
+            b.store(factors, self.slot(Index(0), vector), factor)
+        return factors
+
+    def weigh_values(self, factors: Buffer) -> None:
+        phase, b, depth = self.phase, self.phase.builder, self.node.output.shape[-1]
+        lanes = min(least(depth), phase.writer.lanes(self.dot.total))
+        height, vectors = tile_shapes(self.size, -(-least(depth) // lanes), 128, phase.writer.machine.registers)[0]
+        with b.loop(-(-depth // (vectors * lanes))) as panel, b.loop(-(-self.size // height)) as number:
+            top = phase.block_start(number, height, self.size)
+
+            def element(vector: Index | int) -> Index:
+                return phase.block_start(panel * vectors + vector, lanes, depth) + lane(lanes)
+
+            tile, elements = Tile(phase, self.dot, height, vectors, lanes), [element(v) for v in range(vectors)]
+            with b.loop(self.keys) as key:
+                tile.step(
+                    lambda row: phase.load(self.scores, key * self.size + top + row),
+                    lambda vector: self.read(2, key, elements[vector]),
+                )
+            result = tile.spill(lanes)
+            with b.loop(height) as row, b.loop(vectors) as vector:
+                position = (self.sample, self.first + top + row, self.head, element(vector))
+                phase.elements.write(
+                    position, phase.math.rounded_product(result(row, vector), b.load(factors, top + row))
+                )

@@ -1,0 +1,62 @@
+"""Which schedule writes the kernel for each anchor."""
+
+from collections.abc import Callable
+
+from rabbet.backends.tvm.cpu.codegen.writer import Writer
+from rabbet.backends.tvm.cpu.machine import Machine
+from rabbet.backends.tvm.cpu.schedules import attention, products, reductions, sequential, top_k, windows, winograd
+from rabbet.backends.tvm.cpu.schedules.dots import integer_refusal
+from rabbet.backends.tvm.cpu.schedules.elementwise import write_elementwise
+from rabbet.backends.tvm.fusing import Schedule
+from rabbet.frontend import composites as c
+from rabbet.graph import Node, Op, dtypes
+from rabbet.graph import primitives as p
+from rabbet.lowering.backend import Choice
+from rabbet.lowering.contraction import CONVOLUTIONS
+from rabbet.lowering.sketches import Reads, Sketch
+
+
+def _write_conv(writer: Writer) -> None:
+    if windows.is_depthwise(writer.anchor):
+        windows.write_depthwise(writer)
+    elif (size := writer.knob("winograd", winograd.tile_sizes(writer))) > 1:
+        winograd.write_winograd(writer, size)
+    else:
+        products.write_conv(writer)
+
+
+def _product_reads(node: Node, position: int) -> Reads:
+    """A product copies its two operands if they need any work; a depthwise convolution reads them where they lie."""
+    in_place = position > 1 or (node.op in CONVOLUTIONS and windows.is_depthwise(node))
+    return Reads.VIEW if in_place else Reads.ANYTHING
+
+
+def _views(node: Node, position: int) -> Reads:
+    return Reads.VIEW
+
+
+def _floats_only(node: Node) -> str | None:
+    return None if dtypes.is_float(node.output.dtype) else f"it has no {node.op.name} of {node.output.dtype.name}"
+
+
+SCHEDULES: dict[Op, Schedule[Callable[[Writer], None]]] = {
+    p.conv: Schedule(_write_conv, _product_reads),
+    c.integer_conv: Schedule(_write_conv, _product_reads, integer_refusal),
+    p.matmul: Schedule(products.write_matmul, _product_reads),
+    c.integer_matmul: Schedule(products.write_matmul, _product_reads, integer_refusal),
+    c.attention: Schedule(attention.write_attention, _views, _floats_only),
+    p.window_reduce: Schedule(windows.write_pool, _views),
+    p.reduce: Schedule(reductions.write_reduce),
+    p.arg_reduce: Schedule(reductions.write_arg_reduce),
+    p.cumulative: Schedule(sequential.write_cumulative),
+    p.scatter: Schedule(sequential.write_scatter),
+    c.top_places: Schedule(top_k.write_top_places, _views, top_k.refusal),
+    c.softmax: Schedule(reductions.write_softmax, refusal=_floats_only),
+    c.layer_norm: Schedule(reductions.write_layer_norm, refusal=_floats_only),
+}
+
+
+def write_kernel(sketch: Sketch, machine: Machine, threads: int, choice: Choice) -> Writer:
+    writer = Writer(sketch, machine, threads, choice)
+    (SCHEDULES[sketch.anchor.op].write if sketch.anchor else write_elementwise)(writer)
+    return writer

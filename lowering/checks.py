@@ -1,0 +1,102 @@
+"""Error flags for what shows only at run time: an index out of range, which is not used, and a loop without an end."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from rabbet.frontend import xp
+from rabbet.frontend.array import Array
+from rabbet.graph import Graph, Node, Program, TensorType, Value, constant, dtypes, limits
+from rabbet.graph import primitives as p
+from rabbet.graph.primitives import elementwise
+from rabbet.lowering.transform import transform
+
+Flags = list[tuple[str, Value]]
+
+
+def add_checks(program: Program) -> Program:
+    """The same program with every index in range and every loop bounded, and a check for each that might not be."""
+    graph, flags = _checked(program.graph)
+    graph = Graph(graph.inputs, (*graph.outputs, *(flag for _, flag in flags)))
+    return replace(program, graph=graph, checks=(*program.checks, *(problem for problem, _ in flags)))
+
+
+def distinct_checks(program: Program) -> Program:
+    """Without the checks that were found to be the same as an earlier one, or never to fail."""
+    graph, count = program.graph, len(program.graph.outputs) - len(program.checks)
+    checks: dict[Value, str] = {}
+    for flag, problem in zip(graph.outputs[count:], program.checks, strict=True):
+        if not flag.is_constant or flag.data:
+            checks.setdefault(flag, problem)
+    return replace(program, graph=Graph(graph.inputs, (*graph.outputs[:count], *checks)), checks=(*checks.values(),))
+
+
+def _checked(graph: Graph) -> tuple[Graph, Flags]:
+    flags: Flags = []
+    checkers = {p.gather: _check_access, p.scatter: _check_access, p.cond: _check_cond, p.loop: _check_loop}
+    return transform(graph, lambda node: checkers[node.op](node, flags) if node.op in checkers else None), flags
+
+
+def _check_access(node: Node, flags: Flags) -> Sequence[Value]:
+    first = 2 if node.op is p.scatter else 1
+    x, indices = node.inputs[0], list(node.inputs[first:])
+    extents = x.shape[node.attrs.axis :][: len(indices)]
+    for position, (index, extent) in enumerate(zip(map(Array, indices), extents, strict=True)):
+        if _is_in_range(index.value, extent):
+            continue
+        outside = xp.any((index < -extent) | (index >= extent)).value
+        if not outside.is_constant or outside.data:
+            flags.append((f"layer {_name(node)!r} has an index out of range for an axis of size {extent}", outside))
+        indices[position] = xp.clip(xp.where(index < 0, index + extent, index), 0, max(extent - 1, 0)).value
+    if 0 in extents:
+        # There is nothing to read, and the flag is set if anything was asked for.
+        return [x if node.op is p.scatter else constant(np.zeros(node.output.shape, x.dtype))]
+    return node.rebuild([*node.inputs[:first], *indices])
+
+
+def _is_in_range(index: Value, extent: int) -> bool:
+    """By its elements, or because it was widened from a type that cannot reach the extent, as in a look-up table."""
+    if index.is_constant:
+        return bool((index.data.view(np.uint64) < extent).all())
+    cast = index.made_by(p.cast)
+    return cast is not None and cast.inputs[0].dtype.kind == "u" and dtypes.extremes(cast.inputs[0].dtype)[1] < extent
+
+
+def _either(flags: Flags) -> Value:
+    return reduce(elementwise.bitwise_or, (flag for _, flag in flags)) if flags else constant(False)
+
+
+def _summary(flags: Flags) -> str:
+    return ", or ".join(dict.fromkeys(problem for problem, _ in flags))
+
+
+def _check_cond(node: Node, flags: Flags) -> Sequence[Value]:
+    checked = {name: _checked(node.attrs[name]) for name in ("then", "otherwise")}
+    if not (inner := [flag for _, found in checked.values() for flag in found]):
+        return node.rebuild(node.inputs, **{name: graph for name, (graph, _) in checked.items()})
+    branches = {name: Graph(graph.inputs, (*graph.outputs, _either(found))) for name, (graph, found) in checked.items()}
+    *outputs, flag = node.rebuild(node.inputs, **branches)
+    flags.append((_summary(inner), flag))
+    return outputs
+
+
+def _check_loop(node: Node, flags: Flags) -> Sequence[Value]:
+    body, inner = _checked(node.attrs.body)
+    count, passes = len(body.outputs), Array(Value(TensorType((), dtypes.int64)))
+    endless = (passes >= limits.MOST_PASSES - 1) & Array(body.outputs[0])
+    failed = _either(inner)
+    # The count and the flags are carried last, and the loop ends as soon as a flag is set.
+    again = Array(body.outputs[0]) & ~endless & ~Array(failed)
+    starts = [constant(0, dtypes.int64), constant(False), constant(False)]
+    inputs = (*body.inputs[:count], passes.value, *(Value(x.type) for x in starts[1:]), *body.inputs[count:])
+    body = Graph(inputs, (again.value, *body.outputs[1:], (passes + 1).value, endless.value, failed))
+    *outputs, _, too_long, flag = node.rebuild((*node.inputs[:count], *starts, *node.inputs[count:]), body=body)
+    flags.append((f"layer {_name(node)!r} has not ended after {limits.MOST_PASSES:,} passes", too_long))
+    flags += [(_summary(inner), flag)] if inner else []
+    return outputs
+
+
+def _name(node: Node) -> str:
+    return node.layers[0].name if node.layers else node.op.name

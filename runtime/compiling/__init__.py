@@ -1,0 +1,1 @@
+"""Making plans: the settings, the compiler that drives lowering and the backends, and the caches."""

@@ -1,0 +1,1 @@
+"""Inspecting plans: reports, profiles, and running one step at a time."""

@@ -1,0 +1,1 @@
+"""Running plans: contexts, their working memory, and the path of a call."""
