@@ -1,7 +1,6 @@
 """The `cupy` backend: cuDNN and cuBLASLt for convolution, matmul and attention, and CuPy's functions for the rest."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import chain
 
@@ -15,13 +14,15 @@ from rabbet.backends.cupy.cudnn import CUDNN, OLDEST
 from rabbet.backends.cupy.matching import FLOATS, HALVES, Product, Unit
 from rabbet.backends.cupy.planner import Planner
 from rabbet.backends.cupy.routines import Routine
+from rabbet.backends.threads import parallel_map
+from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Node, Value, fingerprint
 from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Choice, Claim, Fit, Kernel, Trials, View
 from rabbet.lowering.groups import subgraph
 from rabbet.lowering.transform import expand_layers
 
-_FUSED_LAYERS = ("relu", "relu6", "gelu", "sigmoid", "silu")
+_FUSED_LAYERS = (c.relu, c.relu6, c.gelu, c.sigmoid, c.silu)
 _PLANS_TO_TRY = {"rapid": 4, "normal": 8, "exhaustive": 32}
 
 
@@ -38,12 +39,11 @@ class Cupy(cuda.CudaStack):
     def status(cls) -> Status:
         if not (device := cuda.status()).usable:
             return device
+        fix = f"pip install 'rabbet[{cuda.extra()}]'"
         if not CUBLASLT.version:
-            return Status(False, "cuBLAS is missing: pip install 'rabbet[cuda]'")
+            return Status(False, f"cuBLAS is missing: {fix}")
         if CUDNN.version < OLDEST:
-            missing = (
-                "cuDNN 9.12 or later is missing, so convolution and attention are slower: pip install 'rabbet[cuda]'"
-            )
+            missing = f"cuDNN 9.12 or later is missing, so convolution and attention are slower: {fix}"
             return Status(True, f"{device.detail}, cuBLASLt {_dotted(CUBLASLT.version)}; {missing}")
         return Status(True, f"{device.detail}, cuBLASLt {_dotted(CUBLASLT.version)}, cuDNN {_dotted(CUDNN.version)}")
 
@@ -52,9 +52,9 @@ class Cupy(cuda.CudaStack):
         return Planner(self.resources.options.precision, self.device.capability, cudnn=CUDNN.version >= OLDEST)
 
     def takes_whole(self, node: Node) -> bool:
-        if node.op.name == "attention":
+        if node.op is c.attention:
             return self.planner.has_flash_attention_for(node)
-        return node.op.name in _FUSED_LAYERS and node.output.dtype in FLOATS
+        return node.op in _FUSED_LAYERS and node.output.dtype in FLOATS
 
     def refusal(self, node: Node) -> str | None:
         return None if self.takes_whole(node) else arrays.refusal(node)
@@ -63,7 +63,7 @@ class Cupy(cuda.CudaStack):
         node = group[0]
         if (reason := self.deep_refusal(node)) is not None:
             return Claim(Fit.NO, reason)
-        if node.op is p.reshape or (node.op.name == "attention" and self.takes_whole(node)):
+        if node.op is p.reshape or (node.op is c.attention and self.takes_whole(node)):
             return Claim(Fit.WELL, nodes=1)
         if node.op not in (p.conv, p.matmul) or node.output.dtype not in FLOATS:
             return Claim(Fit.CAN, "its libraries do not have this layer, and CuPy does not fuse it", 1)
@@ -84,8 +84,7 @@ class Cupy(cuda.CudaStack):
         units = matching.split(region) if fusing else [Unit((node,)) for node in region.nodes]
         graphs = [subgraph([*unit.prologue, *unit.group], region) for unit in units]
         # cuDNN compiles a kernel for most fused calls, which takes about a second.
-        with ThreadPoolExecutor() as pool:
-            return list(pool.map(self._kernel, units, graphs))
+        return parallel_map(lambda pair: self._kernel(*pair), zip(units, graphs, strict=True))
 
     def variants(self, kernel: Kernel, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
         (unit,) = matching.split(kernel.graph)

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.graph import dtypes
+from rabbet.graph import attributes, dtypes
 from rabbet.graph.dtypes import Category, DType, NDArray
-from rabbet.graph.ops import Kind, Primitive, primitive, require
+from rabbet.graph.interrupts import import_whole
+from rabbet.graph.ops import Kind, Primitive, primitive, require, require_fit
 from rabbet.graph.types import Shape, TensorType
 
 
@@ -20,7 +21,9 @@ def stretched(shapes: Sequence[Shape]) -> Shape:
     for shape in shapes[1:]:
         if shape != common:
             require(len(shape) == len(common), "the ranks differ")
-            require(all(m == n or 1 in (m, n) for m, n in zip(common, shape, strict=True)), "the shapes do not match")
+            require_fit(
+                all(m == n or 1 in (m, n) for m, n in zip(common, shape, strict=True)), "the shapes do not match"
+            )
             common = tuple(n if m == 1 else m for m, n in zip(common, shape, strict=True))
     return common
 
@@ -49,9 +52,7 @@ def _define(
 
 
 def _erf(x: NDArray) -> Any:
-    from scipy.special import erf
-
-    return erf(x.astype(dtypes.accumulator(x.dtype), copy=False))
+    return import_whole("scipy.special").erf(x.astype(dtypes.accumulator(x.dtype), copy=False))
 
 
 def _pow(x: NDArray, y: NDArray) -> Any:
@@ -149,13 +150,13 @@ def _cast(x: NDArray, *, dtype: DType) -> NDArray:
     return x.astype(dtype)
 
 
-@primitive(Kind.ELEMENTWISE, _cast)
+@primitive(Kind.ELEMENTWISE, _cast, attributes.ToDType)
 def cast(x: TensorType, *, dtype: DType) -> TensorType:
     require(x.dtype.kind != "c" or dtype.kind in "cb", "a cast would drop the imaginary part")
     return x.with_dtype(dtype)
 
 
-@primitive(Kind.ELEMENTWISE, lambda x, dtype: x.view(dtype))
+@primitive(Kind.ELEMENTWISE, lambda x, dtype: x.view(dtype), attributes.ToDType)
 def bitcast(x: TensorType, *, dtype: DType) -> TensorType:
     require(x.dtype.itemsize == dtype.itemsize, f"{dtype} has another width")
     return x.with_dtype(dtype)

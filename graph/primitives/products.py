@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.graph import dtypes
+from rabbet.graph import attributes, dtypes
+from rabbet.graph.attributes import Padding, Reducer
 from rabbet.graph.dtypes import Category, NDArray
-from rabbet.graph.ops import Kind, primitive, require
+from rabbet.graph.ops import Kind, primitive, require, require_fit
 from rabbet.graph.primitives.elementwise import stretched
-from rabbet.graph.primitives.movement import Padding, padded, slices
-from rabbet.graph.primitives.reductions import UFUNCS, Reducer, check_reducer, identity, widened
+from rabbet.graph.primitives.movement import padded, slices
+from rabbet.graph.primitives.reductions import UFUNCS, check_reducer, identity, widened
 from rabbet.graph.types import Shape, TensorType
 
 
@@ -33,7 +34,7 @@ def _product(x: NDArray, y: NDArray) -> Any:
 def matmul(x: TensorType, y: TensorType) -> TensorType:
     """`[..., M, K] @ [..., K, N]`. The ranks are equal, and a batch extent of 1 stretches."""
     _check_factors(x, y)
-    require(x.shape[-1] == y.shape[-2], "the inner extents differ")
+    require_fit(x.shape[-1] == y.shape[-2], "the inner extents differ")
     return x.with_shape((*stretched([x.shape[:-2], y.shape[:-2]]), x.shape[-2], y.shape[-1]))
 
 
@@ -72,12 +73,12 @@ def _conv(x: NDArray, w: NDArray, *, strides: Shape, padding: Padding, dilation:
     return total
 
 
-@primitive(Kind.ANCHOR, _conv)
+@primitive(Kind.ANCHOR, _conv, attributes.Conv)
 def conv(x: TensorType, w: TensorType, *, strides: Shape, padding: Padding, dilation: Shape, groups: int) -> TensorType:
     """Correlate `[N, *spatial, C]` with `[*window, C / groups, O]`. The attributes cover the spatial axes."""
     _check_factors(x, w)
     require(groups > 0 and w.shape[-1] % groups == 0, f"the filters do not divide into {groups} groups")
-    require(x.shape[-1] == w.shape[-2] * groups, f"the weights want {w.shape[-2] * groups} input channels")
+    require_fit(x.shape[-1] == w.shape[-2] * groups, f"the weights want {w.shape[-2] * groups} input channels")
     positions = window_positions(x.shape[1:-1], w.shape[:-2], strides, padding, dilation)
     return x.with_shape((x.shape[0], *positions, w.shape[-1]))
 
@@ -93,7 +94,7 @@ def _window_reduce(
     return total
 
 
-@primitive(Kind.ANCHOR, _window_reduce)
+@primitive(Kind.ANCHOR, _window_reduce, attributes.WindowReduce)
 def window_reduce(
     x: TensorType, *, reducer: Reducer, window: Shape, strides: Shape, padding: Padding, dilation: Shape
 ) -> TensorType:

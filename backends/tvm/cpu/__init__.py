@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from rabbet.backends.base import Status
 from rabbet.backends.tvm.cpu.machine import host_machine
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
-from rabbet.graph import Node
+from rabbet.frontend import composites as c
+from rabbet.graph import Node, Op
 from rabbet.lowering.backend import Choice, Kernel, Trials
 from rabbet.lowering.sketches import Sketch
 
 if TYPE_CHECKING:
-    from rabbet.backends.tvm.cpu.compiler import Compiler
+    from rabbet.backends.tvm.cpu.compiler import KernelCompiler
 
 
 class TvmCpu(FusingBackend):
@@ -33,21 +34,21 @@ class TvmCpu(FusingBackend):
         return f"{version('apache-tvm')} {host_machine()}"
 
     @property
-    def schedules(self) -> Mapping[str, Schedule[Any]]:
-        from rabbet.backends.tvm.cpu.schedules import SCHEDULES
+    def schedules(self) -> Mapping[Op, Schedule[Any]]:
+        from rabbet.backends.tvm.cpu.schedules.table import SCHEDULES
 
         return SCHEDULES
 
     def takes_whole(self, node: Node) -> bool:
-        from rabbet.backends.tvm.cpu.vector_math import is_plain_requantizing
+        from rabbet.backends.tvm.cpu.codegen.vector_math import is_plain_requantizing
 
-        return is_plain_requantizing(node) if node.op.name == "fixed_point_multiply" else super().takes_whole(node)
+        return is_plain_requantizing(node) if node.op is c.fixed_point_multiply else super().takes_whole(node)
 
     @cached_property
-    def _compiler(self) -> "Compiler":
-        from rabbet.backends.tvm.cpu.compiler import Compiler
+    def _compiler(self) -> "KernelCompiler":
+        from rabbet.backends.tvm.cpu.compiler import KernelCompiler
 
-        return Compiler(self.resources, host_machine())
+        return KernelCompiler(self.resources, host_machine())
 
     def kernels(self, sketches: Sequence[Sketch]) -> Sequence[Kernel]:
         return self._compiler.kernels(sketches)
@@ -56,6 +57,6 @@ class TvmCpu(FusingBackend):
         return self._compiler.variants(Sketch(kernel.graph), trials)
 
     def chain(self, launches: Sequence[Any]) -> Callable[[], object]:
-        from rabbet.backends.tvm.cpu.launch import Launch
+        from rabbet.backends.tvm.cpu.native.code import Launch
 
         return Launch.chain(launches)

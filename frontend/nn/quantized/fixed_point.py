@@ -11,7 +11,7 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.layers import layer
-from rabbet.graph import Kind, NDArray, dtypes, primitives, require
+from rabbet.graph import Kind, NDArray, attributes, dtypes, primitives, require
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
@@ -64,7 +64,7 @@ def _scale_wide(x: Array, mantissa: NDArray, shift: NDArray, limit: int) -> Arra
     return xp.astype(xp.clip((x * factor + (1 << (right - 1))) >> right, -limit, limit), dtypes.int32)
 
 
-@layer(Kind.ELEMENTWISE)
+@layer(Kind.ELEMENTWISE, attributes.FixedPoint)
 def fixed_point_multiply(x: Array, multiplier: Any, shift: Any, *, roundings: Literal[1, 2]) -> Array:
     """`x * multiplier * 2 ** (shift - 31)`, all int32, for multipliers from 0 and shifts from -31 to 30.
 

@@ -11,7 +11,7 @@ from rabbet.frontend.nn.quantized import Blockwise, Quantized
 from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.tflite.table import Call, blockwise, integer, integers, operator, quantized
 from rabbet.graph import dtypes, primitives, require
-from rabbet.graph.primitives.movement import ScatterMode
+from rabbet.graph.attributes import ScatterMode
 
 _SEGMENT_MODES: dict[str, ScatterMode] = {
     "UNSORTED_SEGMENT_SUM": "add", "UNSORTED_SEGMENT_PROD": "multiply", "UNSORTED_SEGMENT_MAX": "max",

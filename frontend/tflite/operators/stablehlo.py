@@ -9,8 +9,8 @@ from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.tflite.model import Subgraph
 from rabbet.frontend.tflite.table import Call, integers, operator
 from rabbet.graph import Shape, UnsupportedError, dtypes, primitives, require
-from rabbet.graph.primitives.movement import ScatterMode, replaced
-from rabbet.graph.primitives.reductions import Reducer
+from rabbet.graph.attributes import Reducer, ScatterMode
+from rabbet.graph.primitives.movement import replaced
 
 _COMBINE: dict[Reducer, Callable[[Array, Array], Array]] = {
     "sum": xp.add, "prod": xp.multiply, "max": xp.maximum, "min": xp.minimum,

@@ -1,0 +1,210 @@
+"""Arithmetic for LLVM, with the common transcendental functions as float32 vector code.
+
+The coefficients are minimax fits, or Taylor's. `exp`, `log`, `sin` and `cos` are within 2 ulp, `expm1` and `log1p`
+within 3, and `tanh` and `erf` within 6. All keep NaN and infinities. Other functions, and float64, call the C library
+lane by lane.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from rabbet.backends.tvm.arithmetic import Arithmetic
+from rabbet.backends.tvm.expr import Expr, Operand, aligned, bits, call, literal, select, shuffle, vector_type
+from rabbet.backends.tvm.stack import tirx
+from rabbet.graph import Node
+
+_INSTRUCTIONS = ("sqrt", "ceil", "floor", "trunc", "rint")
+_VECTORISED = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")
+
+# Adding this to a small float32 rounds it to an integer, which then stands in the sum's low bits.
+_ROUNDER = 1.5 * 2**23
+# ln 2 in two parts. The first has few bits, so that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+_EXP = (1.0, 1.0, 0.49999994, 0.166665196, 0.0416683927, 0.00836878084, 0.00138144661)
+_EXPM1 = tuple(1 / math.factorial(n) for n in range(2, 9))
+_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5))
+_COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(6))
+# A quarter turn in two parts, of which the first has 33 bits. Up to this angle, its multiples are exact in float64.
+_QUARTER_HIGH, _QUARTER_LOW = float.fromhex("0x1.921fb544p0"), 6.077100506506192e-11
+_WIDEST_ANGLE = 2.0**20
+_TANH = (
+    (1.0, 0.133810237, 0.00349558657, 2.06090572e-05, 1.33546303e-08),
+    (1.0, 0.467143387, 0.0258769765, 0.000328563212, 7.77654463e-07),
+)
+_ERF = (
+    (1.12837911, 0.18972075, 0.0514988005, 0.00358120678, 0.000230383172),
+    (1.0, 0.501468062, 0.112800419, 0.0144267725, 0.00105383235, 2.31595841e-05, -1.12209698e-07),
+)
+
+
+def intrinsic(name: str, like: Expr, *operands: Expr) -> Expr:
+    """One of LLVM's intrinsics, whose result has the type of `like`."""
+    tir = tirx.call_llvm_pure_intrin(vector_type(like.dtype, like.lanes), f"llvm.{name}", *(x.tir for x in operands))
+    return Expr(tir, like.dtype, like.lanes)
+
+
+def any_lane(condition: Expr) -> Expr:
+    return condition if condition.lanes == 1 else intrinsic("vector.reduce.or", literal(0, "bool"), condition)
+
+
+def sum_of_lanes(x: Expr) -> Expr:
+    """Of a vector of integers."""
+    return intrinsic("vector.reduce.add", literal(0, x.dtype), x)
+
+
+def multiply_add(x: Expr, y: Operand, z: Operand) -> Expr:
+    operands = aligned(x, x.like(y), x.like(z))
+    return intrinsic("fmuladd", operands[0], *operands)
+
+
+def is_plain_requantizing(node: Node) -> bool:
+    """Whether a fixed-point product rounds twice, by normalised multipliers and shifts to the right."""
+    _, multiplier, shift = node.inputs
+    if node.attrs.roundings != 2 or not (multiplier.is_constant and shift.is_constant):
+        return False
+    return bool((multiplier.data >= 2**30).all() and (shift.data < 0).all())
+
+
+class VectorMath(Arithmetic):
+    def library(self, name: str, *operands: Expr) -> Expr:
+        operands = tuple(self.let(x) for x in aligned(*operands))
+        x = operands[0]
+        if name in _INSTRUCTIONS:
+            return intrinsic(name, x, x)
+        if x.dtype == "float32" and name in _VECTORISED:
+            vectorised: Callable[[Expr], Expr] = getattr(self, f"_{name}")
+            return vectorised(x)
+        return self._by_lane(name, *operands)
+
+    def _by_lane(self, name: str, *operands: Expr) -> Expr:
+        x = operands[0]
+        symbol = f"{name}f" if x.dtype == "float32" else name
+        if x.lanes == 1:
+            return call(symbol, x.dtype, *operands)
+        results = [call(symbol, x.dtype, *(y.pick([lane]) for y in operands)) for lane in range(x.lanes)]
+        return shuffle(results, range(x.lanes))
+
+    def wrapping(self, combine: Callable[[Expr, Expr], Expr], x: Expr, y: Expr) -> Expr:
+        # TVM tells LLVM that sums do not overflow. In twice the width that is true, and LLVM narrows them again.
+        wide = x.dtype.replace(str(bits(x.dtype)), str(2 * bits(x.dtype))).removeprefix("u")
+        signed = x.dtype.removeprefix("u")
+        return combine(x.view(signed).astype(wide), y.view(signed).astype(wide)).astype(x.dtype)
+
+    def rounded_product(self, x: Expr, y: Expr) -> Expr:
+        product = x * y
+        return intrinsic("arithmetic.fence", product, product)
+
+    def fixed_point_multiply(self, x: Expr, multiplier: Expr, shift: Expr, *, roundings: int) -> Expr:
+        """For what `is_plain_requantizing` admits, mostly in 32 bits.
+
+        The first rounding is the high half of `x * 2 * multiplier + 2 ** 31`. Twice the multiplier wraps to a negative
+        number, and adding `x` makes up for that. The second takes halves away from zero.
+        """
+        x = self.let(x)
+        high = self._high_product(x, self.let(multiplier << 1))
+        nudged = self.let(self.add(self.add(high, x), x >> 31))
+        # Half of the divisor is added after all but the last bit of the shift, where it cannot overflow.
+        return self.add(nudged >> shift.negated(), x.like(1)) >> 1
+
+    def _high_product(self, x: Expr, y: Expr) -> Expr:
+        """`(x * y + 2 ** 31) >> 32`. Even and odd lanes are multiplied where they lie, so that none is widened."""
+        x, y = aligned(x, y)
+        if x.lanes % 2 or x.lanes == 2:
+            return ((x.astype("int64") * y.astype("int64") + 2**31) >> 32).astype("int32")
+        pairs = [self.let(operand.view("int64")) for operand in (x, y)]
+        even, odd = ((pairs[0] << n >> 32) * (pairs[1] << n >> 32) + 2**31 for n in (32, 0))
+        halves = [lane + 1 if lane % 2 == 0 else x.lanes + lane for lane in range(x.lanes)]
+        return shuffle([even.view("int32"), odd.view("int32")], halves)
+
+    def exp_of_negative(self, x: Expr) -> Expr:
+        """`exp` for `x <= 0`, as in a softmax. What would be subnormal is 0."""
+        if x.dtype != "float32":
+            return self.library("exp", x)
+        rest, exponent = self._in_octaves(self.let(x).at_least(-88.0))
+        return _polynomial(rest, _EXP) * _power_of_two(exponent)
+
+    def _exp(self, x: Expr) -> Expr:
+        rest, exponent = self._in_octaves(self.let(x.at_least(-104.0)).at_most(89.0))
+        # In two steps, so that each power is a normal number even where the result overflows or is subnormal.
+        half = self.let(exponent >> 1)
+        return self.let(_polynomial(rest, _EXP)) * _power_of_two(half) * _power_of_two(exponent - half)
+
+    def _expm1(self, x: Expr) -> Expr:
+        rest, exponent = self._in_octaves(self.let(x.at_least(-20.0)).at_most(89.0))
+        small = self.let(multiply_add(rest * rest, _polynomial(rest, _EXPM1), rest))
+        half = self.let(_power_of_two(exponent - 1))
+        return select(self.abs(x) < 2.0**-30, x, multiply_add(half, small, half - 0.5) * 2.0)
+
+    def _in_octaves(self, x: Expr) -> tuple[Expr, Expr]:
+        """`rest` and `n`, such that `x` is `n * log(2) + rest`."""
+        x = self.let(x)
+        rounded = self.let(multiply_add(x, 1 / math.log(2), _ROUNDER))
+        whole = self.let(rounded - _ROUNDER)
+        rest = self.let(multiply_add(whole, -_LN2_LOW, multiply_add(whole, -_LN2_HIGH, x)))
+        return rest, self.let((rounded.view("int32") << 16) >> 16)
+
+    def _log1p(self, x: Expr) -> Expr:
+        """What the sum rounded away is added back, over the slope."""
+        total = self.let(x + 1.0)
+        lost = select((total > 0.0) & (total < 2.0**24), (x - (total - 1.0)) / total, 0.0)
+        return select(self.abs(x) < 2.0**-30, x, self._log(total) + lost)
+
+    def _sin(self, x: Expr) -> Expr:
+        return self._wave("sin", x, 0)
+
+    def _cos(self, x: Expr) -> Expr:
+        return self._wave("cos", x, 1)
+
+    def _wave(self, name: str, x: Expr, quarters_ahead: int) -> Expr:
+        def near() -> Expr:
+            rounded = self.let(multiply_add(x, 2 / math.pi, _ROUNDER))
+            whole = self.let((rounded - _ROUNDER).astype("float64"))
+            rest = multiply_add(whole, -_QUARTER_LOW, multiply_add(whole, -_QUARTER_HIGH, x.astype("float64")))
+            angle, quarter = self.let(rest.astype("float32")), self.let((rounded.view("int32") & 3) + quarters_ahead)
+            square = self.let(angle * angle)
+            sine = select(self.abs(x) < 2.0**-30, x, multiply_add(angle * square, _polynomial(square, _SIN), angle))
+            size = select((quarter & 1).equals(0), sine, _polynomial(square, _COS))
+            return (size.view("int32") ^ (quarter >> 1 << 31)).view("float32")
+
+        is_far = any_lane(self.let(self.abs(x) > _WIDEST_ANGLE))
+        return self.builder.choose(is_far, lambda: self._by_lane(name, x), near, x.lanes)
+
+    def _log(self, x: Expr) -> Expr:
+        tiny = self.let(x < 2.0**-126)
+        raw = self.let(select(tiny, x * 2.0**24, x).view("int32") & 0x7FFFFFFF)
+        # x is m * 2**e with m between sqrt(1/2) and sqrt(2), and log(m) is 2 * atanh((m - 1) / (m + 1)).
+        exponent = self.let((raw - 0x3F3504F3) >> 23)
+        above_one = self.let((raw - (exponent << 23)).view("float32") - 1.0)
+        ratio = self.let(above_one / (above_one + 2.0))
+        square = self.let(ratio * ratio)
+        series = multiply_add(square, _polynomial(square, (-2 / 3, -2 / 5, -2 / 7, -2 / 9)), above_one)
+        whole = self.let(exponent.astype("float32") - select(tiny, x.like(24.0), 0.0))
+        result = multiply_add(whole, _LN2_HIGH, multiply_add(whole, _LN2_LOW, above_one - ratio * series))
+        edge = select(x.equals(0.0), x.like(-math.inf), select(x < 0.0, x.like(math.nan), x))
+        return select((x > 0.0) & (x < math.inf), result, edge)
+
+    def _tanh(self, x: Expr) -> Expr:
+        return self._saturating(x, 9.0, *_TANH)
+
+    def _erf(self, x: Expr) -> Expr:
+        return self._saturating(x, 3.92, *_ERF)
+
+    def _saturating(self, x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
+        """An odd rational function that is 1 from `limit` on."""
+        x = self.let(self.let(x.at_least(-limit)).at_most(limit))
+        square = self.let(x * x)
+        ratio = self.let(x * _polynomial(square, numerator) / _polynomial(square, denominator))
+        return self.let(ratio.at_least(-1.0)).at_most(1.0)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return ((exponent + 127) << 23).view("float32")
