@@ -66,7 +66,7 @@ def segments(function: RealFunction, domain: NDArray, image: NDArray) -> tuple[N
     segment, offset = np.divmod(np.asarray(every(dtypes.int16), np.int32) - _INT16_MIN, 128)
     table = knots[segment] + ((np.diff(knots).astype(np.int16)[segment] * offset + 64) >> 7)
     # A knot depends on the segment that starts at it, so an overflow also spoils the segment before.
-    fits = (np.abs([heights[:-1], middles, heights[1:]]) < 2**30).all(axis=0)
+    fits = (abs(heights[:-1]) < 2**30) & (abs(middles) < 2**30) & (abs(heights[1:]) < 2**30)
     return table.astype(np.int16), ~np.take(fits & np.append(fits[1:], True), segment)
 
 
