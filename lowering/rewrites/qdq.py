@@ -4,7 +4,7 @@ A dequantisation sinks: a product or a sum of dequantised tensors is the dequant
 quantisation rises through what only moves or clamps. Where the two meet, they become one `requantize`, or nothing.
 """
 
-from math import ceil, log2, prod
+from math import ceil, isfinite, log2, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -13,17 +13,19 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.quantized import products, tables
 from rabbet.frontend.nn.quantized.affine import DEQUANTIZE, QUANTIZE, centred, requantize
-from rabbet.graph import Graph, Kind, Node, Value, constant, dtypes
+from rabbet.graph import DType, Graph, Kind, Node, Op, Value, constant, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
 from rabbet.lowering.rewrites.matching import either_order, reshaped, scalar
+from rabbet.lowering.rewrites.ranges import value_range
 
 _BYTES = (dtypes.int8, dtypes.uint8)
 _MOST_TERMS = 2**31 // 255**2
 """How many products of bytes an int32 is sure to hold."""
 _LONGEST_FUNCTION = 16
+_FLOAT32 = np.finfo(np.float32)
 _LIMITS = {"relu": (0, np.inf), "relu6": (0, 6)}
 
 
@@ -55,7 +57,7 @@ def _stored(value: Value, accepted: tuple[object, ...] = _BYTES) -> _Stored | No
     if value.node is None or value.node.op is not DEQUANTIZE or value.dtype != dtypes.float32:
         return None
     operands = list(value.node.inputs)
-    if operands[0].dtype not in accepted:
+    if operands[0].dtype not in accepted or not _can_store(operands[0].dtype, operands[2]):
         return None
     for move in reversed(moves):
         if move.op is p.pad:
@@ -69,6 +71,21 @@ def _stored(value: Value, accepted: tuple[object, ...] = _BYTES) -> _Stored | No
             return None
         operands = [*move.rebuild(operands[:1]), *filter(None, parameters)]
     return _Stored(*operands)
+
+
+def _can_store(dtype: DType, zero_point: Value) -> bool:
+    """Whether a zero point is sure to be one of a dtype's numbers, as the bounds on the sums of bytes assume."""
+    (low, high), (least, greatest) = value_range(zero_point), dtypes.extremes(dtype)
+    return bool(least <= low and high <= greatest)
+
+
+def _rescaled(op: Op, scale: Value, other: Value) -> Value | None:
+    """The product or quotient of two scales, unless float32 is known to lose it by overflow or underflow."""
+    result = op(scale, other)
+    if not result.is_constant:
+        return result
+    magnitudes, is_exact_zero = np.abs(result.data), (scale.data == 0) | (other.data == 0)
+    return result if (np.isfinite(magnitudes) & ((magnitudes >= _FLOAT32.tiny) | is_exact_zero)).all() else None
 
 
 def _moved(parameter: Value, move: Node) -> Value | None:
@@ -103,9 +120,11 @@ def integer_product(node: Node, editor: Editor) -> Value | None:
     terms = prod(w.integers.shape[:-1]) if node.op is p.conv else w.integers.shape[-2]
     if not x.is_per_tensor or not w.is_per_channel or terms > _MOST_TERMS:
         return None
+    if (scale := _rescaled(e.multiply, x.scale, w.scale)) is None:
+        return None
     operands = map(Array, (x.integers, w.integers, x.zero_point, w.zero_point))
     sums = products.conv_sums(*operands, **node.attrs) if node.op is p.conv else products.matmul_sums(*operands)
-    return _real(sums, e.multiply(x.scale, w.scale))
+    return _real(sums, scale)
 
 
 @rule(p.reduce, p.window_reduce)
@@ -120,17 +139,22 @@ def integer_sum(node: Node, editor: Editor) -> Value | None:
 def integer_multiply(node: Node, editor: Editor) -> Value | None:
     if (x := _stored(node.inputs[0])) is None or (y := _stored(node.inputs[1])) is None:
         return None
-    return _real(x.steps() * y.steps(), e.multiply(x.scale, y.scale)) if x.is_per_tensor and y.is_per_tensor else None
+    if not (x.is_per_tensor and y.is_per_tensor) or (scale := _rescaled(e.multiply, x.scale, y.scale)) is None:
+        return None
+    return _real(x.steps() * y.steps(), scale)
 
 
 @rule(e.add)
 def integer_bias(node: Node, editor: Editor) -> Value | None:
-    """A bias that was quantised with the scale of the sums is added to them."""
+    """A bias that was quantised with the scale of the sums is added to them, if int32 is sure to hold the total."""
     for x, other in either_order(node):
         if (found := _sums(x)) and other.is_constant and (bias := _stored(other, (dtypes.int32,))):
             sums, scale = found
             if scale.is_constant and np.allclose(bias.scale.data, scale.data, rtol=1e-6, atol=0):
-                return _real(Array(sums) + bias.steps(), scale)
+                steps = bias.integers.data.astype(np.int64) - bias.zero_point.data
+                low, high = value_range(sums)
+                if -(2**31) <= low + steps.min() and high + steps.max() < 2**31:
+                    return _real(Array(sums) + bias.steps(), scale)
     return None
 
 
@@ -138,16 +162,17 @@ def integer_bias(node: Node, editor: Editor) -> Value | None:
 def fold_into_scale(node: Node, editor: Editor) -> Value | None:
     for x, other in either_order(node) if node.op is e.multiply else [(node.inputs[0], node.inputs[1])]:
         if (found := _sums(x)) and other.is_constant and x.shape == node.output.shape and other.size < x.size:
-            return _real(Array(found[0]), node.op(found[1], other))
+            scale = _rescaled(node.op, found[1], other)
+            return None if scale is None else _real(Array(found[0]), scale)
     return None
 
 
 @rule(QUANTIZE)
 def requantize_sums(node: Node, editor: Editor) -> Value | None:
     x, scale, zero_point = node.inputs
-    if (found := _sums(x)) is None:
+    if (found := _sums(x)) is None or (factor := _rescaled(e.divide, found[1], scale)) is None:
         return None
-    return requantize(Array(found[0]), Array(e.divide(found[1], scale)), Array(zero_point), **node.attrs).value
+    return requantize(Array(found[0]), Array(factor), Array(zero_point), **node.attrs).value
 
 
 @rule(QUANTIZE)
@@ -157,7 +182,9 @@ def cancel_round_trip(node: Node, editor: Editor) -> Value | None:
         return None
     is_exact = x.dtype == dtypes.float32 and node.output.dtype.itemsize <= 2 and _is_increasing(node)
     are_same = list(map(scalar, inner.inputs[1:])) == list(map(scalar, parameters))
-    return inner.inputs[0] if is_exact and are_same else None
+    # A scale near either end of float32's range does not give every number back.
+    is_tame = is_exact and _FLOAT32.tiny <= scalar(parameters[0]) <= _FLOAT32.max / 2**17
+    return inner.inputs[0] if is_tame and are_same else None
 
 
 def _is_increasing(quantization: Node) -> bool:
@@ -177,7 +204,7 @@ def integer_add(node: Node, editor: Editor) -> Value | None:
         return None
     scale, zero_point = map(scalar, node.inputs[1:])
     first, second = scalar(x.scale) / scale, scalar(y.scale) / scale * (1 if total.op is e.add else -1)
-    if not 2**-9 < (larger := max(abs(first), abs(second))) < 2**10:
+    if not isfinite(first + second) or not 2**-9 < (larger := max(abs(first), abs(second))) < 2**10:
         return None
     bits = 21 - ceil(log2(larger))
     fine = x.steps() * round(first * 2**bits) + y.steps() * round(second * 2**bits)

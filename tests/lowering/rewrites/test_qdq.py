@@ -107,3 +107,43 @@ def test_every_backend_gives_the_same_bits(backend):
     got = rb.compile(rb.trace(everything), backends=[backend, "reference"])(IMAGE)
     for pair in zip(got, optimize(graph_of(everything, IMAGE)).interpret([IMAGE]), strict=True):
         np.testing.assert_array_equal(*pair, strict=True)
+
+
+ONES = np.ones((1, 4), "int8")
+INT32 = np.iinfo(np.int32)
+
+
+def sums(x):
+    return nn.dequantize(x, 0.5) @ nn.dequantize(np.full((4, 2), 100, "int8"), 0.25)
+
+
+def bias(*steps, zero_point=0):
+    return nn.dequantize(np.int32(steps), 0.125, zero_point)
+
+
+OVERFLOWS = {
+    "a bias at the upper limit": lambda x: sums(x) + bias(INT32.max, 5),
+    "a bias at the lower limit": lambda x: sums(-x) + bias(INT32.min, 5),
+    "a quantised result": lambda x: nn.quantize(sums(x) + bias(INT32.max, 5), 3e6),
+    "two biases": lambda x: sums(x) + bias(2**30, 5) + bias(2**30 + 9, 5),
+    "a bias after a mean": lambda x: xp.mean(nn.dequantize(x, 0.5), axis=1, keepdims=True) + bias(INT32.max, 5),
+    "a bias after a multiply": lambda x: nn.dequantize(x, 0.5) * nn.dequantize(x, 0.25) + bias(INT32.max, 5, 5, 5),
+    "sums of unknown size": lambda x: nn.dequantize(xp.astype(x, "int32") << 30, 0.125) + bias(2**30, 5, 5, 5),
+    "a zero point beyond a byte": lambda x: nn.dequantize(x, 0.5, 10**6) @ nn.dequantize(ONES.T, 0.5, 10**6),
+    "a padded zero point beyond a byte": lambda x: xp.sum(nn.pad(nn.dequantize(x, 0.5, 300), [(0, 0), (1, 1)])),
+    "scales whose product overflows": lambda x: nn.dequantize(x - 1, 1e30) @ nn.dequantize(ONES.T, 1e30),
+    "scales whose product underflows": lambda x: nn.dequantize(x * 100, 1e-24) @ nn.dequantize(ONES.T * 100, 1e-22),
+    "a factor that overflows": lambda x: nn.quantize(sums(x - 1), 1e-42, 7),
+    "a multiplier that overflows": lambda x: nn.dequantize(x - 1, 1e20) * nn.dequantize(x, 1e10) * 1e20,
+    "a round trip that overflows": lambda x: nn.quantize(nn.dequantize(x * 100, 1e37), 1e37),
+    "a scale that is no number": lambda x: nn.quantize(real(x) + nn.dequantize(-x, np.nan), 0.1),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWS)
+def test_the_float_meaning_holds_where_the_integer_form_would_overflow(name):
+    rewritten(OVERFLOWS[name], ONES)
+
+
+def test_a_large_bias_that_fits_is_added_in_integers():
+    assert rewritten(lambda x: sums(x) + bias(INT32.max - 10**6, 5), ONES).node("add").output.dtype == np.int32
