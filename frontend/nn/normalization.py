@@ -1,4 +1,4 @@
-"""Normalisation layers. Half-precision inputs are normalised in float32."""
+"""Normalisation layers. Half-precision inputs are normalised, scaled and shifted in float32, and rounded once."""
 
 from collections.abc import Sequence
 from math import prod
@@ -8,6 +8,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import normalize_axis, widen
+from rabbet.frontend.xp.operands import SCALARS
 from rabbet.graph import Kind, primitives, require
 
 
@@ -27,10 +28,17 @@ def layer_norm(x: Any, scale: Any = None, bias: Any = None, *, epsilon: float = 
     """Normalise to mean 0 and variance 1 over `axis` and the axes after it, then scale and shift."""
     x = as_array(x)
     axis = normalize_axis(axis, x)
-    rows = xp.reshape(x, (*x.shape[:axis], prod(x.shape[axis:])))
-    y = xp.reshape(_layer_norm(rows, epsilon=float(epsilon)), x.shape)
-    y = y if scale is None else y * scale
-    return y if bias is None else y + bias
+    # With nothing after it, the layer itself rounds the result.
+    source = x if scale is None and bias is None else widen(x)
+    rows = xp.reshape(source, (*x.shape[:axis], prod(x.shape[axis:])))
+    return _affine(xp.reshape(_layer_norm(rows, epsilon=float(epsilon)), x.shape), scale, bias, x)
+
+
+def _affine(normalized: Array, scale: Any, bias: Any, x: Array) -> Array:
+    """`normalized * scale + bias`, in the dtype that `x * scale + bias` has."""
+    given = [v if type(v) in SCALARS else as_array(v) for v in (scale, bias) if v is not None]
+    y = normalized if scale is None else normalized * scale
+    return xp.astype(y if bias is None else y + bias, xp.result_type(x, *given))
 
 
 @layer(Kind.ANCHOR)
@@ -46,8 +54,7 @@ def rms_norm(x: Any, scale: Any = None, *, epsilon: float = 1e-5, axis: int = -1
     """Normalise to a mean square of 1 over `axis` and the axes after it, then scale."""
     x = as_array(x)
     wide, axes = widen(x), tuple(range(normalize_axis(axis, x), x.ndim))
-    y = xp.astype(wide * (1 / xp.sqrt(xp.mean(wide * wide, axis=axes, keepdims=True) + epsilon)), x.dtype)
-    return y if scale is None else y * scale
+    return _affine(wide * (1 / xp.sqrt(xp.mean(wide * wide, axis=axes, keepdims=True) + epsilon)), scale, None, x)
 
 
 def group_norm(x: Any, groups: int, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5) -> Array:
@@ -62,9 +69,7 @@ def group_norm(x: Any, groups: int, scale: Any = None, bias: Any = None, *, epsi
         return xp.reshape(xp.broadcast_to(xp.mean(grouped, axis=-1, keepdims=True), grouped.shape), each.shape)
 
     centred = widen(x) - group_mean(widen(x))
-    y = xp.astype(centred * (1 / xp.sqrt(group_mean(centred * centred) + epsilon)), x.dtype)
-    y = y if scale is None else y * scale
-    return y if bias is None else y + bias
+    return _affine(centred * (1 / xp.sqrt(group_mean(centred * centred) + epsilon)), scale, bias, x)
 
 
 def instance_norm(x: Any, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5) -> Array:

@@ -9,6 +9,7 @@ from rabbet.frontend.onnx.operators import (
     control,
     convolution,
     detection,
+    experimental,
     fused,
     fused_attention,
     indexing,

@@ -5,6 +5,7 @@ from typing import Any
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
+from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx import registry
 from rabbet.frontend.onnx.operators import activations, convolution, normalization, products, shapes
@@ -55,17 +56,18 @@ def skip_layer_norm(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Array, ...]:
-    total = _plus(x, bias) + skip
-    return nn.layer_norm(total, scale, shift, epsilon=epsilon), *normalization.moments(total, -1, epsilon), total
+    total = _plus(widen(x), bias) + skip
+    y = nn.layer_norm(total, scale, shift, epsilon=epsilon)
+    return xp.astype(y, x.dtype), *normalization.moments(total, -1, epsilon), xp.astype(total, x.dtype)
 
 
 @operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_rms_norm(
     x: Array, skip: Array, scale: Array, bias: Array | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Array, ...]:
-    total = _plus(x, bias) + skip
-    inverse = 1 / xp.sqrt(xp.mean(xp.square(xp.astype(total, dtypes.float32)), axis=-1, keepdims=True) + epsilon)
-    return nn.rms_norm(total, scale, epsilon=epsilon), xp.zeros_like(inverse), inverse, total
+    total = _plus(widen(x), bias) + skip
+    y, inverse = nn.rms_norm(total, scale, epsilon=epsilon), normalization.inverse_rms(total, -1, epsilon)
+    return xp.astype(y, x.dtype), xp.zeros_like(inverse), inverse, xp.astype(total, x.dtype)
 
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT)
@@ -83,19 +85,52 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Array, ...]:
-    total = words[tokens] + places[xp.arange(tokens.shape[1]) if positions is None else positions]
-    total = total if kinds is None or segments is None else total + kinds[segments]
-    lengths = xp.zeros(len(tokens)) if mask is None else xp.count_nonzero(mask == 1, axis=1)
-    return nn.layer_norm(total, scale, shift, epsilon=epsilon), xp.astype(lengths, dtypes.int32), total
+    place = places[xp.arange(tokens.shape[1]) if positions is None else positions]
+    kind = None if kinds is None or segments is None else kinds[segments]
+    return normalized_embeddings(words[tokens], place, kind, scale, shift, mask, epsilon)
+
+
+def normalized_embeddings(
+    word: Array, place: Array, kind: Array | None, scale: Array, shift: Array, mask: Array | None, epsilon: float
+) -> tuple[Array, ...]:
+    """The layer norm of the sum of each token's embeddings, the length of each row of the mask, and that sum."""
+    total = _plus(widen(word) + place, kind)
+    y = nn.layer_norm(total, scale, shift, epsilon=epsilon)
+    lengths = xp.zeros(len(word)) if mask is None else xp.count_nonzero(mask == 1, axis=1)
+    return xp.astype(y, word.dtype), xp.astype(lengths, dtypes.int32), xp.astype(total, word.dtype)
 
 
 @operator("GroupNorm", domain=MICROSOFT)
 def group_norm(
     x: Array, scale: Array, shift: Array, *, activation: int, groups: int, channels_last: int = 1, epsilon: float = 1e-5
 ) -> Array:
-    y = nn.group_norm(x if channels_last else to_channels_last(x), groups, scale, shift, epsilon=epsilon)
+    y = nn.group_norm(widen(x if channels_last else to_channels_last(x)), groups, scale, shift, epsilon=epsilon)
     y = xp.astype(nn.silu(y) if activation else y, x.dtype)
     return y if channels_last else to_channels_first(y)
+
+
+@operator("SkipGroupNorm", domain=MICROSOFT)
+def skip_group_norm(
+    x: Array,
+    scale: Array,
+    shift: Array,
+    skip: Array,
+    bias: Array | None = None,
+    *,
+    activation: int,
+    groups: int,
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
+) -> tuple[Array, Array]:
+    """`skip` is like `x`, or is `[N, C]`."""
+    pixel = (-1,) + (1,) * (0 if channels_last else x.ndim - 2)
+    if skip.ndim == 2:
+        skip = xp.reshape(skip, (len(skip), *[1] * (x.ndim - 1 - len(pixel)), *pixel))
+    total = _plus(widen(x) + skip, None if bias is None else xp.reshape(bias, pixel))
+    y = group_norm(
+        total, scale, shift, activation=activation, groups=groups, channels_last=channels_last, epsilon=epsilon
+    )
+    return xp.astype(y, x.dtype), xp.astype(total, x.dtype)
 
 
 @operator("FusedMatMul", domain=MICROSOFT)

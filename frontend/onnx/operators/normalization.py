@@ -30,7 +30,7 @@ def batch_norm(
         axes = (0, *range(2, x.ndim))
         current = xp.mean(widen(x), axis=axes), xp.var(widen(x), axis=axes)
         pairs = zip((mean, variance), current, strict=True)
-        running = [xp.astype(old * momentum + new * (1 - momentum), old.dtype) for old, new in pairs]
+        running = [xp.astype(widen(old) * momentum + new * (1 - momentum), old.dtype) for old, new in pairs]
         return nn.batch_norm(x, scale, bias, *current, epsilon=epsilon, axis=1), *running
     if outputs > 1:
         raise UnsupportedError("it is in training mode; export the model for inference")
@@ -81,12 +81,27 @@ def moments(x: Array, axis: int, epsilon: float) -> tuple[Array, Array]:
     return xp.mean(wide, axis=axes, keepdims=True), 1 / xp.sqrt(xp.var(wide, axis=axes, keepdims=True) + epsilon)
 
 
-@operator("RMSNormalization", "SimplifiedLayerNormalization")
+@operator("RMSNormalization")
 def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Array:
-    return xp.astype(nn.rms_norm(x, scale, epsilon=epsilon, axis=axis), scale.dtype)
+    return xp.astype(nn.rms_norm(widen(x), scale, epsilon=epsilon, axis=axis), scale.dtype)
 
 
-@operator("MeanVarianceNormalization")
+@operator("SimplifiedLayerNormalization")
+def simplified_layer_norm(
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Array, Array]:
+    return rms_norm(x, scale, axis=axis, epsilon=epsilon), xp.astype(
+        inverse_rms(x, axis, epsilon), dtype_of(stash_type)
+    )
+
+
+def inverse_rms(x: Array, axis: int, epsilon: float) -> Array:
+    """The inverse of the root mean square over `axis` and the axes after it."""
+    axes = range(normalize_axis(axis, x), x.ndim)
+    return 1 / xp.sqrt(xp.mean(xp.square(widen(x)), axis=axes, keepdims=True) + epsilon)
+
+
+@operator("MeanVarianceNormalization", since=9)
 def mean_variance_norm(x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Array:
     wide, along = widen(x), axes or None
     centred = wide - xp.mean(wide, axis=along, keepdims=True)
