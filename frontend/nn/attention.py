@@ -35,6 +35,7 @@ def attention(
     require(query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3], f"{shapes}: the shapes do not match")
     require(key.shape[2] and query.shape[2] % key.shape[2] == 0, f"{shapes}: the heads do not divide")
     masks = [] if mask is None else [as_array(mask)]
+    masks = [xp.astype(m, dtypes.accumulator(query.dtype)) if dtypes.is_integer(m.dtype) else m for m in masks]
     if causal:
         admit_table(query.shape[1], key.shape[1])
         masks.append(as_array(np.tri(query.shape[1], key.shape[1], dtype=bool)))

@@ -59,6 +59,10 @@ class Pooling:
             )
         )
 
+    def mean(self, x: Array, count_padding: bool) -> Array:
+        sums = self.reduce(widen(x), "sum")
+        return xp.astype(sums / self.counts(count_padding).astype(sums.dtype), x.dtype)
+
     def counts(self, count_padding: bool) -> NDArray:
         """How many elements each window holds, shaped to broadcast against the result."""
         positions = window_positions(self.shape, self.window, self.strides, self.reach, self.dilation)
@@ -98,9 +102,7 @@ def avg_pool(
 ) -> Array:
     """The mean of each window. With `count_padding`, padding counts as zeros; the overhang of ceil mode never does."""
     x = as_array(x)
-    pooling = Pooling.of(x, window, stride, padding, dilation, ceil_mode)
-    sums = pooling.reduce(widen(x), "sum")
-    return xp.astype(sums / pooling.counts(count_padding).astype(sums.dtype), x.dtype)
+    return Pooling.of(x, window, stride, padding, dilation, ceil_mode).mean(x, count_padding)
 
 
 def l2_pool(

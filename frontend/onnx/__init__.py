@@ -16,6 +16,7 @@ from rabbet.frontend.network import Built, Network
 from rabbet.frontend.onnx import operators as operators
 from rabbet.frontend.onnx import packed as packed
 from rabbet.frontend.onnx import quantized as quantized
+from rabbet.frontend.onnx import quantized_layers as quantized_layers
 from rabbet.frontend.onnx.bodies import Body, Scope
 from rabbet.frontend.onnx.functions import local_functions
 from rabbet.frontend.onnx.names import Names, escape_bytes

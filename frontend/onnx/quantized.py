@@ -4,6 +4,7 @@ Those that are a float operator between DequantizeLinear and QuantizeLinear are 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,14 @@ from rabbet.frontend.onnx.tensors import dtype_of
 from rabbet.graph import dtypes, require
 
 Maybe = Array | None
+
+# What bitsandbytes' 4-bit codes stand for, as shares of their block's greatest magnitude: FP4, and NormalFloat.
+_FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+_NF4 = [
+    -1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
+]  # fmt: skip
+_BNB4_CODES = np.array([[*_FP4, *-_FP4], _NF4], np.float32)
 
 
 @operator("QuantizeLinear", since=10)
@@ -241,8 +250,19 @@ def linear_global_average_pool(*operands: Maybe, channels_last: int = 0) -> Arra
 
 
 @operator("QLinearAveragePool", domain=MICROSOFT)
-def linear_average_pool(*operands: Maybe, channels_last: int = 0, **window: Any) -> Array:
-    return _between(_in_layout(partial(convolution.average_pool, **window), channels_last), *operands)
+def linear_average_pool(*operands: Maybe, channels_last: int = 0, count_include_pad: int = 0, **window: Any) -> Array:
+    def pool(x: Array) -> Array:
+        pixels = to_channels_last(x)
+        pooling = convolution.pooling_of(pixels, **window)
+        # Unlike AveragePool, this counts the overhang of ceil mode as padding.
+        return to_channels_first(replace(pooling, padding=pooling.reach).mean(pixels, bool(count_include_pad)))
+
+    return _between(_in_layout(pool, channels_last), *operands)
+
+
+@operator("NhwcMaxPool", domain=MICROSOFT)
+def channels_last_max_pool(x: Array, **window: Any) -> Array:
+    return convolution.pooling_of(x, **window).reduce(x, "max")
 
 
 def _in_layout(pool: Callable[[Array], Array], channels_last: int) -> Callable[[Array], Array]:
@@ -275,6 +295,31 @@ def matmul_n_bits(
         )
     steps = xp.astype(_unpacked(xp.reshape(b, (N, -1)), bits)[:, :K], a.dtype) - offsets
     return nn.linear(a, (steps * xp.take(xp.reshape(scales, (N, -1)), block, axis=1)).T, bias)
+
+
+@operator("MatMulBnb4", domain=MICROSOFT)
+def matmul_bnb4(
+    a: Array,
+    b: Array,
+    magnitudes: Array,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Array:
+    """The blocks run through all of the `[N, K]` weights as one row, and the high half of a byte comes first."""
+    require(quant_type in (0, 1), f"quant_type is 0 for FP4 or 1 for NF4, not {quant_type}")
+    fits = min(K, N, block_size) > 0 and (b.size, magnitudes.size) == (-(-K * N // 2), -(-K * N // block_size))
+    require(fits, f"its weights are not {K} by {N} in blocks of {block_size}")
+    codes = xp.reshape(_unpacked(xp.reshape(b, (-1, 1)), 4)[:, ::-1], -1)[: K * N]
+    shares = xp.take(_BNB4_CODES[quant_type], codes)
+    blocks = xp.reshape(nn.pad(shares, [(0, -K * N % min(block_size, K * N))]), (magnitudes.size, -1))
+    real = xp.reshape(blocks * xp.reshape(magnitudes, (-1, 1)), -1)[: K * N]
+    weights = xp.astype(xp.reshape(real, (N, K)), a.dtype)
+    return a @ (weights.T if transB else weights)
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT)

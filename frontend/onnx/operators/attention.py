@@ -100,6 +100,7 @@ def attention(
     offset: Any = 0 if past_key is None else past_key.shape[2]
     masks = []
     if mask is not None:
+        mask = xp.astype(mask, q.dtype) if dtypes.is_integer(mask.dtype) else mask
         hidden = False if mask.dtype == dtypes.bool_ else -xp.inf
         masks.append(nn.pad(mask, [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])], value=hidden))
     if lengths is not None:

@@ -1,6 +1,7 @@
 """Convolution and pooling. They work channels-last between two transposes, which lowering cancels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.pooling import Pooling
 from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
-from rabbet.frontend.onnx.registry import choose, numbers, operator
+from rabbet.frontend.onnx.registry import Operator, choose, numbers, operator
 from rabbet.graph import NDArray, Shape, UnsupportedError, dtypes, require
 from rabbet.graph.limits import admit_table
 from rabbet.graph.primitives.products import window_positions
@@ -90,8 +91,28 @@ def conv_transpose(
     return nn.conv_transpose(x, weights, bias, output_padding=extras, groups=group, channels_first=True, **options)
 
 
-def _pooling(x: Array, window: Sequence[int], ceil_mode: int, auto_pad: str, *sizes: Ints) -> dict[str, Any]:
-    return {"window": window, "ceil_mode": bool(ceil_mode), **window_options(x.ndim - 2, auto_pad, *sizes)}
+def pooling_of(
+    pixels: Array,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    pads: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+) -> Pooling:
+    """The windows that a pool's attributes lay over `[N, *spatial, C]`.
+
+    A window that is longer than its padded axis by less than a stride has one position, as in ONNX Runtime. The
+    standard's formula gives it none.
+    """
+    options = window_options(pixels.ndim - 2, auto_pad, pads, strides, dilations)
+    pooling = Pooling.of(pixels, kernel_shape, ceil_mode=bool(ceil_mode), **options)
+    reach = []
+    axes = zip(pooling.shape, pooling.window, pooling.strides, pooling.dilation, pooling.reach, strict=True)
+    for n, size, step, gap, (low, high) in axes:
+        excess = (size - 1) * gap + 1 - (low + n + high)
+        reach.append((low, high + excess if n and 0 < excess < step else high))
+    return replace(pooling, reach=tuple(reach))
 
 
 @operator("MaxPool")
@@ -108,7 +129,7 @@ def max_pool(
     outputs: int,
 ) -> tuple[Array, ...]:
     pixels = to_channels_last(x)
-    pooling = Pooling.of(pixels, **_pooling(x, kernel_shape, ceil_mode, auto_pad, pads, strides, dilations))
+    pooling = pooling_of(pixels, kernel_shape, auto_pad, ceil_mode, pads, strides, dilations)
     y = to_channels_first(pooling.reduce(pixels, "max"))
     if outputs == 1:
         return (y,)
@@ -137,28 +158,36 @@ def _window_places(
     )
 
 
-@operator("AveragePool")
-def average_pool(
-    x: Array,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Array:
-    options = _pooling(x, kernel_shape, ceil_mode, auto_pad, pads, strides, dilations)
-    pixels = to_channels_last(x)
-    if count_include_pad and ceil_mode and max(options["dilation"]) > 1:
-        pooling = Pooling.of(pixels, **options)
-        if pooling.reach != pooling.padding:
+def _average_pool(counts_excess: bool) -> Operator:
+    """Before opset 19, ONNX Runtime counts as padding that part of a window by which it is longer than its axis."""
+
+    def average_pool(
+        x: Array,
+        *,
+        kernel_shape: Sequence[int],
+        auto_pad: str = "NOTSET",
+        ceil_mode: int = 0,
+        count_include_pad: int = 0,
+        dilations: Ints = None,
+        pads: Ints = None,
+        strides: Ints = None,
+    ) -> Array:
+        pixels = to_channels_last(x)
+        pooling = pooling_of(pixels, kernel_shape, auto_pad, ceil_mode, pads, strides, dilations)
+        if count_include_pad and ceil_mode and max(pooling.dilation) > 1 and pooling.reach != pooling.padding:
             raise UnsupportedError(
                 "ONNX and its runtimes disagree on the mean of a dilated window that overhangs the padding; "
                 "clear count_include_pad or ceil_mode"
             )
-    return to_channels_first(nn.avg_pool(pixels, count_padding=bool(count_include_pad), **options))
+        if counts_excess and not ceil_mode:
+            pooling = replace(pooling, padding=pooling.reach)
+        return to_channels_first(pooling.mean(pixels, bool(count_include_pad)))
+
+    return average_pool
+
+
+operator("AveragePool")(_average_pool(counts_excess=True))
+operator("AveragePool", since=19)(_average_pool(counts_excess=False))
 
 
 @operator("LpPool")
@@ -174,9 +203,7 @@ def lp_pool(
     strides: Ints = None,
 ) -> Array:
     powers = abs(widen(to_channels_last(x))) ** p
-    sums = Pooling.of(powers, **_pooling(x, kernel_shape, ceil_mode, auto_pad, pads, strides, dilations)).reduce(
-        powers, "sum"
-    )
+    sums = pooling_of(powers, kernel_shape, auto_pad, ceil_mode, pads, strides, dilations).reduce(powers, "sum")
     return to_channels_first(xp.astype(sums ** (1 / p), x.dtype))
 
 

@@ -13,7 +13,7 @@ from rabbet.frontend.onnx.registry import MICROSOFT, number, operator
 from rabbet.graph import UnsupportedError, dtypes
 
 
-def _refuse(feature: str, *uses: object) -> None:
+def refuse(feature: str, *uses: object) -> None:
     if any(isinstance(use, Array) or use for use in uses):
         raise UnsupportedError(f"rabbet lacks its {feature}")
 
@@ -63,8 +63,31 @@ def attention(
     unidirectional: int = 0,
     outputs: int,
 ) -> tuple[Array, ...]:
-    _refuse("shared cache buffer", past_present_share_buffer, past_length)
-    parts = pieces(nn.linear(x, weights, bias), qkv_hidden_sizes or [weights.shape[1] // 3] * 3, -1)
+    refuse("shared cache buffer", past_present_share_buffer, past_length)
+    return self_attention(
+        nn.linear(x, weights, bias), mask, past, attention_bias, num_heads=num_heads, do_rotary=do_rotary,
+        mask_filter_value=mask_filter_value, qkv_hidden_sizes=qkv_hidden_sizes,
+        rotary_embedding_dim=rotary_embedding_dim, scale=scale, unidirectional=unidirectional, outputs=outputs,
+    )  # fmt: skip
+
+
+def self_attention(
+    x: Array,
+    mask: Array | None,
+    past: Array | None,
+    attention_bias: Array | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int,
+    mask_filter_value: float,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    scale: float,
+    unidirectional: int,
+    outputs: int,
+) -> tuple[Array, ...]:
+    """What Attention does after its projection. `x` holds the queries, the keys and the values side by side."""
+    parts = pieces(x, qkv_hidden_sizes or [x.shape[-1] // 3] * 3, -1)
     query, key, value = (heads.split_heads(part, num_heads) for part in parts)
     before = 0 if past is None else past.shape[3]
     if do_rotary:
@@ -97,8 +120,8 @@ def multi_head_attention(
     unidirectional: int = 0,
     outputs: int,
 ) -> tuple[Array, ...]:
-    _refuse("shared cache buffer", *sharing)
-    _refuse("output of scores", outputs > 3)
+    refuse("shared cache buffer", *sharing)
+    refuse("output of scores", outputs > 3)
     # Five axes are several of the three, packed. Four are a cache, which has had its bias.
     given = [x for x in (q, k, v) if x is not None]
     parts = [
@@ -138,7 +161,7 @@ def group_query_attention(
     smooth_softmax: int = 0,
     softcap: float = 0.0,
 ) -> tuple[Array, ...]:
-    _refuse("head sinks, quantised cache and norms", smooth_softmax > 0, *extensions)
+    refuse("head sinks, quantised cache and norms", smooth_softmax > 0, *extensions)
     if k is None or v is None:
         query, key, value = pieces(
             heads.split_heads(q, num_heads + 2 * kv_num_heads), [num_heads, *[kv_num_heads] * 2], 2
@@ -182,7 +205,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Array:
-    _refuse("scale", scale not in (0, 1))
+    refuse("scale", scale not in (0, 1))
     if positions.ndim < 2:  # The first position, from which the others follow.
         positions = xp.reshape(positions, (1, 1)) + xp.arange(x.shape[-2])
     count = num_heads or x.shape[-1] // (2 * cos.shape[1])

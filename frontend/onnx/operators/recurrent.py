@@ -7,18 +7,11 @@ from typing import Any
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.recurrent import Activation, clipped
+from rabbet.frontend.nn.recurrent import Activation, Product, clipped
 from rabbet.frontend.onnx.operators import activations as functions
+from rabbet.frontend.onnx.operators import experimental
 from rabbet.frontend.onnx.registry import choose, operator
 from rabbet.graph import require
-
-
-def _affine(x: Array, alpha: float = 1.0, beta: float = 0.0) -> Array:
-    return alpha * x + beta
-
-
-def _scaled_tanh(x: Array, alpha: float = 1.0, beta: float = 1.0) -> Array:
-    return alpha * xp.tanh(beta * x)
 
 
 # Each with how many of the parameters alpha and beta it takes.
@@ -32,8 +25,8 @@ _ACTIVATIONS: dict[str, tuple[Any, int]] = {
     "leakyrelu": (functions.leaky_relu, 1),
     "thresholdedrelu": (functions.thresholded_relu, 1),
     "hardsigmoid": (functions.hard_sigmoid, 2),
-    "affine": (_affine, 2),
-    "scaledtanh": (_scaled_tanh, 2),
+    "affine": (experimental.affine, 2),
+    "scaledtanh": (experimental.scaled_tanh, 2),
 }
 
 
@@ -145,10 +138,22 @@ def lstm(
     h: Array | None = None,
     c: Array | None = None,
     p: Array | None = None,
+    **attributes: Any,
+) -> tuple[Array, ...]:
+    return lstm_with(xp.matmul, x, [w, r, b, p], [h, c], lengths, **attributes)
+
+
+def lstm_with(
+    product: Product,
+    x: Array,
+    weights: Sequence[Array | None],
+    states: Sequence[Array | None],
+    lengths: Array | None,
     *,
     input_forget: int = 0,
     **attributes: Any,
 ) -> tuple[Array, ...]:
+    """An LSTM in which `product` multiplies the hidden state by its weights."""
     options = _Options(**attributes)
     activations = options.functions(["Sigmoid", "Tanh", "Tanh"])
 
@@ -162,8 +167,9 @@ def lstm(
         y, state = nn.lstm(
             x, used(w), used(r), None if bias is None else used(bias), (h, c), gates="iog" if input_forget else "iofg",
             peephole=None if p is None else dict(zip("iof", xp.reshape(p, (3, -1)), strict=True)),
-            activations=(options.clipping(gate), options.clipping(squash), emit), lengths=lengths, reverse=reverse,
+            activations=(options.clipping(gate), options.clipping(squash), emit), product=product,
+            lengths=lengths, reverse=reverse,
         )  # fmt: skip
         return y, *state
 
-    return options.run(cell, x, [w, r, b, p], [h, c])
+    return options.run(cell, x, weights, states)

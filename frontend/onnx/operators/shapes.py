@@ -18,6 +18,8 @@ from rabbet.graph import dtypes, require
 from rabbet.graph.limits import admit_table
 
 _BLOCKS_FIRST = {"DCR": True, "CRD": False}
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+"""Ends of a slice that mean "as far as it goes", in either direction. By the standard, backwards they give nothing."""
 
 
 @operator("Identity")
@@ -128,7 +130,7 @@ def slice_(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None
     for axis, first, end, step in zip(along, firsts, numbers(ends), strides, strict=True):
         axis = normalize_axis(axis, x)
         # Python gives nothing when it steps back from before the start, where ONNX begins at the first element.
-        parts[axis] = slice(max(first, -x.shape[axis]), end, step)
+        parts[axis] = slice(max(first, -x.shape[axis]), None if step < 0 and end in _OPEN_ENDS else end, step)
     return x[*parts]
 
 

@@ -49,6 +49,49 @@ def convolutions():
     yield case("MaxPool", random(1, 2, 5, 5, dtype="int8"), kernel_shape=[2, 2], dilations=[2, 1], pads=[1, 1, 1, 1])
 
 
+def long_windows():
+    """Each is longer than the image's height, and by less than a stride."""
+    windows = [{}, {"auto_pad": "VALID"}, {"pads": [1, 1, 0, 0]}, {"ceil_mode": 1}, {"dilations": [1, 2]}]
+    for window in ({"kernel_shape": [9, 2], "strides": [3, 2], **more} for more in windows):
+        yield case("MaxPool", IMAGE, outputs=2, **window)
+        yield case("LpPool", IMAGE, **window)
+        yield case("AveragePool", IMAGE, **window)
+        for opset in [19] if "dilations" in window else [11, 19]:
+            yield case("AveragePool", IMAGE, count_include_pad=1, opset=opset, **window)
+    yield case("MaxPool", IMAGE, kernel_shape=[5, 2], dilations=[2, 1], strides=[3, 1])
+    yield case("MaxPool", IMAGE, kernel_shape=[9, 2], strides=[2, 2])
+    yield case("AveragePool", random(1, 2, 2, 3, 1), kernel_shape=[3, 4, 2], strides=[3, 4, 2])
+
+
+def open_slices():
+    for dtype, step, start in product([np.int32, np.int64], [-1, -2, 2], [-1, 3, -99]):
+        yield case("Slice", IMAGE, *(dtype([n]) for n in (start, np.iinfo(dtype).max, 2, step)))
+    for end in (2**31 - 1, 2**31 - 2, -(2**63)):
+        yield case("Slice", IMAGE, ints(-1), ints(end), ints(3), ints(-1), fed=3)
+
+
+def experimental():
+    yield case("Affine", IMAGE, alpha=2.0, beta=-1.5, opset=7)
+    yield case("Scale", IMAGE, scale=0.3, opset=7)
+    yield case("ScaledTanh", IMAGE, alpha=2.0, beta=0.5, opset=7)
+    yield case("ParametricSoftplus", IMAGE * 50, alpha=2.0, beta=1.5, opset=7)
+    yield case("ImageScaler", IMAGE, scale=0.5, bias=[1.0, 2.0, 3.0, 4.0], opset=7)
+    yield case("Crop", IMAGE, border=[1, 2, 3, 0], opset=7)
+    yield case("Crop", IMAGE, border=[1, 2, 3, 0], scale=[3, 4], opset=9)
+    yield case("DynamicSlice", IMAGE, ints(1, -3), ints(99, -1), opset=9, fed=3)
+    yield case("DynamicSlice", IMAGE, ints(1, -3), ints(99, -1), ints(3, 2), opset=9)
+    for across, normalize in product([0, 1], [0, 1]):
+        yield case("MeanVarianceNormalization", IMAGE, across_channels=across, normalize_variance=normalize, opset=8)
+    yield case("MeanVarianceNormalization", IMAGE, opset=7)
+
+
+def integer_masks():
+    heads = random(1, 2, 3, 4)
+    # With a mask of bytes, ONNX Runtime loses the causal one.
+    for dtype, causal in [("int8", 0), ("uint8", 0), *product(["int32", "int64"], [0, 1])]:
+        yield case("Attention", heads, -heads, heads, np.tri(3, dtype=dtype) * 3, is_causal=causal, opset=23, fed=4)
+
+
 def resizes():
     conventions = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
     targets = [(floats(1, 1, 2, 2),), (floats(1, 1, 0.6, 1.7),), (None, ints(2, 4, 1, 9))]
@@ -209,8 +252,12 @@ def fused():
 
 
 @pytest.mark.parametrize(
-    ("op", "inputs", "options"), [*convolutions(), *resizes(), *samplers(), *recurrences(), *old_opsets(), *others()]
-)
+    ("op", "inputs", "options"),
+    [
+        *convolutions(), *long_windows(), *open_slices(), *resizes(), *samplers(), *recurrences(), *old_opsets(),
+        *experimental(), *integer_masks(), *others(),
+    ],
+)  # fmt: skip
 def test_an_operator_agrees_with_onnx_runtime(op, inputs, options):
     assert_agrees(*one_node(op, *inputs, **options))
 

@@ -23,6 +23,29 @@ BIAS = random(6, dtype="int32") * 9
 WINDOW = {"group": 2, "pads": [1, 0, 2, 1], "strides": [2, 1], "dilations": [1, 2]}
 NIBBLES = (random(3, 32), random(6, 2, 8, dtype=u8))
 PACKED = {"K": 32, "N": 6, "block_size": 16}
+LONG_WINDOW = {"kernel_shape": [8, 4], "strides": [2, 3], "count_include_pad": 1}
+PROJECTION = (ROWS[0], random(32, 24, dtype=i8) // 2, random(24), ROWS[1])
+TOKENS, SEGMENTS = np.int32([[1, 5, 2], [0, 6, 6]]), np.int32([[1, 1, 1], [1, 0, 0]])
+TABLES = [random(*shape, dtype=u8, seed=n) for n, shape in enumerate([(7, 8), (4, 8), (2, 8), (8,), (8,)])]
+ENCODINGS = [*f32([0.01, 0.02, 0.03, 0.004, 0.005]), *u8([128, 100, 3, 0, 200])]
+
+
+def lstm_operands(directions, columns, *states):
+    """Those of a DynamicQuantizeLSTM of 3 cells, whose scales have `columns` for each direction."""
+    weights = [random(directions, rows, 12, dtype=i8) // 2 for rows in (5, 3)]
+    scales = np.linspace(0.005, 0.01, directions * np.prod(columns, dtype=int), dtype=f32).reshape(directions, *columns)
+    zeros = np.zeros(scales.shape, i8)
+    return [
+        random(4, 2, 5),
+        *weights,
+        random(directions, 24),
+        *(*states, *[None] * 4)[:4],
+        scales,
+        zeros,
+        scales,
+        zeros,
+    ]
+
 
 CASES = [
     ("", "QLinearConv", [*IMAGE, *FILTERS, *RESULT, BIAS], WINDOW),
@@ -47,12 +70,43 @@ CASES = [
     (MICROSOFT, "MatMulNBits", [*NIBBLES, random(6, 2), random(6, 1, dtype=u8)], PACKED),
     (MICROSOFT, "MatMulNBits", [*NIBBLES, random(6, 2), random(6, 2), None, random(6)], PACKED),
     (MICROSOFT, "GatherBlockQuantized", [random(5, 16, dtype=u8), [[4, 0]], random(5, 2)], {"block_size": 16}),
+    (MICROSOFT, "QLinearAveragePool", [*IMAGE, *RESULT], LONG_WINDOW),
+    (MICROSOFT, "QLinearAveragePool", [*IMAGE, *RESULT], {**LONG_WINDOW, "ceil_mode": 1}),
+    (MICROSOFT, "NhwcMaxPool", IMAGE[:1], {"kernel_shape": [5, 3], "strides": [2, 2], "pads": [0, 1, 0, 1]}),
+    *(
+        (MICROSOFT, "MatMulBnb4", [random(2, 3, k), random((k * 5 + 1) // 2, dtype=u8), random(-(-k * 5 // 16))],
+         {"K": k, "N": 5, "block_size": 16, "quant_type": kind})
+        for k in (32, 7) for kind in (0, 1)
+    ),
+    (MICROSOFT, "QAttention", [*PROJECTION, f32(0.002), np.int32([5, 2]), ROWS[2], i8(0)], {"num_heads": 2}),
+    (MICROSOFT, "QAttention", [*PROJECTION, np.linspace(0.001, 0.002, 24, dtype=f32), np.tri(2, 5, 2, np.int32)],
+     {"num_heads": 2, "scale": 0.1}),
+    (MICROSOFT, "QAttention", [*PROJECTION, f32(0.002), None, ROWS[2], i8(3), random(2, 2, 2, 3, 4)],
+     {"num_heads": 2, "unidirectional": 1, "outputs": 2}),
+    (MICROSOFT, "QEmbedLayerNormalization", [TOKENS, SEGMENTS, *TABLES, SEGMENTS, *ENCODINGS], {"outputs": 2}),
+    (MICROSOFT, "QEmbedLayerNormalization",
+     [TOKENS, None, *TABLES[:2], None, *TABLES[3:], None, *(None if n % 5 == 2 else x for n, x in enumerate(ENCODINGS))],
+     {"outputs": 2, "epsilon": 0.1}),
+    (MICROSOFT, "DynamicQuantizeLSTM", lstm_operands(1, ()), {"hidden_size": 3, "outputs": 3}),
+    (MICROSOFT, "DynamicQuantizeLSTM", lstm_operands(1, (), np.int32([2, 2])),
+     {"hidden_size": 3, "direction": "reverse", "input_forget": 1, "clip": 0.5}),
+    (MICROSOFT, "DynamicQuantizeLSTM", lstm_operands(2, (12,), None, *random(2, 2, 2, 3), random(2, 9)),
+     {"hidden_size": 3, "direction": "bidirectional", "outputs": 3}),
 ]  # fmt: skip
 
 
 @pytest.mark.parametrize(("domain", "op", "inputs", "attributes"), CASES, ids=[case[1] for case in CASES])
 def test_an_operator_agrees_with_onnx_runtime(domain, op, inputs, attributes):
     assert_agrees(*one_node(op, *inputs, domain=domain, **attributes))
+
+
+def test_bnb4_weights_may_be_untransposed():
+    """ONNX Runtime's CPU kernel ignores `transB`."""
+    stored, options = (random(80, dtype=u8), random(10)), {"K": 32, "N": 5, "block_size": 16, "quant_type": 1}
+    model, feeds = one_node("MatMulBnb4", np.eye(32, dtype=f32), *stored, domain=MICROSOFT, **options)
+    (columns,) = judge(model)(feeds)
+    model, feeds = one_node("MatMulBnb4", np.eye(5, dtype=f32), *stored, domain=MICROSOFT, transB=0, **options)
+    np.testing.assert_allclose(compiled(model)(**feeds), columns.T, rtol=1e-6)
 
 
 @pytest.mark.parametrize("opset", [11, 13])
