@@ -33,7 +33,7 @@ class CapturedWeights:
 def _substitute(earlier: _Weights, current: _Weights, graph: Graph) -> Graph:
     weights: dict[Value, Value] = {}
     for x in graph.constants:
-        if not x.is_weight and x.size >= _LEAST_ELEMENTS and x.dtype.kind != "c":
+        if not x.is_weight and not x.is_opaque and x.size >= _LEAST_ELEMENTS and x.dtype.kind != "c":
             glimpse = x.type, x.data.flat[:: x.size // 64].tobytes()
             known = next((w for w in earlier[glimpse] if _same_bits(w.data, x.data)), None)
             # Rewrites take weights to be finite, which a mask need not be.

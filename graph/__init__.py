@@ -1,6 +1,6 @@
 """Tensor types, nodes and graphs, and the primitives that every layer is made of."""
 
-from rabbet.graph import dtypes, limits, primitives
+from rabbet.graph import dtypes, limits, masks, primitives
 from rabbet.graph.dtypes import DType, NDArray
 from rabbet.graph.errors import (
     BackendUnavailableError,
@@ -10,7 +10,7 @@ from rabbet.graph.errors import (
     ModelError,
     UnsupportedError,
 )
-from rabbet.graph.ir import Graph, Node, Value, constant, fingerprint, weight
+from rabbet.graph.ir import Graph, Node, Value, constant, fingerprint, is_foldable, opaque, weight
 from rabbet.graph.ops import Composite, Kind, Op, Primitive, require
 from rabbet.graph.origin import Layer, origin
 from rabbet.graph.program import Program
@@ -19,6 +19,6 @@ from rabbet.graph.types import Quantization, Shape, Spec, TensorType
 __all__ = [
     "BackendUnavailableError", "Composite", "DType", "Error", "Graph", "InputError", "Kind", "Layer",
     "MemoryImportError", "ModelError", "NDArray", "Node", "Op", "Primitive", "Program", "Quantization", "Shape",
-    "Spec", "TensorType", "UnsupportedError", "Value", "constant", "dtypes", "fingerprint", "limits", "origin",
-    "primitives", "require", "weight",
+    "Spec", "TensorType", "UnsupportedError", "Value", "constant", "dtypes", "fingerprint", "is_foldable", "limits",
+    "masks", "opaque", "origin", "primitives", "require", "weight",
 ]  # fmt: skip

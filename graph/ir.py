@@ -36,7 +36,7 @@ class Value:
     `key` is known without computing it, so weights that were folded and packed for one shape are found for the next.
     """
 
-    __slots__ = ("_data", "_key", "is_constant", "is_weight", "name", "node", "serial", "type")
+    __slots__ = ("_data", "_key", "is_constant", "is_opaque", "is_weight", "name", "node", "serial", "type")
 
     def __init__(self, type: TensorType, node: Node | None = None, name: str | None = None) -> None:
         self.type = type
@@ -45,6 +45,7 @@ class Value:
         self.serial = next(_serials)
         self.is_constant = False
         self.is_weight = False
+        self.is_opaque = False
         self._data: NDArray | None = None
         self._key: str | None = None
 
@@ -111,6 +112,18 @@ def weight(data: NDArray) -> Value:
     return value
 
 
+def opaque(data: NDArray) -> Value:
+    """A constant that folding stops at: what is computed from it runs in the plan."""
+    value = constant(data)
+    value.is_opaque = True
+    return value
+
+
+def is_foldable(operands: Iterable[Value]) -> bool:
+    """Whether a node that reads these gives constants."""
+    return all(x.is_constant and not x.is_opaque for x in operands)
+
+
 def fingerprint(*parts: object) -> str:
     """A digest of objects whose `repr` tells all about them."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
@@ -145,7 +158,7 @@ class Node:
         """This node's operator applied to other inputs, from the same layers."""
         with origin(self.layers or current_layers()):
             same_types = not changes and [x.type for x in inputs] == [x.type for x in self.inputs]
-            if same_types and not all(x.is_constant for x in inputs):
+            if same_types and not is_foldable(inputs):
                 return Node(self.op, inputs, self.attrs, [x.type for x in self.outputs]).outputs
             return self.op.apply(*inputs, **{**self.attrs, **changes})
 

@@ -1,12 +1,12 @@
 """What a model file may ask for. A few bytes can name any size, which is refused before memory or time goes into it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from math import prod
 
 from rabbet.graph.errors import UnsupportedError
-from rabbet.graph.ir import Node
+from rabbet.graph.ir import Node, Value
 
 MOST_ELEMENTS = 2**32
 MOST_FOLDED_ELEMENTS = 2**28
@@ -20,9 +20,10 @@ _STEPS_A_NODE = 2**13
 
 
 class Allowance:
-    """For building one graph."""
+    """For building one graph. `unfold` may give a cheaper result for a node that is about to be folded."""
 
-    def __init__(self) -> None:
+    def __init__(self, unfold: Callable[[Node], Value | None] | None = None) -> None:
+        self.unfold = unfold
         self._steps = 0
 
     def admit(self, node: Node, is_folded: bool) -> None:

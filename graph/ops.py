@@ -11,7 +11,7 @@ import numpy as np
 from rabbet.graph import limits
 from rabbet.graph.dtypes import NDArray
 from rabbet.graph.errors import ModelError
-from rabbet.graph.ir import Node, Value, constant
+from rabbet.graph.ir import Node, Value, constant, is_foldable
 from rabbet.graph.origin import origin
 from rabbet.graph.types import TensorType
 
@@ -72,8 +72,10 @@ class Primitive(Op):
         except ModelError as error:
             raise ModelError(f"{self.name} of {', '.join(str(x.type) for x in inputs)}: {error}") from None
         node = Node(self, inputs, attrs, [types] if isinstance(types, TensorType) else types)
-        is_folded = all(x.is_constant for x in inputs)
+        is_folded = is_foldable(inputs)
         if (allowance := limits.allowance()) is not None:
+            if is_folded and allowance.unfold is not None and (result := allowance.unfold(node)) is not None:
+                return (result,)
             allowance.admit(node, is_folded)
         if not is_folded:
             return node.outputs

@@ -3,14 +3,12 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import softmax, widen
-from rabbet.graph import Kind, dtypes, require
-from rabbet.graph.limits import admit_table
+from rabbet.graph import Kind, dtypes, opaque, require
+from rabbet.graph.masks import MOST_FOLDED
 
 
 def attention(
@@ -37,13 +35,19 @@ def attention(
     masks = [] if mask is None else [as_array(mask)]
     masks = [xp.astype(m, dtypes.accumulator(query.dtype)) if dtypes.is_integer(m.dtype) else m for m in masks]
     if causal:
-        admit_table(query.shape[1], key.shape[1])
-        masks.append(as_array(np.tri(query.shape[1], key.shape[1], dtype=bool)))
+        masks.append(_causal_mask(query, key.shape[1]))
     zero = xp.zeros((1, 1, 1, 1), dtype=query.dtype)
     biases = [xp.where(m, zero, -math.inf) if m.dtype == dtypes.bool_ else m for m in masks]
     bias = [sum(biases[1:], xp.reshape(b, (1,) * (4 - b.ndim) + b.shape)) for b in biases[:1]]
     scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
     return _attention(query, key, value, *bias, scale=scale, nan_to_zero=nan_to_zero)
+
+
+def _causal_mask(query: Array, keys: int) -> Array:
+    places = xp.arange(keys)
+    if not query.value.is_constant and query.shape[1] * keys > MOST_FOLDED:
+        places = Array(opaque(places.value.data))
+    return places <= xp.arange(query.shape[1])[:, None]
 
 
 @layer(Kind.ANCHOR)

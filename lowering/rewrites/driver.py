@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from rabbet.graph import Graph, Kind, Layer, Node, Op, Value, origin
+from rabbet.graph import Graph, Kind, Layer, Node, Op, Value, is_foldable, origin
 from rabbet.lowering.rewrites.editor import Editor
 from rabbet.lowering.transform import subgraphs
 
@@ -102,7 +102,7 @@ def _settle(editor: Editor, phase: Phase, log: Log | None) -> None:
 
 
 def _match(node: Node, editor: Editor, phase: Phase) -> tuple[str, Replacement] | None:
-    if all(x.is_constant for x in node.inputs):
+    if is_foldable(node.inputs):
         return "fold_constants", node.rebuild(node.inputs)
     if (twin := editor.twin(node)) is not None:
         twin.layers = tuple(dict.fromkeys((*twin.layers, *node.layers)))

@@ -87,7 +87,8 @@ class Editor:
         """The one constant that stands for all that are equal to this one. An empty value is a constant."""
         if 0 in value.shape:
             return self._constants.setdefault(value.type, constant(np.empty(value.shape, value.dtype)))
-        if value.is_constant and not value.is_weight and value not in self._readers and value.size <= _MERGE_UP_TO:
+        is_plain = value.is_constant and not value.is_weight and not value.is_opaque
+        if is_plain and value not in self._readers and value.size <= _MERGE_UP_TO:
             return self._constants.setdefault((value.type, value.data.tobytes()), value)
         return value
 

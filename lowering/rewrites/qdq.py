@@ -153,7 +153,7 @@ def integer_bias(node: Node, editor: Editor) -> Value | None:
             if scale.is_constant and np.allclose(bias.scale.data, scale.data, rtol=1e-6, atol=0):
                 steps = bias.integers.data.astype(np.int64) - bias.zero_point.data
                 low, high = value_range(sums)
-                if -(2**31) <= low + steps.min() and high + steps.max() < 2**31:
+                if low + steps.min() >= -(2**31) and high + steps.max() < 2**31:
                     return _real(Array(sums) + bias.steps(), scale)
     return None
 

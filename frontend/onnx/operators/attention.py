@@ -35,8 +35,8 @@ def after(past: Array | None, x: Array) -> Array:
 
 def band(queries: int, keys: int, offset: Any, behind: int, ahead: int) -> list[Array]:
     """The masks that let query `i` see the keys so far around `offset + i`. A negative distance is no limit."""
-    distance = xp.arange(keys) - (xp.arange(queries)[:, None] + offset)
-    return [*([distance >= -behind] if behind >= 0 else []), *([distance <= ahead] if ahead >= 0 else [])]
+    places, own = xp.arange(keys), xp.arange(queries)[:, None] + offset
+    return [*([places >= own - behind] if behind >= 0 else []), *([places - ahead <= own] if ahead >= 0 else [])]
 
 
 def bias_of(masks: Sequence[Array], dtype: DType) -> Array | None:

@@ -38,7 +38,7 @@ def image_scaler(x: Array, *, scale: float = 1.0, bias: Sequence[float] = ()) ->
 
 @operator("Crop")
 def crop(x: Array, *, border: Sequence[int], scale: Sequence[int] = ()) -> Array:
-    """`border` is left, top, right and bottom. `scale` is the height and the width to keep, in place of the last two."""
+    """`border` is left, top, right and bottom. `scale` is the height and width to keep, in place of the last two."""
     require(x.ndim == 4 and len(border) == 4 and len(scale) in (0, 2), "it takes images, 4 borders and 2 sizes or none")
     (left, top, right, bottom), (rows, columns) = border, x.shape[2:]
     height, width = scale or (rows - top - bottom, columns - left - right)

@@ -13,7 +13,6 @@ from rabbet.frontend.onnx.operators import experimental
 from rabbet.frontend.onnx.registry import choose, operator
 from rabbet.graph import require
 
-
 # Each with how many of the parameters alpha and beta it takes.
 _ACTIVATIONS: dict[str, tuple[Any, int]] = {
     "relu": (nn.relu, 0),

@@ -15,7 +15,6 @@ from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import choose, number, numbers, operator
 from rabbet.frontend.onnx.tensors import dtype_of
 from rabbet.graph import dtypes, require
-from rabbet.graph.limits import admit_table
 
 _BLOCKS_FIRST = {"DCR": True, "CRD": False}
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
@@ -45,7 +44,8 @@ def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
 @operator("EyeLike")
 def eye_like(x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
     rows, columns = x.shape
-    return xp.eye(rows, columns, k=k, dtype=x.dtype if dtype is None else dtype_of(dtype))
+    diagonal = xp.arange(columns) == xp.arange(rows)[:, None] + min(max(k, -rows), columns)
+    return xp.astype(diagonal, x.dtype if dtype is None else dtype_of(dtype))
 
 
 @operator("Range")
@@ -170,7 +170,7 @@ def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
 @operator("Trilu")
 def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     rows, columns = x.shape[-2:]
-    admit_table(rows, columns)
-    diagonals = as_array(np.arange(columns) - np.arange(rows)[:, None])
-    offset = 0 if k is None else xp.reshape(k, ())
-    return xp.where(diagonals >= offset if upper else diagonals <= offset, x, xp.zeros((), dtype=x.dtype))
+    # Past the corners every `k` means the same, and near the ends of int64 the sum would wrap.
+    offset = 0 if k is None else xp.clip(xp.astype(xp.reshape(k, ()), dtypes.int64), -rows, columns)
+    places, diagonal = xp.arange(columns), xp.arange(rows)[:, None] + offset
+    return xp.where(places >= diagonal if upper else places <= diagonal, x, xp.zeros((), dtype=x.dtype))
