@@ -22,6 +22,7 @@ class PreparedModel(BackendRep):
     def __init__(self, proto: onnx.ModelProto, options: Mapping[str, Any]) -> None:
         inputs = fed_inputs(proto.graph)
         self._names = [x.name for x in inputs]
+        self._defaulted = {x.name for x in proto.graph.input} - set(self._names)
         self._containers = {x.name for x in inputs if x.type.WhichOneof("value") in ("sequence_type", "optional_type")}
         self._outputs = {x.name: x.type.HasField("optional_type") for x in proto.graph.output}
         self._order = [x.name for x in proto.graph.output]
@@ -35,13 +36,14 @@ class PreparedModel(BackendRep):
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, Sequence) else [inputs]
             inputs = dict(zip(self._names, given, strict=True)) if len(given) == len(self._names) else {}
-        if inputs.keys() != set(self._names):
+        overrides = {name: x for name, x in inputs.items() if name in self._defaulted}
+        if inputs.keys() - overrides.keys() != set(self._names):
             raise InputError(f"the model takes {len(self._names)} inputs: {', '.join(self._names)}")
         parts = {name: self._parts(name, inputs[name]) for name in self._names}
         tensors = {key: x for part in parts.values() for key, x in part.items()}
         if (model := self._models.get(tuple(tensors))) is None:
             model = self._models[tuple(tensors)] = compile(from_proto(self._flattened(inputs, parts)), **self._options)
-        results = model(*tensors.values())
+        results = model(*tensors.values(), **overrides)
         values = [
             None if self._outputs[name] and isinstance(x, list) and not x else x
             for name, x in zip(self._order, results if len(self._order) > 1 else [results], strict=True)
@@ -61,6 +63,7 @@ class PreparedModel(BackendRep):
         proto.CopyFrom(self._proto)
         declared = {x.name: x for x in self._proto.graph.input if x.name not in self._containers}
         del proto.graph.input[:]
+        proto.graph.input.extend(x for name, x in declared.items() if name in self._defaulted)
         for name, part in parts.items():
             proto.graph.input.extend(declared.get(key, onnx.ValueInfoProto(name=key)) for key in part)
             if name not in part:

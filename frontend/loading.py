@@ -1,12 +1,12 @@
-"""Loading a model file, whose format is told from its first bytes."""
+"""Loading a model, whose format is told from its first bytes."""
 
-from importlib import import_module
-from os import PathLike
-from pathlib import Path
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from rabbet.frontend.network import Network
-from rabbet.graph import ModelError, limits
+from rabbet.frontend.sources import Source
+from rabbet.graph import limits, require
 
 # What people often have in place of the model that they meant to download.
 _IMPOSTORS = {
@@ -19,28 +19,51 @@ _IMPOSTORS = {
 }
 
 
-def load(path: str | PathLike[str], **options: Any) -> Network:
-    """The network in an ONNX, TFLite or `.rabbet` file. For a TFLite file, `signature=` picks one of several."""
-    path = Path(path)
+def load(path: Any, *, signature: str | None = None) -> Network:
+    """The network in an ONNX, TFLite or `.rabbet` file.
+
+    Args:
+        path: The file's path, or `hf://OWNER/REPO[@REVISION]/FILE` on the Hugging Face hub. Or the model itself: bytes
+            or any other buffer, a binary file object, or an `onnx.ModelProto`.
+        signature: Which of a TFLite file's signatures to load.
+    """
     with limits.held_to(limits.Allowance()):
-        network: Network = import_module(f"rabbet.frontend.{_importer(path)}").load(path, **options)
+        # Whoever has a proto has imported its package.
+        if "onnx" in sys.modules and isinstance(path, sys.modules["onnx"].ModelProto):
+            from rabbet.frontend.onnx import from_proto
+
+            require(signature is None, "the ModelProto has no signatures; only TFLite files do")
+            return from_proto(path)
+        source = Source.of(path)
+        head = source.read(256)
+        if head[4:8] == b"TFL3":
+            network = _load_tflite(source, signature)
+        else:
+            importer = _importer(head, source.name)
+            require(signature is None, f"{source.name} has no signatures; only TFLite files do")
+            network = importer(source)
+    if source.path is not None:
+        network.files = (source.path.absolute(), *network.files)
     return network
 
 
-def _importer(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            head = file.read(256)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}; give the path of a model file") from None
-    if not head:
-        raise ModelError(f"{path} is empty; download or export the model again")
-    if head[4:8] == b"TFL3":
-        return "tflite"
+def _load_tflite(source: Source, signature: str | None) -> Network:
+    from rabbet.frontend import tflite
+
+    contents = source.read()
+    with source.named_in_errors():
+        return tflite.load(contents, source.path, signature)
+
+
+def _importer(head: bytes, name: str) -> Callable[[Source], Network]:
+    require(head, f"{name} is empty; download or export the model again")
     if head.startswith(b"PK"):
-        return "archive"
+        from rabbet.frontend import archive
+
+        return archive.load
     for start, problem in _IMPOSTORS.items():
-        if head.lstrip().lower().startswith(start):
-            raise ModelError(f"{path} is {problem}")
+        require(not head.lstrip().lower().startswith(start), f"{name} is {problem}")
     # ONNX has no signature of its own.
-    return "onnx"
+    from rabbet.frontend import onnx
+
+    return onnx.load

@@ -1,6 +1,7 @@
 """Networks: recipes that give a graph for each set of input shapes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -23,6 +24,7 @@ from rabbet.graph import (
     Value,
     dtypes,
     limits,
+    masks,
     require,
 )
 
@@ -35,8 +37,29 @@ class Built:
     state: Mapping[str, Array] = field(default_factory=dict)
     """The next value of each state variable that changes."""
     tensors: Mapping[str, Array] = field(default_factory=dict)
-    """Inner tensors, by the names that the user knows."""
+    """Inner tensors, by the names that the user knows. Of the constants, those in `kept_names()` are enough."""
     structure: Any = None
+
+
+@dataclass(frozen=True)
+class Header:
+    """The fixed fields in which a file describes itself. Those that it lacks are empty."""
+
+    producer: str = ""
+    producer_version: str = ""
+    domain: str = ""
+    version: int = 0
+    description: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+
+
+_kept_names: ContextVar[tuple[str, ...]] = ContextVar("kept_names", default=())
+
+
+def kept_names() -> tuple[str, ...]:
+    """For a recipe: the tensors and layers that the user wants back, which it should give even if they are folded."""
+    return _kept_names.get()
 
 
 Recipe = Callable[[Mapping[str, Array], Mapping[str, Array]], Built]
@@ -64,6 +87,9 @@ class Network:
         """Further inputs, each of which is a constant of the network unless a call gives it."""
         self.metadata: dict[str, str | bytes] = {}
         """What the file says about itself, such as a list of labels."""
+        self.header = Header()
+        self.files: tuple[Path, ...] = ()
+        """The files that it was read from: the model, and then its external data."""
         self.signatures: Mapping[str, Network] = {}
         """The file's entry points, by name. They share their state variables with this network."""
         self.key: str | None = None
@@ -134,22 +160,31 @@ class Network:
 
         archive.save(self, Path(path), {} if shapes is None else shapes)
 
-    def build(self, inputs: Mapping[str, Array], state: Mapping[str, Array]) -> Built:
-        """Apply the network to arrays."""
+    def build(self, inputs: Mapping[str, Array], state: Mapping[str, Array], keep: Sequence[str] = ()) -> Built:
+        """Apply the network to arrays. `keep` names inner tensors and layers that will be asked for."""
         if self._recipe is not None:
-            with limits.held_to(limits.Allowance() if self._is_limited else limits.allowance()):
-                return self._recipe(inputs, state)
+            # On constants alone a network is computed at once, and so there is no plan to leave anything to.
+            is_eager = all(x.value.is_constant for x in (*inputs.values(), *state.values()))
+            allowance = limits.Allowance(None if is_eager else masks.unfolded)
+            token = _kept_names.set(tuple(keep))
+            try:
+                with limits.held_to(allowance if self._is_limited else limits.allowance()):
+                    return self._recipe(inputs, state)
+            finally:
+                _kept_names.reset(token)
         require(self._results, "the network has no outputs; add one with network.output(name, array)")
         graph = Graph(tuple(self._reads.values()), (*self._results.values(), *self._updates.values()))
         results = map(Array, graph.inline([{**inputs, **state}[name].value for name in self._reads]))
         return Built({name: next(results) for name in self._results}, {name: next(results) for name in self._updates})
 
-    def specialize(self, types: Mapping[str, TensorType], run_stage: Callable[[Program], NDArray]) -> Program:
+    def specialize(
+        self, types: Mapping[str, TensorType], run_stage: Callable[[Program], NDArray], keep: Sequence[str] = ()
+    ) -> Program:
         """The program for inputs of these types, from its last stage on. `run_stage` gives a stage's first output."""
         inputs = {name: Value(type, name=name) for name, type in types.items()}
         state = {name: Value(TensorType(x.shape, x.dtype), name=name) for name, x in self.initial_state.items()}
         with staged_by(stages := Stages(inputs, state, run_stage, self._settler())):
-            built = self.build(_arrays(inputs), _arrays(state))
+            built = self.build(_arrays(inputs), _arrays(state), keep)
         following = list({**state, **_values(built.state)}.values())
         return stages.rest(_values(built.outputs), following, structure=built.structure, tensors=_values(built.tensors))
 

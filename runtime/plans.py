@@ -91,7 +91,8 @@ class Plans:
             parts.append(program)
             return value
 
-        program, settings = self.network.specialize(types, run_stage), self.compiler.settings
+        settings = self.compiler.settings
+        program = self.network.specialize(types, run_stage, settings.keep)
         if unknown := set(settings.float32_layers) - {x.name for part in (*parts, program) for x in part.graph.layers}:
             raise InputError(f"float32_layers names {min(unknown)!r}, and the network runs no such layer")
         return [*parts, _keeping(program, settings.keep)]
@@ -182,6 +183,8 @@ def _keeping(program: Program, names: tuple[str, ...]) -> Program:
     tensors = {x.name: node.outputs[0] for node in program.whole.graph.nodes for x in node.layers} | {**program.tensors}
     if unknown := [name for name in extra if name not in tensors]:
         raise InputError(f"keep names {unknown[0]!r}, and the network has no such tensor or layer")
+    if inside := [name for name in extra if Graph(graph.inputs, (tensors[name],)).unbound]:
+        raise InputError(f"keep names {inside[0]!r}, which has another value in each pass of a loop")
     outputs = (*graph.outputs[:count], *(tensors[name] for name in extra), *graph.outputs[count:])
     return replace(
         program, graph=Graph(graph.inputs, outputs), output_names=(*program.output_names, *extra), structure=None

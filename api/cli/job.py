@@ -1,7 +1,6 @@
 """What the commands that take a model share: their options, and getting from those to a model and its inputs."""
 
 import math
-import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import get_args
 
 import rabbet as rb
 from rabbet.cli import inputs
-from rabbet.cli.terminal import optional, working
+from rabbet.cli.terminal import working
 from rabbet.graph import NDArray
 from rabbet.lowering.options import Precision
 
@@ -40,9 +39,8 @@ class Job:
 
     @classmethod
     def load(cls, args: Namespace) -> "Job":
-        path = _download(args.model) if args.model.startswith("hf://") else Path(args.model)
-        with working(f"loading {path.name}"):
-            network = rb.load(path, **({"signature": args.signature} if args.signature else {}))
+        with working(f"loading {Path(args.model).name}"):
+            network = rb.load(args.model, signature=args.signature or None)
         return cls(args, network, inputs.gather(network, args))
 
     @property
@@ -101,14 +99,3 @@ def destination(text: str) -> Path:
 
 def _device(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
-
-
-def _download(address: str) -> Path:
-    if not (parts := re.fullmatch(r"hf://([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", address)):
-        raise rb.ModelError(f"{address} is not of the form hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE")
-    repository, revision, file = parts.groups()
-    hub = optional("huggingface_hub", "an hf:// model")
-    try:
-        return Path(hub.hf_hub_download(repository, file, revision=revision))
-    except Exception as error:
-        raise rb.ModelError(f"cannot download {address}: {str(error).strip().partition(chr(10))[0]}") from error

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 from zipfile import ZIP_STORED, BadZipFile, ZipFile
 
@@ -15,6 +14,7 @@ from rabbet.frontend.archive.fields import many, natural, text
 from rabbet.frontend.archive.schema import Json
 from rabbet.frontend.array import Array
 from rabbet.frontend.network import Built, Network
+from rabbet.frontend.sources import Source
 from rabbet.graph import (
     Graph,
     Layer,
@@ -29,6 +29,8 @@ from rabbet.graph import (
     constant,
     dtypes,
     fingerprint,
+    is_foldable,
+    opaque,
     origin,
     require,
 )
@@ -38,20 +40,20 @@ T = TypeVar("T")
 _MOST_BYTES = 1 << 40
 
 
-def load(path: Path) -> Network:
+def load(source: Source) -> Network:
     try:
-        with ZipFile(path) as archive:
+        with source.open() as file, ZipFile(file) as archive:
             contents, tensors = _member(archive, schema.MANIFEST), _member(archive, schema.TENSORS)
         manifest = json.loads(contents)
         network = _Reader(_up_to_date(manifest), tensors).network()
     except ModelError as error:
-        raise ModelError(f"{path} cannot be loaded: {error}") from None
+        raise ModelError(f"{source.name} cannot be loaded: {error}") from None
     except KeyError as error:
-        raise ModelError(f"{path} is damaged: its manifest lacks {error}") from None
+        raise ModelError(f"{source.name} is damaged: its manifest lacks {error}") from None
     except (BadZipFile, EOFError, OSError) as error:
-        raise ModelError(f"{path} is cut short or damaged ({error}); copy or save it again") from None
+        raise ModelError(f"{source.name} is cut short or damaged ({error}); copy or save it again") from None
     except (TypeError, ValueError, IndexError, AttributeError, ArithmeticError, RuntimeError) as error:
-        raise ModelError(f"{path} is damaged: {error}") from error
+        raise ModelError(f"{source.name} is damaged: {error}") from error
     network.key = fingerprint(*(hashlib.sha256(part).hexdigest() for part in (contents, tensors)))
     return network
 
@@ -159,9 +161,12 @@ class _Reader:
 def _apply(op: Op, operands: Sequence[Value], attributes: Json) -> Sequence[Value]:
     """Types come from stand-ins, and work on constants is deferred, so that loading computes nothing."""
     types = [x.type for x in op.apply(*(Value(x.type) for x in operands), **attributes)]
+    if is_foldable(operands) and not any(x.is_weight for x in operands):
+        # It would have been folded before it was saved, were it not the start of a long mask.
+        operands = [opaque(x.data) for x in operands]
     outputs = Node(op, operands, attributes, types).outputs
     for output in outputs:
-        output.is_constant = output.is_weight = all(x.is_constant for x in operands)
+        output.is_constant = output.is_weight = is_foldable(operands)
     return outputs
 
 

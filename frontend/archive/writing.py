@@ -66,6 +66,7 @@ def _input_types(network: Network, shapes: Mapping[str, Any]) -> dict[str, Tenso
     if not isinstance(shapes, Mapping):
         raise InputError(f"shapes takes a dict of shapes or arrays by input name, not {type(shapes).__name__}")
     specs = {spec.name: spec for spec in network.inputs}
+    specs |= {spec.name: spec for spec in network.overridable if spec.name in shapes}
     specs |= {name: Spec(name) for name in shapes if name not in specs}
     types = {name: _input_type(spec, shapes.get(name, network.defaults.get(name))) for name, spec in specs.items()}
     network.check_inputs(types)

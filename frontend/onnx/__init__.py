@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,55 +11,58 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from rabbet.frontend.array import Array
-from rabbet.frontend.network import Built, Network
+from rabbet.frontend.network import Built, Header, Network, kept_names
 from rabbet.frontend.onnx import operators as operators
 from rabbet.frontend.onnx import packed as packed
 from rabbet.frontend.onnx import quantized as quantized
 from rabbet.frontend.onnx import quantized_layers as quantized_layers
-from rabbet.frontend.onnx.bodies import Body, Scope
+from rabbet.frontend.onnx.bodies import Body, Kept, Scope
 from rabbet.frontend.onnx.functions import local_functions
-from rabbet.frontend.onnx.names import Names, escape_bytes
+from rabbet.frontend.onnx.names import Names, as_text, escape_bytes
 from rabbet.frontend.onnx.noise import Noise
+from rabbet.frontend.onnx.ordering import stored_tensors
 from rabbet.frontend.onnx.parsing import Findings, Parser, fed_inputs, opsets_of
 from rabbet.frontend.onnx.registry import NEWEST_OPSET
-from rabbet.frontend.onnx.tensors import spec_of
-from rabbet.graph import Error, ModelError, UnsupportedError, Value, fingerprint, require
+from rabbet.frontend.onnx.tensors import ExternalData, spec_of
+from rabbet.frontend.onnx.unused import Unused, needed_for, parse_unused
+from rabbet.frontend.sources import Source
+from rabbet.graph import ModelError, Spec, UnsupportedError, Value, fingerprint, require
 
 # The state variable of a model that draws random numbers.
 _CALLS = "calls"
 
 
-def load(path: Path) -> Network:
+def load(source: Source) -> Network:
     """The network in an ONNX file."""
-    contents = path.read_bytes()
+    contents = source.read()
     try:
         model = onnx.ModelProto.FromString(contents)
     except DecodeError:
-        raise ModelError(f"{path} is cut short or damaged, or is no ONNX, TFLite or .rabbet file") from None
+        raise ModelError(f"{source.name} is cut short or damaged, or is no ONNX, TFLite or .rabbet file") from None
     digest = hashlib.sha256(contents).hexdigest()
     del contents
-    escape_bytes(model)
-    try:
-        network, findings = _import(model, path)
-    except Error as error:
-        raise type(error)(f"{path}: {error}") from None
+    with source.named_in_errors():
+        network, findings = _import(model, ExternalData(source))
     if not findings.is_customised:
         network.key = fingerprint(digest, [weight.key for weight in findings.external], onnx.__version__)
     return network
 
 
 def from_proto(model: onnx.ModelProto) -> Network:
-    """The network of a model in memory."""
-    return _import(model, None)[0]
+    """The network of a model in memory, which stays as it is."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return _import(copy, ExternalData())[0]
 
 
-def _import(model: onnx.ModelProto, path: Path | None) -> tuple[Network, Findings]:
+def _import(model: onnx.ModelProto, external: ExternalData) -> tuple[Network, Findings]:
+    escape_bytes(model)
     require(model.graph.output, "it has no graph with outputs: it is cut short, or is no ONNX, TFLite or .rabbet file")
     opsets = opsets_of(model.opset_import) or ({"": 1} if model.ir_version < 3 else {})
     require(opsets, "it names no opset, and may be cut short")
     if opsets.get("", 1) > NEWEST_OPSET:
         raise UnsupportedError(f"its opset is {opsets['']}, and rabbet knows those up to {NEWEST_OPSET}")
-    parser, fed = Parser(path, opsets, local_functions(model)), fed_inputs(model.graph)
+    parser, fed = Parser(external, opsets, local_functions(model)), fed_inputs(model.graph)
     body = parser.graph(model.graph, [x.name for x in fed])
     parser.findings.refuse_missing()
     require(not body.captures, f"nothing makes the tensor {min(body.captures, default='')!r}")
@@ -71,13 +73,42 @@ def _import(model: onnx.ModelProto, path: Path | None) -> tuple[Network, Finding
     names = Names()
     outputs = [replace(spec_of(x), name=names.unique(x.name)) for x in model.graph.output]
     state = {_CALLS: np.zeros((), np.uint32)} if parser.findings.is_random else {}
-    recipe = partial(_build, body, [spec.name for spec in outputs])
-    return Network.from_recipe(recipe, [spec_of(x) for x in fed], outputs, state), parser.findings
+    recipe = partial(_build, body, parse_unused(parser, model.graph, body), [spec.name for spec in outputs])
+    network = Network.from_recipe(recipe, [spec_of(x) for x in fed], outputs, state)
+    network.overridable, network.files = _overridable(model), tuple(dict.fromkeys(external.files.values()))
+    network.metadata, network.header = {as_text(x.key): x.value for x in model.metadata_props}, _header(model)
+    return network, parser.findings
 
 
-def _build(body: Body, names: Sequence[str], inputs: Mapping[str, Array], state: Mapping[str, Array]) -> Built:
-    scope = Scope({}, Noise(tuple(state.values())))
+def _overridable(model: onnx.ModelProto) -> tuple[Spec, ...]:
+    """The inputs whose initializers are defaults. Before IR 4 every initializer had to be listed as an input."""
+    stored = stored_tensors(model.graph) if model.ir_version >= 4 else {}
+    return tuple({x.name: spec_of(x) for x in model.graph.input if x.name in stored}.values())
+
+
+def _header(model: onnx.ModelProto) -> Header:
+    return Header(
+        producer=model.producer_name,
+        producer_version=model.producer_version,
+        domain=model.domain,
+        version=model.model_version,
+        description=as_text(model.doc_string),
+        graph_name=model.graph.name,
+        graph_description=as_text(model.graph.doc_string),
+    )
+
+
+def _build(
+    body: Body, unused: Sequence[Unused], names: Sequence[str], inputs: Mapping[str, Array], state: Mapping[str, Array]
+) -> Built:
+    extras = needed_for(kept_names(), unused, body) if kept_names() else []
+    reads = (name for item in extras if isinstance(item.body, Body) for name in item.body.captures)
+    scope = Scope({}, Noise(tuple(state.values())), Kept(frozenset({*kept_names(), *reads})))
+    if len(inputs) > len(body.inputs):  # Some take the place of their defaults.
+        body = replace(body, inputs=tuple(inputs))
     results = body.run(scope, [inputs[name] for name in body.inputs])
+    for item in extras:
+        item.run(scope)
     outputs: dict[str, Array] = {}
     structure: list[Any] = []
     for name, result in zip(names, results, strict=True):
@@ -91,6 +122,16 @@ def _build(body: Body, names: Sequence[str], inputs: Mapping[str, Array], state:
     return Built(
         outputs,
         {name: calls + 1 for name, calls in state.items()},
-        {name: Array(x) for name, x in scope.names.items() if type(x) is Value and not x.is_constant},
+        _tensors(scope),
         None if structure == list(outputs) else tuple(structure) if len(structure) > 1 else structure[0],
     )
+
+
+def _tensors(scope: Scope) -> dict[str, Array]:
+    """By name: the main graph's tensors come before those of functions and subgraphs, and those before layers."""
+    named = {**scope.kept.layers, **scope.kept.tensors, **scope.names}
+    return {
+        name: Array(x)
+        for name, x in named.items()
+        if type(x) is Value and (not x.is_constant or name in scope.kept.wanted)
+    }

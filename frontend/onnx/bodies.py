@@ -23,11 +23,25 @@ def blame(layer: Layer, error: Exception) -> Error:
 
 
 @dataclass(frozen=True)
+class Kept:
+    """Collects the tensors, and the layers' results, that the user asked to keep. No others are held."""
+
+    wanted: frozenset[str]
+    tensors: dict[str, Any] = field(default_factory=dict)
+    layers: dict[str, Any] = field(default_factory=dict)
+
+    def offer(self, tensors: Mapping[str, Any], layers: Mapping[str, Any]) -> None:
+        self.tensors.update({name: tensors[name] for name in self.wanted if name in tensors})
+        self.layers.update({name: layers[name] for name in self.wanted if name in layers})
+
+
+@dataclass(frozen=True)
 class Scope:
     """What a body can see. Tensors are kept as values, so that no operator can assign to another's array."""
 
     names: MutableMapping[str, Any]
     noise: Noise
+    kept: Kept
 
 
 class Runnable(Protocol):
@@ -57,7 +71,7 @@ class Subgraph:
 
     def __call__(self, *inputs: Any, iteration: Array | None = None) -> list[Any]:
         noise = self.scope.noise if iteration is None else self.scope.noise.split(iteration)
-        return self.body.run(Scope(ChainMap({}, self.scope.names), noise), inputs)
+        return self.body.run(Scope(ChainMap({}, self.scope.names), noise, self.scope.kept), inputs)
 
 
 @dataclass(frozen=True)
@@ -101,6 +115,9 @@ class Call:
                 scope.names[name] = stored = _stored(result)
                 if self.layer and type(stored) is Value and stored.name is None and not stored.is_constant:
                     stored.name = name
+        if self.layer and scope.kept.wanted:
+            made = {name: scope.names[name] for name in self.outputs if name}
+            scope.kept.offer(made, {self.layer.name: next(iter(made.values()))})
 
 
 @dataclass(frozen=True)
@@ -114,18 +131,21 @@ class Body:
     captures: frozenset[str]
     """The names that it reads from the scope around it."""
     declared: Declared = field(default_factory=Declared)
+    constant_layers: Mapping[str, Value] = field(default_factory=dict)
+    """The values of its Constant nodes, which are no calls, by their layers' names."""
 
     def run(self, scope: Scope, inputs: Sequence[Any]) -> list[Any]:
         require(len(inputs) == len(self.inputs), f"a graph of {len(self.inputs)} inputs is given {len(inputs)}")
         scope.names.update(self.constants)
         scope.names.update(zip(self.inputs, map(_stored, inputs), strict=True))
+        scope.kept.offer(self.constants, self.constant_layers)
         done = 0
         with holding(lambda: map(scope.names.get, self._read_from(done))):
             for call in self.calls:
                 call.run(scope)
                 for name in self._last_read.get(done, ()):
                     # Masks and the like are large, and are made anew for each layer.
-                    if type(x := scope.names.get(name)) is Value and x.is_constant:
+                    if type(x := scope.names.get(name)) is Value and x.is_constant and name not in scope.kept.wanted:
                         del scope.names[name]
                 done += 1
         return [_opened(scope.names[name]) for name in self.outputs]

@@ -4,7 +4,7 @@ from collections import Counter
 from functools import cache
 from typing import Any
 
-# What the importer never reads, and what would take longest to look through.
+# What holds no names, and what would take longest to look through.
 _UNREAD = {"doc_string", "metadata_props", "training_info", "value_info"}
 
 
@@ -32,9 +32,13 @@ def escape_bytes(message: Any) -> None:
                 if not is_text:
                     escape_bytes(item)
                 elif isinstance(item, bytes) and is_repeated:
-                    content[place] = item.decode(errors="backslashreplace")
+                    content[place] = as_text(item)
                 elif isinstance(item, bytes):
-                    setattr(message, field, item.decode(errors="backslashreplace"))
+                    setattr(message, field, as_text(item))
+
+
+def as_text(string: str | bytes) -> str:
+    return string.decode(errors="backslashreplace") if isinstance(string, bytes) else string
 
 
 @cache

@@ -14,15 +14,15 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
             yield attribute.g
 
 
-def stored_names(graph: onnx.GraphProto) -> set[str]:
-    return {*(x.name for x in graph.initializer), *(x.values.name for x in graph.sparse_initializer)}
+def stored_tensors(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    return {**{x.name: x for x in graph.initializer}, **{x.values.name: x for x in graph.sparse_initializer}}
 
 
 def reads(node: onnx.NodeProto) -> set[str]:
     """A node's inputs, and the names that its subgraphs read from around it."""
     names = set(node.input)
     for graph in subgraphs(node):
-        given = stored_names(graph) | {x.name for x in graph.input}
+        given = {*stored_tensors(graph), *(x.name for x in graph.input)}
         names |= schedule(graph.node, given, [x.name for x in graph.output])[1] - given
     return names - {""}
 

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,9 +16,9 @@ from rabbet.frontend.array import Array
 from rabbet.frontend.onnx import functions, registry
 from rabbet.frontend.onnx.bodies import FAULTS, Body, Call, Declared, blame
 from rabbet.frontend.onnx.names import Names
-from rabbet.frontend.onnx.ordering import schedule, stored_names
+from rabbet.frontend.onnx.ordering import schedule, stored_tensors
 from rabbet.frontend.onnx.registry import Operator
-from rabbet.frontend.onnx.tensors import decode, spec_of
+from rabbet.frontend.onnx.tensors import ExternalData, decode, spec_of
 from rabbet.graph import Layer, ModelError, UnsupportedError, Value, weight
 
 Attributes: TypeAlias = Mapping[str, onnx.AttributeProto]
@@ -57,7 +56,7 @@ class Findings:
 class Parser:
     """Reads the nodes of one graph or function."""
 
-    path: Path | None
+    external: ExternalData
     opsets: Mapping[str, int]
     local: Mapping[functions.FunctionName, onnx.FunctionProto] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
@@ -69,29 +68,31 @@ class Parser:
     """The operators whose graphs, and the functions whose bodies, these nodes are in."""
 
     def graph(self, graph: onnx.GraphProto, inputs: Sequence[str]) -> Body:
-        stored = {x.name: x for x in graph.initializer} | {x.values.name: x for x in graph.sparse_initializer}
-        return self._body(graph.node, inputs, [x.name for x in graph.output], stored)
+        return self.body(graph.node, inputs, [x.name for x in graph.output], stored_tensors(graph))
 
     def function(self, function: onnx.FunctionProto, arguments: Attributes, prefix: str | None) -> Body:
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         opsets = {**self.opsets, **opsets_of(function.opset_import)}
         inner = replace(self, opsets=opsets, arguments={**defaults, **arguments}, prefix=prefix)
-        return inner._body(function.node, function.input, function.output, {})
+        return inner.body(function.node, function.input, function.output, {})
 
-    def _body(
+    def body(
         self, nodes: Sequence[onnx.NodeProto], inputs: Sequence[str], outputs: Sequence[str], stored: Mapping[str, Any]
     ) -> Body:
         nodes, needed = schedule(nodes, {*inputs, *stored}, outputs)
         constants = {name: self._weight(tensor) for name, tensor in stored.items() if name in needed}
         made = Counter([*inputs, *constants, *(name for node in nodes for name in node.output)])
         calls = []
+        layers: dict[str, Value] = {}
         for node in nodes:
             call = self._call(node)
             if call.operator is _constant and made[call.outputs[0]] == 1:
                 constants[call.outputs[0]] = call.attributes["value"].value
+                layers |= {call.layer.name: constants[call.outputs[0]]} if call.layer else {}
             else:
                 calls.append(call)
-        return Body(tuple(inputs), tuple(outputs), constants, calls, frozenset(needed - {*inputs, *constants}))
+        captures = frozenset(needed - {*inputs, *constants})
+        return Body(tuple(inputs), tuple(outputs), constants, calls, captures, constant_layers=layers)
 
     def _call(self, node: onnx.NodeProto) -> Call:
         if self.prefix is None:
@@ -200,7 +201,7 @@ class Parser:
         parts = [tensor] if isinstance(tensor, onnx.TensorProto) else [tensor.values, tensor.indices]
         if parts[0].data_type == onnx.TensorProto.STRING:
             return self._strings()
-        value = weight(decode(tensor, self.path))
+        value = weight(decode(tensor, self.external))
         if any(part.external_data for part in parts):
             self.findings.external.append(value)
         return value
@@ -212,8 +213,8 @@ class Parser:
 
 
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """The inputs that must be given. One that has an initializer is a constant."""
-    stored = stored_names(graph)
+    """The inputs that must be given. One that has an initializer is a constant, or has that as its default."""
+    stored = stored_tensors(graph)
     return list({x.name: x for x in graph.input if x.name not in stored}.values())
 
 
@@ -244,7 +245,7 @@ def _closed(body: Body) -> Body:
 
 
 def _standard_body(opsets: Mapping[str, int], function: onnx.FunctionProto, arguments: Attributes) -> Body:
-    parser = Parser(None, opsets)
+    parser = Parser(ExternalData(), opsets)
     body = parser.function(function, arguments, None)
     parser.findings.refuse_missing()
     return body

@@ -1,11 +1,13 @@
 """Decoding the tensors and the tensor types that a file holds."""
 
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 
 import numpy as np
 import onnx
 
+from rabbet.frontend.sources import Source
 from rabbet.graph import DType, ModelError, NDArray, Spec, UnsupportedError, dtypes, require
 from rabbet.graph.dtypes import Category
 from rabbet.graph.limits import admit_table
@@ -39,56 +41,57 @@ def _extent(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return None if dimension.dim_param in ("", "?", "-1", "None") else str(dimension.dim_param)
 
 
-def decode(tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None) -> NDArray:
-    """A tensor's elements, which do not keep the protobuf alive. External data lies beside the `model` file."""
+@dataclass
+class ExternalData:
+    """Reads the tensors that lie in files beside a model."""
+
+    source: Source = field(default_factory=lambda: Source("the model"))
+    files: dict[str, Path] = field(default_factory=dict)
+    """Those that were read, by the locations that the model gives."""
+
+    def read(self, tensor: onnx.TensorProto, most: int) -> bytes:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        path = self.files.get(location) or self.source.beside(location)
+        require(path.is_file(), f"its data is in {location!r}, which is missing; put that file beside the model")
+        self.files[location] = path.absolute()
+        offset = int(entries.get("offset", 0))
+        available = path.stat().st_size - offset
+        length = int(entries.get("length", 0)) or min(most, available)
+        require(offset >= 0 and 0 <= length <= available, f"{location!r} is too short; download it again")
+        require(length <= most, f"{length} bytes are more than it holds")
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
+
+
+def decode(tensor: onnx.TensorProto | onnx.SparseTensorProto, external: ExternalData) -> NDArray:
+    """A tensor's elements, which do not keep the protobuf alive."""
     name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
     try:
         require(all(n >= 0 for n in tensor.dims), "an extent is negative")
-        return _dense(tensor, model) if isinstance(tensor, onnx.TensorProto) else _sparse(tensor, model)
+        return _dense(tensor, external) if isinstance(tensor, onnx.TensorProto) else _sparse(tensor, external)
     except (ValueError, TypeError, IndexError, OverflowError, OSError, MemoryError) as error:
         raise ModelError(f"tensor {name!r} of shape {tuple(tensor.dims)} cannot be read: {error}") from None
 
 
-def _dense(tensor: onnx.TensorProto, model: Path | None) -> NDArray:
+def _dense(tensor: onnx.TensorProto, external: ExternalData) -> NDArray:
     dtype = dtype_of(tensor.data_type)
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         data = onnx.numpy_helper.to_array(tensor)
     elif dtypes.category(dtype) is Category.STORAGE:  # These may be packed, several to a byte.
-        packed = _external(tensor, model, prod(tensor.dims))
+        packed = external.read(tensor, prod(tensor.dims))
         data = onnx.numpy_helper.to_array(
             onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=packed)
         )
     else:
-        data = np.frombuffer(_external(tensor, model, prod(tensor.dims) * dtype.itemsize), dtype).reshape(tensor.dims)
+        data = np.frombuffer(external.read(tensor, prod(tensor.dims) * dtype.itemsize), dtype).reshape(tensor.dims)
     return np.asarray(data.view(np.uint8) != 0) if dtype == dtypes.bool_ else data
 
 
-def _sparse(tensor: onnx.SparseTensorProto, model: Path | None) -> NDArray:
+def _sparse(tensor: onnx.SparseTensorProto, external: ExternalData) -> NDArray:
     admit_table(*tensor.dims)
-    values, indices = decode(tensor.values, model), decode(tensor.indices, model)
+    values, indices = decode(tensor.values, external), decode(tensor.indices, external)
     data = np.zeros(tuple(tensor.dims), values.dtype)
     data.reshape(-1)[np.ravel_multi_index(tuple(indices.T), data.shape) if indices.ndim == 2 else indices] = values
     return data
-
-
-def _external(tensor: onnx.TensorProto, model: Path | None, most: int) -> bytes:
-    if model is None:
-        raise ModelError("its data is in another file; load the model by its path")
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    path: Path = (model.parent / location).resolve()
-    # In a download cache, the model and its data are both links into one folder of blobs.
-    linked = (model.parent / location).is_symlink() and path.parent == model.resolve().parent
-    stays = not Path(location).is_absolute() and ".." not in Path(location).parts
-    require(
-        stays and (linked or path.is_relative_to(model.parent.resolve())), f"{location!r} leaves the model's folder"
-    )
-    require(path.is_file(), f"its data is in {location!r}, which is missing; put that file beside the model")
-    offset = int(entries.get("offset", 0))
-    available = path.stat().st_size - offset
-    length = int(entries.get("length", 0)) or min(most, available)
-    require(offset >= 0 and 0 <= length <= available, f"{location!r} is too short; download it again")
-    require(length <= most, f"{length} bytes are more than it holds")
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(length)

@@ -4,7 +4,6 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -19,21 +18,16 @@ from rabbet.frontend.tflite.operators.custom import users_operator
 from rabbet.frontend.tflite.reader import Names, read
 from rabbet.frontend.tflite.storage import PACKED_BITS
 from rabbet.frontend.tflite.table import OPERATORS, Entry
-from rabbet.graph import Error, ModelError, NDArray, Spec, UnsupportedError, fingerprint, require
+from rabbet.graph import ModelError, NDArray, Spec, UnsupportedError, fingerprint, require
 
 _MAX_NESTING = 8
 _MAX_LAYERS = 2**20
 _MAX_STATE_ELEMENTS = 2**28
 
 
-def load(path: str | PathLike[str], signature: str | None = None) -> Network:
+def load(contents: bytes, path: Path | None, signature: str | None = None) -> Network:
     """The network in a TFLite file: its main subgraph under its tensors' names, or a signature under its own."""
-    try:
-        return _network(Path(path).read_bytes(), signature)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}; give the path of a model file") from None
-    except Error as error:
-        raise type(error)(f"{path}: {error}") from None
+    return _network(contents, signature)
 
 
 def _network(data: bytes, key: str | None) -> Network:
