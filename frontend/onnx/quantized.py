@@ -87,6 +87,7 @@ def matmul_integer(a: Array, b: Array, a_zero: Maybe = None, b_zero: Maybe = Non
 
 
 @operator("QLinearMatMul", since=10)
+@operator("QLinearMatMul", domain=MICROSOFT)
 def linear_matmul(
     a: Array, a_scale: Array, a_zero: Array, b: Array, b_scale: Array, b_zero: Array, scale: Array, zero: Array
 ) -> Array:

@@ -1,7 +1,7 @@
 """Attention and rotary embeddings. Inside, heads are laid out as `nn` has them: `[batch, length, heads, depth]`."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import reduce, wraps
 from typing import Any
 
 from rabbet.frontend import nn, xp
@@ -73,7 +73,7 @@ def attend(
     return tuple(xp.astype(x, query.dtype) for x in (swapped(weights @ values), *scores))
 
 
-@operator("Attention", since=23)
+@operator("Attention", since=24)
 def attention(
     q: Array,
     k: Array,
@@ -111,6 +111,18 @@ def attention(
     stage = qk_matmul_output_mode if outputs > 3 else None
     y, *scores = attend(query, key, value, bias_of(masks, q.dtype), scale, softcap, stage)
     return join_heads(y, q.ndim), swapped(key), swapped(value), *scores
+
+
+@operator("Attention", since=23)
+@wraps(attention)
+def attention_with_stretched_mask(*inputs: Any, **attributes: Any) -> tuple[Array, ...]:
+    # Before opset 24, a mask of one column is broadcast over the keys, and not padded.
+    operands: list[Any] = [*inputs, *[None] * (5 - len(inputs))]
+    q, k, v, mask, past_key, *rest = operands
+    if mask is not None and mask.shape[-1:] in ((), (1,)):
+        keys = k.shape[-2] + (0 if past_key is None else past_key.shape[2])
+        mask = xp.broadcast_to(mask, (*mask.shape[:-1], keys))
+    return attention(q, k, v, mask, past_key, *rest, **attributes)
 
 
 def rotated(x: Array, cos: Array, sin: Array, interleaved: int) -> Array:

@@ -72,7 +72,7 @@ def flatten(x: Array, *, axis: int = 1) -> Array:
 
 @operator("Squeeze")
 def squeeze(x: Array, axes: Any = None) -> Array:
-    chosen = [] if axes is None else numbers(axes)
+    chosen = [] if axes is None else sorted({normalize_axis(axis, x) for axis in numbers(axes)})
     return xp.squeeze(x, chosen or [axis for axis, n in enumerate(x.shape) if n == 1])
 
 

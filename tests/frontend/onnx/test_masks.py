@@ -41,6 +41,10 @@ MASKS = {
     "a stored range": """
         row = Slice (stored, first, n)  down = Unsqueeze (row, second)  seen = LessOrEqual (row, down)
         mask = Where (seen, nothing, least)""",
+    "an assignment to a slice": """
+        full = Expand (least, square)  upper = Trilu (full, one)  across = Expand (places, square)
+        down = Expand (column, square)  rows = Unsqueeze (down, third)  columns = Unsqueeze (across, third)
+        grid = Concat <axis = -1> (rows, columns)  mask = ScatterND (upper, grid, upper)""",
     "EyeLike": "full = Expand (least, square)  eye = EyeLike <k = 1> (full)  mask = Mul (eye, full)",
 }
 SPELLINGS = {
@@ -55,9 +59,15 @@ SPELLINGS = {
 
 
 def model(name):
-    numbers = {"zero": 0, "one": 1, "window": 100, "first": [0], "second": [1], "yes": True, "stored": np.arange(LONG)}
+    numbers = {"zero": 0, "one": 1, "window": 100, "first": [0], "second": [1], "third": [2], "yes": True}
     reals = {"least": np.float32(-1e30), "nothing": np.float32(0), "w": random(8, 24) / 4, "shift": random(24)}
-    return parse(f"g (float[1, length, 8] x) => (y) {{ {SPELLINGS[name]} }}", opset=23, **numbers, **reals)
+    return parse(
+        f"g (float[1, length, 8] x) => (y) {{ {SPELLINGS[name]} }}",
+        opset=23,
+        stored=np.arange(LONG),
+        **numbers,
+        **reals,
+    )
 
 
 def assert_holds_no_mask(network):

@@ -90,6 +90,7 @@ def integer_masks():
     # With a mask of bytes, ONNX Runtime loses the causal one.
     for dtype, causal in [("int8", 0), ("uint8", 0), *product(["int32", "int64"], [0, 1])]:
         yield case("Attention", heads, -heads, heads, np.tri(3, dtype=dtype) * 3, is_causal=causal, opset=23, fed=4)
+    yield case("Attention", heads, -heads, heads, np.int32([[1], [0], [-2]]), opset=23)
 
 
 def resizes():
@@ -176,6 +177,7 @@ def old_opsets():
 
 
 def others():
+    yield case("Squeeze", random(2, 1, 1), ints(1, -2))
     whole = random(3, 5, dtype="int32")
     yield case("Div", whole, np.int32([-7, 7, 3, -1, 200]))
     yield case("ReduceMean", whole, ints(1))

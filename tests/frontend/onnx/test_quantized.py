@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import float8_e4m3fn
 from onnx.reference import ReferenceEvaluator
 
 import rabbet as rb
@@ -98,6 +99,13 @@ CASES = [
 @pytest.mark.parametrize(("domain", "op", "inputs", "attributes"), CASES, ids=[case[1] for case in CASES])
 def test_an_operator_agrees_with_onnx_runtime(domain, op, inputs, attributes):
     assert_agrees(*one_node(op, *inputs, domain=domain, **attributes))
+
+
+def test_a_product_of_float8():
+    """The quantiser puts it in ONNX Runtime's domain, where that has no kernel for it."""
+    a, b, zero = (np.array(x, float8_e4m3fn) for x in ([[1, 2]], [[3], [-0.5]], 0))
+    model, _ = one_node("QLinearMatMul", a, f32(2), zero, b, f32(3), zero, f32(4), zero, domain=MICROSOFT)
+    assert compiled(model)(a).astype(f32).tolist() == [[3]]
 
 
 def test_bnb4_weights_may_be_untransposed():
