@@ -47,7 +47,9 @@ def opened(sketch: Sketch, forms: Sequence[Form]) -> tuple[Sketch, Tape, list[bo
     for value in copies.values():
         value.type = value.type.with_shape(_resized(value.shape, lambda _: next(given)))
     for old in sketch.graph.nodes:
-        node = Node(old.op, [copies[x] for x in old.inputs], _attributes(old, lambda _: next(given)), [])
+        node = Node(
+            old.op, [copies[x] for x in old.inputs], old.op.attributes(**_attributes(old, lambda _: next(given))), []
+        )
         node.outputs = (copies[old.output],)
         node.output.node = node
     written = [len(set(contents)) == 1 for contents in zip(*(form.numbers for form in forms), strict=True)]

@@ -6,7 +6,8 @@ from typing import Any
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
-from rabbet.graph import Kind, attributes, dtypes, require
+from rabbet.frontend.xp.operands import axis_of
+from rabbet.graph import Kind, attributes, dtypes
 from rabbet.graph.primitives import elementwise
 
 
@@ -88,15 +89,10 @@ def softplus(x: Any) -> Array:
     return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
 
 
-def normalize_axis(axis: int, x: Array) -> int:
-    require(-x.ndim <= axis < x.ndim, f"an array of shape {x.shape} has no axis {axis}")
-    return axis % x.ndim
-
-
 def softmax(x: Array, axis: int = -1) -> Array:
     """`exp(x)`, scaled to sum to 1 along `axis`."""
     x = as_array(x)
-    return _softmax(x, axis=normalize_axis(axis, x)) if x.value.size else x
+    return _softmax(x, axis=axis_of(x, axis)) if x.value.size else x
 
 
 @layer(Kind.ANCHOR, attributes.Axis)

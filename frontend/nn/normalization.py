@@ -1,4 +1,4 @@
-"""Normalisation layers. Half-precision inputs are normalised in float32."""
+"""Normalisation layers. Half-precision inputs are normalised, scaled and shifted in float32, and rounded once."""
 
 from collections.abc import Sequence
 from math import prod
@@ -7,7 +7,8 @@ from typing import Any
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
-from rabbet.frontend.nn.activations import normalize_axis, widen
+from rabbet.frontend.nn.activations import widen
+from rabbet.frontend.xp.operands import SCALARS, axis_of
 from rabbet.graph import Kind, attributes, primitives, require
 
 
@@ -17,7 +18,7 @@ def batch_norm(
     """Normalise by stored statistics, each a vector along `axis`. It is a multiply and an add, which fold."""
     x = as_array(x)
     wide = widen(x)
-    shape = (-1,) + (1,) * (x.ndim - 1 - normalize_axis(axis, x))
+    shape = (-1,) + (1,) * (x.ndim - 1 - axis_of(x, axis))
     scale, bias, mean, variance = (xp.reshape(xp.astype(v, wide.dtype), shape) for v in (scale, bias, mean, variance))
     factor = scale / xp.sqrt(variance + epsilon)
     return xp.astype(wide * factor + (bias - mean * factor), x.dtype)
@@ -26,11 +27,18 @@ def batch_norm(
 def layer_norm(x: Any, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5, axis: int = -1) -> Array:
     """Normalise to mean 0 and variance 1 over `axis` and the axes after it, then scale and shift."""
     x = as_array(x)
-    axis = normalize_axis(axis, x)
-    rows = xp.reshape(x, (*x.shape[:axis], prod(x.shape[axis:])))
-    y = xp.reshape(_layer_norm(rows, epsilon=float(epsilon)), x.shape)
-    y = y if scale is None else y * scale
-    return y if bias is None else y + bias
+    axis = axis_of(x, axis)
+    # With nothing after it, the layer itself rounds the result.
+    source = x if scale is None and bias is None else widen(x)
+    rows = xp.reshape(source, (*x.shape[:axis], prod(x.shape[axis:])))
+    return _affine(xp.reshape(_layer_norm(rows, epsilon=float(epsilon)), x.shape), scale, bias, x)
+
+
+def _affine(normalized: Array, scale: Any, bias: Any, x: Array) -> Array:
+    """`normalized * scale + bias`, in the dtype that `x * scale + bias` has."""
+    given = [v if type(v) in SCALARS else as_array(v) for v in (scale, bias) if v is not None]
+    y = normalized if scale is None else normalized * scale
+    return xp.astype(y if bias is None else y + bias, xp.result_type(x, *given))
 
 
 @layer(Kind.ANCHOR, attributes.LayerNorm)
@@ -45,9 +53,8 @@ def _layer_norm(x: Array, *, epsilon: float) -> Array:
 def rms_norm(x: Any, scale: Any = None, *, epsilon: float = 1e-5, axis: int = -1) -> Array:
     """Normalise to a mean square of 1 over `axis` and the axes after it, then scale."""
     x = as_array(x)
-    wide, axes = widen(x), tuple(range(normalize_axis(axis, x), x.ndim))
-    y = xp.astype(wide * (1 / xp.sqrt(xp.mean(wide * wide, axis=axes, keepdims=True) + epsilon)), x.dtype)
-    return y if scale is None else y * scale
+    wide, axes = widen(x), tuple(range(axis_of(x, axis), x.ndim))
+    return _affine(wide * (1 / xp.sqrt(xp.mean(wide * wide, axis=axes, keepdims=True) + epsilon)), scale, None, x)
 
 
 def group_norm(x: Any, groups: int, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5) -> Array:
@@ -62,9 +69,7 @@ def group_norm(x: Any, groups: int, scale: Any = None, bias: Any = None, *, epsi
         return xp.reshape(xp.broadcast_to(xp.mean(grouped, axis=-1, keepdims=True), grouped.shape), each.shape)
 
     centred = widen(x) - group_mean(widen(x))
-    y = xp.astype(centred * (1 / xp.sqrt(group_mean(centred * centred) + epsilon)), x.dtype)
-    y = y if scale is None else y * scale
-    return y if bias is None else y + bias
+    return _affine(centred * (1 / xp.sqrt(group_mean(centred * centred) + epsilon)), scale, bias, x)
 
 
 def instance_norm(x: Any, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5) -> Array:
@@ -87,7 +92,7 @@ def local_response_norm(
     The window lies across channels by default, and within a channel with `axes=(1, 2)`.
     """
     x = as_array(x)
-    along = {normalize_axis(axis, x) for axis in axes}
+    along = {axis_of(x, axis) for axis in axes}
     window = tuple(size if axis in along else 1 for axis in range(x.ndim))
     ones, padding = (1,) * x.ndim, tuple(((n - 1) // 2, n // 2) for n in window)
     squares = xp.square(widen(x)).value

@@ -10,7 +10,8 @@ import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.nn.activations import normalize_axis, widen
+from rabbet.frontend.nn.activations import widen
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import ModelError, NDArray, dtypes, require
 from rabbet.graph.limits import admit_table
 
@@ -46,7 +47,7 @@ def resize(
     `scales`, by default the ratio of the sizes. `rounding` picks the "nearest" element.
     """
     x = as_array(x)
-    axes = [normalize_axis(axis, x) for axis in (range(1, len(size) + 1) if axes is None else axes)]
+    axes = [axis_of(x, axis) for axis in (range(1, len(size) + 1) if axes is None else axes)]
     require(
         len(axes) == len(size) and all(n >= 0 for n in size), f"the size {tuple(size)} does not fit the axes {axes}"
     )

@@ -8,7 +8,7 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
-from rabbet.frontend.nn.activations import normalize_axis
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import Kind, attributes, dtypes, primitives, require
 from rabbet.graph.limits import admit_table
 
@@ -61,14 +61,14 @@ def one_hot(indices: Any, depth: int, on: Any = 1, off: Any = 0, *, axis: int = 
     """A new axis of `depth` elements: `on` at the index, if that is from 0 to `depth - 1`, and `off` elsewhere."""
     spaced = xp.expand_dims(xp.astype(indices, dtypes.int64), axis)
     admit_table(depth)
-    classes = np.arange(depth).reshape(depth, *[1] * (spaced.ndim - 1 - normalize_axis(axis, spaced)))
+    classes = np.arange(depth).reshape(depth, *[1] * (spaced.ndim - 1 - axis_of(spaced, axis)))
     return xp.where(spaced == classes, on, off)
 
 
 def top_k(x: Any, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The `k` largest or smallest elements along an axis, in order, and their indices. Of equals, the first wins."""
     x = as_array(x)
-    axis = normalize_axis(axis, x)
+    axis = axis_of(x, axis)
     require(0 <= k <= x.shape[axis], f"axis {axis} of the shape {x.shape} has no {k} elements")
     if k == 1 and largest:
         indices = xp.argmax(x, axis=axis, keepdims=True)

@@ -1,26 +1,10 @@
 """Making a file's names usable: all of them text, and those of layers and outputs distinct."""
 
-from collections import Counter
 from functools import cache
 from typing import Any
 
-# What the importer never reads, and what would take longest to look through.
+# What holds no names, and what would take longest to look through.
 _UNREAD = {"doc_string", "metadata_props", "training_info", "value_info"}
-
-
-class Names:
-    """Hands out names that are all different, and as near as can be to those asked for."""
-
-    def __init__(self) -> None:
-        self._uses: Counter[str] = Counter()
-
-    def unique(self, wanted: str) -> str:
-        name = wanted
-        while self._uses[name]:
-            self._uses[wanted] += 1
-            name = f"{wanted}_{self._uses[wanted]}"
-        self._uses[name] = 1
-        return name
 
 
 def escape_bytes(message: Any) -> None:
@@ -32,9 +16,13 @@ def escape_bytes(message: Any) -> None:
                 if not is_text:
                     escape_bytes(item)
                 elif isinstance(item, bytes) and is_repeated:
-                    content[place] = item.decode(errors="backslashreplace")
+                    content[place] = as_text(item)
                 elif isinstance(item, bytes):
-                    setattr(message, field, item.decode(errors="backslashreplace"))
+                    setattr(message, field, as_text(item))
+
+
+def as_text(string: str | bytes) -> str:
+    return string.decode(errors="backslashreplace") if isinstance(string, bytes) else string
 
 
 @cache

@@ -2,29 +2,29 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 
 from rabbet.frontend.array import Array
-from rabbet.frontend.network import Built, Network
+from rabbet.frontend.names import Names
+from rabbet.frontend.network import Built, Network, kept_names
+from rabbet.frontend.sources import Source
 from rabbet.frontend.tflite import support
 from rabbet.frontend.tflite.builder import Builder
 from rabbet.frontend.tflite.model import Model, Signature, Tensor
-from rabbet.frontend.tflite.reader import Names, read
+from rabbet.frontend.tflite.reader import read
 from rabbet.frontend.tflite.state import InitialState
 from rabbet.frontend.tflite.table import Entries
 from rabbet.frontend.tflite.variables import Variables
 from rabbet.graph import Spec, fingerprint, require
 
 
-def load(contents: bytes, path: Path | None, signature: str | None = None) -> Network:
-    """The network in a TFLite file: its main subgraph under its tensors' names, or a signature under its own.
-
-    External buffers lie beside `path`, which is None for a model in memory.
-    """
-    signatures = Signatures(read(contents, path))
-    listing = ", ".join(map(repr, signatures)) or "none"
-    require(signature is None or signature in signatures, f"it has no signature {signature!r}; it has {listing}")
-    return signatures.network(signature)
+def load(source: Source, signature: str | None = None) -> Network:
+    """The network in a TFLite file: its main subgraph under its tensors' names, or a signature under its own."""
+    contents = source.read()
+    with source.named_in_errors():
+        signatures = Signatures(read(contents, source))
+        listing = ", ".join(map(repr, signatures)) or "none"
+        require(signature is None or signature in signatures, f"it has no signature {signature!r}; it has {listing}")
+        return signatures.network(signature)
 
 
 class Signatures(Mapping[str, Network]):
@@ -70,7 +70,7 @@ class Signatures(Mapping[str, Network]):
             [_spec(key, tensors[index], may_omit_shape=True) for key, index in signature.outputs.items()],
             self._state.values,
         )
-        network.signatures, network.metadata = self, dict(model.metadata)
+        network.signatures, network.metadata, network.files = self, dict(model.metadata), model.files
         # A user's function has no fingerprint, and one in any signature may have shaped the state that they share.
         is_customised = any(entry.is_users for entry in entries.values())
         network.key = None if is_customised else fingerprint(model.digests, name)
@@ -89,7 +89,8 @@ def _build(
     builder = Builder(model, entries, Variables({name: state[name] for name in used}))
     known = builder.run(main, {index: inputs[name] for name, index in signature.inputs.items()})
     outputs = {name: builder.read(main, known, index) for name, index in signature.outputs.items()}
-    return Built(outputs, builder.variables.state, {main.tensors[index].name: x for index, x in known.items()})
+    stored = {x.name: Array(x.data) for x in main.tensors if x.data is not None and x.name in kept_names()}
+    return Built(outputs, builder.variables.state, stored | {main.tensors[i].name: x for i, x in known.items()})
 
 
 def _main_signature(model: Model) -> Signature:
@@ -97,7 +98,7 @@ def _main_signature(model: Model) -> Signature:
     # A file's first signature may do nothing but assign to variables.
     require(main.outputs or model.signatures, "it has no outputs")
     inputs = {main.tensors[index].name: index for index in main.inputs}
-    return Signature(0, inputs, {names.claim(main.tensors[index].name): index for index in main.outputs})
+    return Signature(0, inputs, {names.unique(main.tensors[index].name): index for index in main.outputs})
 
 
 def _spec(name: str, tensor: Tensor, *, may_omit_shape: bool = False) -> Spec:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from rabbet.frontend.nn.quantized import Encoding
@@ -108,6 +109,8 @@ class Model:
     metadata: Mapping[str, str | bytes]
     digests: tuple[str, ...]
     """A hash of the file, and of each that holds external buffers."""
+    files: tuple[Path, ...]
+    """Those that hold external buffers."""
 
     @cached_property
     def has_fixed_shapes(self) -> bool:

@@ -4,12 +4,13 @@ import hashlib
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rabbet.frontend.names import Names
 from rabbet.frontend.nn.quantized import Encoding
+from rabbet.frontend.sources import Source
 from rabbet.frontend.tflite import known, schema, storage
 from rabbet.frontend.tflite.external import ExternalFiles
 from rabbet.frontend.tflite.model import Blocks, Model, Operator, Options, Signature, Subgraph, Tensor
@@ -21,35 +22,20 @@ READ_FAULTS = (struct.error, ArithmeticError, AssertionError, AttributeError, Lo
 """What the flatbuffer readers raise when an offset or a length points outside their data."""
 
 
-def read(data: bytes, path: Path | None) -> Model:
-    """The model in a file's bytes. Its external buffers lie beside `path`."""
+def read(data: bytes, source: Source) -> Model:
+    """The model in a file's bytes. Its external buffers lie beside its source."""
     require(data[4:8] == b"TFL3", "it is not a TFLite file")
     try:
-        return _Reader(data, path).model()
+        return _Reader(data, source).model()
     except ModelError:
         raise
     except READ_FAULTS:
         raise ModelError("it is truncated or damaged; download or convert the model again") from None
 
 
-class Names:
-    """Makes names unique, by numbering those that repeat."""
-
-    def __init__(self) -> None:
-        self._uses: dict[str, int] = {}
-
-    def claim(self, wanted: str) -> str:
-        name = wanted
-        while name in self._uses:
-            self._uses[wanted] += 1
-            name = f"{wanted}_{self._uses[wanted]}"
-        self._uses[name] = 0
-        return name
-
-
 class _Reader:
-    def __init__(self, data: bytes, path: Path | None) -> None:
-        self.data, self.files = data, ExternalFiles(path)
+    def __init__(self, data: bytes, source: Source) -> None:
+        self.data, self.files = data, ExternalFiles(source)
         self.root = schema.generated.Model.GetRootAs(data)
         # Offsets may lead to one table many times, so a small file could otherwise describe a vast model.
         self.entries_left = len(data)
@@ -75,7 +61,8 @@ class _Reader:
             self.unknown.append(f"version {self.root.Version()} of the schema")
         if self.unknown:
             raise UnsupportedError(f"it has {self.unknown[0]}, which rabbet does not know")
-        return Model(subgraphs, signatures, metadata, (hashlib.sha256(self.data).hexdigest(), *self.files.digests()))
+        digests = (hashlib.sha256(self.data).hexdigest(), *self.files.digests())
+        return Model(subgraphs, signatures, metadata, digests, self.files.paths)
 
     def metadata(self) -> dict[str, str | bytes]:
         found: dict[str, str | bytes] = {"description": text} if (text := self.text(self.root.Description())) else {}
@@ -117,7 +104,7 @@ class _Reader:
             options = self.options(table)
         inputs, outputs, inner = (self.integers(table, field) for field in ("Inputs", "Outputs", "Intermediates"))
         _check_indices([*(index for index in inputs if index != -1), *outputs, *inner], len(tensors))
-        name = self.layer_names.claim(tensors[outputs[0]].name if outputs else op.lower())
+        name = self.layer_names.unique(tensors[outputs[0]].name if outputs else op.lower())
         return Operator(name, op, code.Version(), inputs, outputs, inner, *options, custom, tuple(unknown))
 
     def options(self, operator: Any) -> tuple[Options, str | None, frozenset[str]]:
@@ -142,7 +129,7 @@ class _Reader:
         return raw.tobytes()
 
     def tensor(self, table: Any) -> Tensor:
-        name = self.tensor_names.claim(self.text(table.Name()) or "tensor")
+        name = self.tensor_names.unique(self.text(table.Name()) or "tensor")
         type_name, dtype = storage.TYPES.get(table.Type(), (f"type {table.Type()}", None))
         shape, signature = self.integers(table, "Shape"), self.integers(table, "ShapeSignature")
         require(len(shape) <= _MAX_RANK, f"tensor {name!r} has {len(shape)} axes")

@@ -132,11 +132,11 @@ def binary(op: Op, x1: Any, x2: Any, *, inexact: bool = False) -> Array:
     return aligned(op, *promoted(x1, x2, inexact=inexact))
 
 
-def axis_of(x: Value, axis: int, added: int = 0) -> int:
+def axis_of(x: Value | Array, axis: int, added: int = 0) -> int:
     """`axis` counted from the front, among the axes of `x` and some that are being added."""
     rank = x.ndim + added
     if not -rank <= (axis := operator.index(axis)) < rank:
-        raise ArrayIndexError(f"axis {axis} is out of range for {x.type}")
+        raise ArrayIndexError(f"axis {axis} is out of range for {value_of(x).type}")
     return axis % rank
 
 

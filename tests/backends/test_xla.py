@@ -34,7 +34,7 @@ def normal(*shape, seed=0):
 def test_every_primitive_has_an_emitter():
     primitives = {name for name, op in Op.by_name.items() if isinstance(op, Primitive)}
     built_in = {name for name in primitives if Op.by_name[name].rule.__module__.startswith("rabbet.graph")}
-    assert built_in == {*EMITTERS, "cast", "cond", "loop"}
+    assert built_in == {*map(str, EMITTERS), "cast", "cond", "loop"}
 
 
 def test_float_arithmetic_rounds_where_numpy_does():

@@ -8,7 +8,8 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer, operator_of
-from rabbet.frontend.nn.activations import normalize_axis, widen
+from rabbet.frontend.nn.activations import widen
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import Composite, DType, Kind, Node, Value, attributes, constant, dtypes, require
 
 
@@ -44,7 +45,7 @@ def spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
     """A scale or a zero point, with the rank of `x` and extents that stretch to its shape."""
     if parameter.size == 1:
         return xp.reshape(parameter, (1,) * x.ndim)
-    axis = normalize_axis(axis, x) if x.ndim > 1 else 0
+    axis = axis_of(x, axis) if x.ndim > 1 else 0
     if block_size <= 0:
         require(parameter.shape == x.shape[axis:][:1], f"{parameter.shape} is not along axis {axis} of {x.shape}")
         return xp.reshape(parameter, [n if i == axis else 1 for i, n in enumerate(x.shape)])

@@ -5,8 +5,8 @@ from math import prod
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.activations import normalize_axis
 from rabbet.frontend.onnx.registry import Operator, choose, number, operator
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import UnsupportedError, dtypes
 
 operator("Relu")(nn.relu)
@@ -84,7 +84,7 @@ def _over_trailing_axes(function: Callable[[Array, int], Array]) -> Operator:
     """Before opset 13, these work on `axis` and all the axes after it, as one."""
 
     def apply(x: Array, *, axis: int = 1) -> Array:
-        axis = normalize_axis(axis, x) if axis != x.ndim else axis
+        axis = axis_of(x, axis) if axis != x.ndim else axis
         return xp.reshape(function(xp.reshape(x, (*x.shape[:axis], prod(x.shape[axis:]))), -1), x.shape)
 
     return apply

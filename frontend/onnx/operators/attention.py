@@ -1,7 +1,7 @@
 """Attention and rotary embeddings. Inside, heads are laid out as `nn` has them: `[batch, length, heads, depth]`."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import reduce, wraps
 from typing import Any
 
 from rabbet.frontend import nn, xp
@@ -35,8 +35,8 @@ def after(past: Array | None, x: Array) -> Array:
 
 def band(queries: int, keys: int, offset: Any, behind: int, ahead: int) -> list[Array]:
     """The masks that let query `i` see the keys so far around `offset + i`. A negative distance is no limit."""
-    distance = xp.arange(keys) - (xp.arange(queries)[:, None] + offset)
-    return [*([distance >= -behind] if behind >= 0 else []), *([distance <= ahead] if ahead >= 0 else [])]
+    places, own = xp.arange(keys), xp.arange(queries)[:, None] + offset
+    return [*([places >= own - behind] if behind >= 0 else []), *([places - ahead <= own] if ahead >= 0 else [])]
 
 
 def bias_of(masks: Sequence[Array], dtype: DType) -> Array | None:
@@ -73,7 +73,7 @@ def attend(
     return tuple(xp.astype(x, query.dtype) for x in (swapped(weights @ values), *scores))
 
 
-@operator("Attention", since=23)
+@operator("Attention", since=24)
 def attention(
     q: Array,
     k: Array,
@@ -100,6 +100,7 @@ def attention(
     offset: Any = 0 if past_key is None else past_key.shape[2]
     masks = []
     if mask is not None:
+        mask = xp.astype(mask, q.dtype) if dtypes.is_integer(mask.dtype) else mask
         hidden = False if mask.dtype == dtypes.bool_ else -xp.inf
         masks.append(nn.pad(mask, [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])], value=hidden))
     if lengths is not None:
@@ -110,6 +111,18 @@ def attention(
     stage = qk_matmul_output_mode if outputs > 3 else None
     y, *scores = attend(query, key, value, bias_of(masks, q.dtype), scale, softcap, stage)
     return join_heads(y, q.ndim), swapped(key), swapped(value), *scores
+
+
+@operator("Attention", since=23)
+@wraps(attention)
+def attention_with_stretched_mask(*inputs: Any, **attributes: Any) -> tuple[Array, ...]:
+    # Before opset 24, a mask of one column is broadcast over the keys, and not padded.
+    operands: list[Any] = [*inputs, *[None] * (5 - len(inputs))]
+    q, k, v, mask, past_key, *rest = operands
+    if mask is not None and mask.shape[-1:] in ((), (1,)):
+        keys = k.shape[-2] + (0 if past_key is None else past_key.shape[2])
+        mask = xp.broadcast_to(mask, (*mask.shape[:-1], keys))
+    return attention(q, k, v, mask, past_key, *rest, **attributes)
 
 
 def rotated(x: Array, cos: Array, sin: Array, interleaved: int) -> Array:

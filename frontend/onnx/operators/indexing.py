@@ -7,9 +7,9 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.activations import normalize_axis
 from rabbet.frontend.nn.selecting import Combine, scatter
 from rabbet.frontend.onnx.registry import choose, number, operator
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import dtypes, require
 
 _REDUCTIONS: dict[str, Combine] = {
@@ -33,7 +33,7 @@ def _places(x: Array, indices: Array, axis: int) -> list[Any]:
     """For each element of `indices`, its own coordinates, but with its value along `axis`."""
     require(indices.ndim == x.ndim, f"indices of shape {indices.shape} do not fit the shape {x.shape}")
     places: list[Any] = list(np.indices(indices.shape, sparse=True))
-    places[normalize_axis(axis, x)] = indices
+    places[axis_of(x, axis)] = indices
     return places
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.activations import normalize_axis, widen
+from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.onnx.registry import Operator, number, numbers, operator
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import dtypes
 
 
@@ -41,7 +42,7 @@ _REDUCTIONS: dict[str, Callable[..., Array]] = {
 
 def _reduction(function: Callable[..., Array]) -> Operator:
     def reduce(x: Array, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
-        chosen = {normalize_axis(axis, x) for axis in ([] if axes is None else numbers(axes))}
+        chosen = {axis_of(x, axis) for axis in ([] if axes is None else numbers(axes))}
         along = tuple(chosen if chosen or noop_with_empty_axes else range(x.ndim))
         return xp.astype(function(x, axis=along, keepdims=bool(keepdims)), x.dtype)
 
@@ -58,7 +59,7 @@ def _search(function: Callable[..., Array]) -> Operator:
 
 def _running(function: Callable[..., Array]) -> Operator:
     def accumulate(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
-        along = normalize_axis(number(axis), x)
+        along = axis_of(x, number(axis))
         turned = [along] if reverse else []
         totals = function(xp.flip(x, axis=turned), axis=along, dtype=x.dtype, include_initial=bool(exclusive))
         return xp.flip(totals[*[slice(None)] * along, : x.shape[along]], axis=turned)

@@ -7,10 +7,10 @@ import numpy as np
 
 from rabbet.frontend import nn
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.activations import normalize_axis
 from rabbet.frontend.nn.resizing import Interpolation
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import choose, numbers, operator
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import require
 
 _MODES: dict[str, Interpolation] = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
@@ -33,7 +33,7 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Array:
-    along = [normalize_axis(axis, x) for axis in axes or range(x.ndim)]
+    along = [axis_of(x, axis) for axis in axes or range(x.ndim)]
     size, factors = _target([x.shape[axis] for axis in along], scales, sizes, keep_aspect_ratio_policy)
     region = None
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None and roi.size:

@@ -9,15 +9,17 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.nn.activations import normalize_axis, widen
+from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.rearranging import PadMode
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import choose, number, numbers, operator
 from rabbet.frontend.onnx.tensors import dtype_of
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import dtypes, require
-from rabbet.graph.limits import admit_table
 
 _BLOCKS_FIRST = {"DCR": True, "CRD": False}
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+"""Ends of a slice that mean "as far as it goes", in either direction. By the standard, backwards they give nothing."""
 
 
 @operator("Identity")
@@ -43,7 +45,8 @@ def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
 @operator("EyeLike")
 def eye_like(x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
     rows, columns = x.shape
-    return xp.eye(rows, columns, k=k, dtype=x.dtype if dtype is None else dtype_of(dtype))
+    diagonal = xp.arange(columns) == xp.arange(rows)[:, None] + min(max(k, -rows), columns)
+    return xp.astype(diagonal, x.dtype if dtype is None else dtype_of(dtype))
 
 
 @operator("Range")
@@ -70,7 +73,7 @@ def flatten(x: Array, *, axis: int = 1) -> Array:
 
 @operator("Squeeze")
 def squeeze(x: Array, axes: Any = None) -> Array:
-    chosen = [] if axes is None else numbers(axes)
+    chosen = [] if axes is None else sorted({axis_of(x, axis) for axis in numbers(axes)})
     return xp.squeeze(x, chosen or [axis for axis, n in enumerate(x.shape) if n == 1])
 
 
@@ -103,7 +106,7 @@ def concat(*parts: Array, axis: int = 1) -> Array:
 
 def pieces(x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
     """`x` cut into consecutive parts along an axis."""
-    axis = normalize_axis(axis, x)
+    axis = axis_of(x, axis)
     fits = sum(sizes) == x.shape[axis] and all(n >= 0 for n in sizes)
     require(fits, f"axis {axis} of the shape {x.shape} does not split into {list(sizes)}")
     return [x[*[slice(None)] * axis, end - n : end] for n, end in zip(sizes, accumulate(sizes), strict=True)]
@@ -126,9 +129,9 @@ def slice_(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None
     strides = [1] * len(firsts) if steps is None else numbers(steps)
     parts = [slice(None)] * x.ndim
     for axis, first, end, step in zip(along, firsts, numbers(ends), strides, strict=True):
-        axis = normalize_axis(axis, x)
+        axis = axis_of(x, axis)
         # Python gives nothing when it steps back from before the start, where ONNX begins at the first element.
-        parts[axis] = slice(max(first, -x.shape[axis]), end, step)
+        parts[axis] = slice(max(first, -x.shape[axis]), None if step < 0 and end in _OPEN_ENDS else end, step)
     return x[*parts]
 
 
@@ -138,7 +141,7 @@ def pad(x: Array, pads: Any, value: Any = None, axes: Array | None = None, *, mo
     require(len(sizes) == 2 * len(along), f"the pads {sizes} do not fit {len(along)} axes")
     amounts = [(0, 0)] * x.ndim
     for place, axis in enumerate(along):
-        amounts[normalize_axis(axis, x)] = sizes[place], sizes[place + len(along)]
+        amounts[axis_of(x, axis)] = sizes[place], sizes[place + len(along)]
     return nn.pad(x, amounts, mode, 0 if value is None or not as_array(value).size else value)
 
 
@@ -168,7 +171,7 @@ def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
 @operator("Trilu")
 def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     rows, columns = x.shape[-2:]
-    admit_table(rows, columns)
-    diagonals = as_array(np.arange(columns) - np.arange(rows)[:, None])
-    offset = 0 if k is None else xp.reshape(k, ())
-    return xp.where(diagonals >= offset if upper else diagonals <= offset, x, xp.zeros((), dtype=x.dtype))
+    # Past the corners every `k` means the same, and near the ends of int64 the sum would wrap.
+    offset = 0 if k is None else xp.clip(xp.astype(xp.reshape(k, ()), dtypes.int64), -rows, columns)
+    places, diagonal = xp.arange(columns), xp.arange(rows)[:, None] + offset
+    return xp.where(places >= diagonal if upper else places <= diagonal, x, xp.zeros((), dtype=x.dtype))

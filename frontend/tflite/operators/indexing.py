@@ -6,10 +6,10 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.activations import normalize_axis
 from rabbet.frontend.nn.quantized import Blockwise, Quantized
 from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.tflite.table import Call, blockwise, integer, integers, operator, quantized
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import dtypes, primitives, require
 from rabbet.graph.attributes import ScatterMode
 
@@ -57,7 +57,7 @@ def strided_slice(call: Call, x: Array, begin: Array, end: Array, strides: Array
             after = any(earlier is ... for earlier in key[:position])
             others = [other for other in (key[position + 1 :] if after else key[:position]) if other is not None]
             axis = -1 - len(others) if after else len(others)
-            x = x[(slice(None),) * normalize_axis(axis, x) + (int(entry) if entry.value.is_constant else entry,)]
+            x = x[(slice(None),) * axis_of(x, axis) + (int(entry) if entry.value.is_constant else entry,)]
             del key[position]
     return x[tuple(key)]
 
@@ -77,7 +77,7 @@ def dynamic_update_slice(call: Call, x: Array, update: Array, starts: Array) -> 
 
 @operator("GATHER", moves=True)
 def gather(call: Call, x: Array, indices: Array) -> Array:
-    axis, shared = normalize_axis(call.options.axis, x), call.options.batch_dims
+    axis, shared = axis_of(x, call.options.axis), call.options.batch_dims
     shared += indices.ndim if shared < 0 else 0
     require(0 <= shared <= axis and x.shape[:shared] == indices.shape[:shared], f"they have no {shared} batch axes")
     indices = _checked(indices, x.shape[axis])

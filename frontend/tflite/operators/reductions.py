@@ -7,10 +7,10 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.activations import normalize_axis
 from rabbet.frontend.nn.quantized import Quantized, arithmetic, fixed_point, normalization
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding
 from rabbet.frontend.tflite.table import Call, integer, integers, operator, prescribe, quantized
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import dtypes, primitives
 
 _PICKS: dict[str, Callable[..., Array]] = {
@@ -49,7 +49,7 @@ def quantized_reduction(call: Call, x: Quantized, axes: Array) -> Array:
 
 
 def _axes(x: Array, axes: Array) -> tuple[int, ...]:
-    return tuple(sorted({normalize_axis(axis, x) for axis in integers(axes)})) if x.ndim else ()
+    return tuple(sorted({axis_of(x, axis) for axis in integers(axes)})) if x.ndim else ()
 
 
 @operator("ARG_MAX", "ARG_MIN", moves=True)
@@ -59,7 +59,7 @@ def arg_extreme(call: Call, x: Array, axis: Array) -> Array:
 
 @operator("CUMSUM")
 def cumsum(call: Call, x: Array, axis: Array) -> Array:
-    along, exclusive = normalize_axis(integer(axis), x), bool(call.options.exclusive)
+    along, exclusive = axis_of(x, integer(axis)), bool(call.options.exclusive)
     flipped = (along,) if call.options.reverse else ()
     sums = xp.cumulative_sum(xp.flip(x, axis=flipped), axis=along, dtype=x.dtype, include_initial=exclusive)
     return xp.flip(sums[tuple(map(slice, x.shape))], axis=flipped)

@@ -7,12 +7,12 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.activations import normalize_axis
 from rabbet.frontend.nn.quantized import Quantized, tables
 from rabbet.frontend.nn.quantized.encoding import round_away, to_float32_precision
 from rabbet.frontend.stages import concrete
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding
 from rabbet.frontend.tflite.table import Call, integer, integers, operator, quantized
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import dtypes, require
 
 
@@ -61,7 +61,7 @@ def reshape(call: Call, x: Array, shape: Array | None = None) -> Array:
 @operator("SQUEEZE", moves=True)
 def squeeze(call: Call, x: Array) -> Array:
     axes = call.options.squeeze_dims or [axis for axis, n in enumerate(x.shape) if n == 1]
-    return xp.squeeze(x, sorted({normalize_axis(axis, x) for axis in axes}))
+    return xp.squeeze(x, sorted({axis_of(x, axis) for axis in axes}))
 
 
 @operator("EXPAND_DIMS", moves=True)
@@ -116,20 +116,20 @@ def pack(call: Call, *parts: Array) -> Array:
 
 @operator("UNPACK", moves=True)
 def unpack(call: Call, x: Array) -> tuple[Array, ...]:
-    count = x.shape[normalize_axis(call.options.axis, x)]
+    count = x.shape[axis_of(x, call.options.axis)]
     require(count == len(call.operator.outputs), f"it gives {count} outputs, and the file lists another number")
     return xp.unstack(x, axis=call.options.axis)
 
 
 @operator("SPLIT", moves=True)
 def split(call: Call, axis: Array, x: Array) -> list[Array]:
-    along, count = normalize_axis(integer(axis), x), len(call.operator.outputs)
+    along, count = axis_of(x, integer(axis)), len(call.operator.outputs)
     return _parts(x, along, [x.shape[along] // count] * count)
 
 
 @operator("SPLIT_V", moves=True)
 def split_v(call: Call, x: Array, sizes: Array, axis: Array) -> list[Array]:
-    along, given = normalize_axis(integer(axis), x), integers(sizes)
+    along, given = axis_of(x, integer(axis)), integers(sizes)
     return _parts(x, along, [x.shape[along] - sum(given) - 1 if n == -1 else n for n in given])
 
 

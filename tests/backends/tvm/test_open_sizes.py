@@ -8,6 +8,7 @@ import pytest
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.backends.tvm.cpu import compiler
+from rabbet.backends.tvm.cpu.codegen import llvm
 from rabbet.backends.tvm.sizes import Tape, exact_quotient, larger, least, surely
 from tests.support import random, relative_error
 
