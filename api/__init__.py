@@ -19,8 +19,8 @@ from rabbet.graph import (
     Spec,
     UnsupportedError,
 )
-from rabbet.runtime.arrays import empty
 from rabbet.runtime.compiling.records import export_records, import_records
+from rabbet.runtime.memory.arrays import empty
 from rabbet.runtime.model import Model, compile
 from rabbet.runtime.running.context import Context
 from rabbet.runtime.tuning.run import tune

@@ -1,18 +1,20 @@
 """What a backend is handed, and what the runtime asks of it beyond what lowering does."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from threading import Lock
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
 from rabbet.backends import forks
 from rabbet.backends.host import HOST
-from rabbet.backends.space import Space
+from rabbet.backends.space import Space, Stream
 from rabbet.graph import NDArray, Value
 from rabbet.graph.interrupts import import_whole
 from rabbet.lowering.backend import Backend, Choice, Handle
 from rabbet.lowering.options import Options
+from rabbet.lowering.plan import Bind, Plan, Step, Tensor
+from rabbet.lowering.registers import Registers
 
 CONTRACT = 1
 """The version of what rabbet asks of a backend. It goes up whenever a plugin would have to change."""
@@ -71,6 +73,24 @@ class Resources:
     """The best known way to build a kernel, by its tuning key."""
 
 
+class Addresses(Protocol):
+    """A plan's sizes and addresses in one context, as registers that native code can read."""
+
+    plan: Plan
+    registers: Registers
+    halted: int
+    """Where a run that halts puts the place of that step in `Plan.binds`, counted from 1."""
+
+    def address(self, tensor: Tensor, offset: int = 0) -> tuple[int, int]:
+        """Two registers whose sum is the address of some bytes into a host tensor."""
+
+    def halt(self, bind: Bind) -> int:
+        """A register that is not 0 if the run cannot go on past a step: a guard has failed, or an arena is full."""
+
+
+Native: TypeAlias = Callable[[], object]
+
+
 @dataclass(frozen=True)
 class Status:
     """Whether a backend can be used on this machine."""
@@ -121,6 +141,17 @@ class Stack(Backend):
         forks.start(self, survives=self.survives_fork)
         for name in self.imports:
             import_whole(name)
+
+    def runs_natively(self, step: Step, plan: Plan) -> bool:
+        """Whether `assemble` takes a step, with all that it holds."""
+        return False
+
+    def assemble(self, steps: Sequence[Step], addresses: Addresses, stream: Stream) -> Callable[[], Native]:
+        """Native code for a run of steps, which needs no binding when sizes or addresses change.
+
+        This may add registers. What it gives is called once all are there.
+        """
+        raise NotImplementedError
 
     def weight(self, key: str, make: Callable[[], NDArray]) -> Weight:
         return self.resources.weights.get(self.space, key, make)

@@ -13,7 +13,7 @@ class Bounded(dict[Hashable, T]):
 
     def add(self, key: Hashable, value: T) -> T:
         """Drops the oldest entry if there is no room."""
-        if len(self) >= self._most:
+        if len(self) >= self._most and key not in self:
             del self[next(iter(self))]
         self[key] = value
         return value

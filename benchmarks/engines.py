@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,30 +37,40 @@ def rabbet(model: Model, threads: int, backends: list[str], fusion: bool, cache:
     return Engine(partial(_rabbet, model, threads, budget, backends=backends, fusion=fusion), imports, environment)
 
 
-def _onnxruntime(model: Model, threads: int) -> Ready:
+def onnxruntime_session(path: Path, threads: int) -> Any:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    session = onnxruntime.InferenceSession(model.path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _onnxruntime(model: Model, threads: int) -> Ready:
+    session = onnxruntime_session(model.path, threads)
     inputs = {spec.name: x for spec, x in zip(session.get_inputs(), model.inputs, strict=True)}
     return Ready(partial(session.run, None, inputs))
 
 
-def _openvino(model: Model, threads: int) -> Ready:
+def openvino_request(path: Path, threads: int, shapes: Sequence[Sequence[int]] = ()) -> Any:
+    """Without the inputs' `shapes`, their open dimensions stay open."""
     import openvino
 
     core = openvino.Core()
-    network = core.read_model(model.path)
-    network.reshape({position: list(x.shape) for position, x in enumerate(model.inputs)})
+    network = core.read_model(path)
+    if shapes:
+        network.reshape(dict(enumerate(map(list, shapes))))
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",  # It would choose bfloat16 where the processor has it.
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # It would leave one of two sibling CPUs idle.
     }
-    request = core.compile_model(network, "CPU", settings).create_infer_request()
+    return core.compile_model(network, "CPU", settings).create_infer_request()
+
+
+def _openvino(model: Model, threads: int) -> Ready:
+    request = openvino_request(model.path, threads, [x.shape for x in model.inputs])
     return Ready(partial(request.infer, list(model.inputs), share_inputs=True), lambda outputs: outputs.to_tuple())
 
 

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -29,8 +30,8 @@ import psutil
 class Ready:
     """An engine that has loaded its model."""
 
-    run: Callable[[], Any]
-    """One call, which returns when its outputs are there."""
+    run: Callable[..., Any]
+    """One call, which returns when its outputs are there. Under traffic, it is given a request."""
     outputs: Callable[[Any], Sequence[Any]] = list
     """What `run` gave, as a list of host arrays. It is not timed."""
     details: Callable[[], Mapping[str, Any]] = dict
@@ -91,6 +92,13 @@ class _Worker:
         _time(self.ready.run, seconds / 4, calls=1)
         return statistics.median(_time(self.ready.run, seconds, calls=3))
 
+    def serve(self, requests: Sequence[Any]) -> list[float]:
+        """The time of each request."""
+        return [_time(partial(self.ready.run, request), 0, calls=1)[0] for request in requests]
+
+    def answer(self, request: Any) -> list[np.ndarray]:
+        return [np.array(x) for x in self.ready.outputs(self.ready.run(request))]
+
     def finish(self, rounds: Sequence[float]) -> Result:
         low, median, high = map(float, np.percentile(rounds, [25, 50, 75]))
         peak = memory("VmHWM") - self.baseline
@@ -116,26 +124,26 @@ def memory(kind: str) -> int:
 
 
 @contextmanager
-def _process(engine: Engine, cores: int | None) -> Iterator[Callable[..., Any]]:
+def process(engine: Engine, cores: int | None) -> Iterator[Callable[..., Any]]:
     """A function that calls a worker's methods. Between calls, the worker's process is suspended."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _Worker, (engine, cores)) as pool:
-        process = psutil.Process(pool.submit(os.getpid).result())
+        child = psutil.Process(pool.submit(os.getpid).result())
 
         def call(method: str, *arguments: Any) -> Any:
-            process.resume()
+            child.resume()
             result = pool.submit(_call, method, *arguments).result()
-            process.suspend()
+            child.suspend()
             return result
 
         try:
             yield call
         finally:
-            if process.is_running():
-                process.resume()
+            if child.is_running():
+                child.resume()
 
 
 def outputs_of(engine: Engine) -> list[np.ndarray]:
-    with _process(engine, None) as call:
+    with process(engine, None) as call:
         return list(call("start"))
 
 
@@ -154,7 +162,7 @@ def compare(
     with ExitStack() as stack:
         calls = {}
         for name, engine in engines.items():
-            calls[name] = stack.enter_context(_process(engine, cores))
+            calls[name] = stack.enter_context(process(engine, cores))
             if problem := check(name, calls[name]("start")):
                 raise Disagreement(f"{name}: {problem}")
         names = list(engines)

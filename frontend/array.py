@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rabbet.frontend import xp
-from rabbet.graph import DType, ModelError, NDArray, Shape, Value, constant, dtypes, require
+from rabbet.graph import DType, ModelError, NDArray, Shape, Value, constant, dims, dtypes, require, shape_arithmetic
 
-ArrayLike: TypeAlias = "Array | NDArray | np.generic | complex | list[Any] | tuple[Any, ...]"
+ArrayLike: TypeAlias = "Array | dims.Dim | NDArray | np.generic | complex | list[Any] | tuple[Any, ...]"
 """What a function takes in an array's place. `complex` covers Python's other numbers."""
 
 DEVICE = "cpu"
@@ -219,7 +219,7 @@ class Array:
         return elements.item()
 
 
-_OPERANDS = (Array, float, int, np.ndarray, np.generic, complex, list, tuple)
+_OPERANDS = (Array, dims.Dim, float, int, np.ndarray, np.generic, complex, list, tuple)
 _NUMBERS = frozenset({bool, int, float})
 
 
@@ -227,6 +227,8 @@ def as_array(x: Any) -> Array:
     """`x` itself if it is an array, or else an array that carries a copy of it."""
     if isinstance(x, Array):
         return x
+    if type(x) is dims.Dim or (isinstance(x, list | tuple) and dims.is_open(*x)):
+        return Array(shape_arithmetic.from_sizes(x))
     if is_masked(x):
         raise ArrayTypeError("an array cannot have masked elements; say what they stand for with its filled() method")
     data = np.array(x, order="C")

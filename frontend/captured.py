@@ -1,8 +1,6 @@
 """Recognising the weights that a traced function closes over, to fold and pack them once for all shapes."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,10 +22,10 @@ class CapturedWeights:
     def __reduce__(self) -> tuple[Any, ...]:
         return CapturedWeights, ()
 
-    def next_trace(self) -> Callable[[Graph], Graph]:
-        """A function that gives each part of a new trace with weights in place of its large constants."""
+    def substituted(self, graph: Graph) -> Graph:
+        """A new trace's graph, with weights in place of its large constants."""
         earlier, self._latest = self._latest, defaultdict(list)
-        return partial(_substitute, earlier, self._latest)
+        return _substitute(earlier, self._latest, graph)
 
 
 def _substitute(earlier: _Weights, current: _Weights, graph: Graph) -> Graph:

@@ -1,9 +1,10 @@
 """The operators of the layers that are recorded as one node, for lowering and backends to recognise."""
 
 from rabbet.frontend.layers import operator_of
-from rabbet.frontend.nn import activations, integer, normalization, selecting
+from rabbet.frontend.nn import activations, detection, integer, normalization
 from rabbet.frontend.nn.attention import _attention
 from rabbet.frontend.nn.quantized import affine, fixed_point
+from rabbet.frontend.xp import searching
 from rabbet.graph import Composite, attributes
 
 relu: Composite[attributes.Plain] = operator_of(activations.relu)
@@ -16,7 +17,9 @@ gelu: Composite[attributes.Gelu] = operator_of(activations.gelu)
 softmax: Composite[attributes.Axis] = operator_of(activations._softmax)
 layer_norm: Composite[attributes.LayerNorm] = operator_of(normalization._layer_norm)
 attention: Composite[attributes.Attention] = operator_of(_attention)
-top_places: Composite[attributes.TopK] = operator_of(selecting._top_places)
+top_places: Composite[attributes.TopK] = operator_of(searching.top_places)
+true_places: Composite[attributes.Count] = operator_of(searching.true_places)
+suppress: Composite[attributes.Suppression] = operator_of(detection.suppress)
 
 integer_conv: Composite[attributes.Conv] = operator_of(integer.integer_conv)
 integer_matmul: Composite[attributes.Plain] = operator_of(integer.integer_matmul)

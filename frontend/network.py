@@ -1,6 +1,6 @@
 """Networks: recipes that give a graph for each set of input shapes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from os import PathLike
@@ -11,19 +11,21 @@ import numpy as np
 import numpy.typing as npt
 
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.stages import Stages, staged_by
+from rabbet.frontend.replay import replay, sizes_from
+from rabbet.frontend.sizes import Input, Scope
 from rabbet.graph import (
     Error,
     Graph,
     InputError,
     ModelError,
     NDArray,
-    Program,
+    Shape,
     ShapeError,
     Spec,
     TensorType,
     UnsupportedError,
     Value,
+    dims,
     dtypes,
     limits,
     masks,
@@ -70,10 +72,10 @@ Recipe = Callable[[Mapping[str, Array], Mapping[str, Array]], Built]
 
 
 class Network:
-    """A neural network, not yet compiled. `rb.load` and `rb.trace` give one; or build one, at fixed shapes:
+    """A neural network, not yet compiled. `rb.load` and `rb.trace` give one; or build one:
 
     >>> network = rb.Network()
-    >>> x = network.input("x", (1, 8), "float32")
+    >>> x = network.input("x", ("batch", 8), "float32")
     >>> network.output("y", nn.relu(x))
     """
 
@@ -97,7 +99,12 @@ class Network:
         """The file's entry points, by name. They share their state variables with this network."""
         self.key: str | None = None
         """A fingerprint of all that the recipe reads, such as a file's content, by which cached plans are found."""
+        self.declared: dict[str, Spec] = {}
+        """The inputs as `shapes=` narrowed them, by name."""
+        self.ranges: dict[str, range] = {}
+        """The sizes that `shapes=` allows each of some open dimensions."""
         self._recipe: Recipe | None = None
+        self._scope, self._dimensions = Scope(), dict[str, dims.Symbol]()
         self._reads: dict[str, Value] = {}
         self._results: dict[str, Value] = {}
         self._updates: dict[str, Value] = {}
@@ -112,21 +119,23 @@ class Network:
         network.inputs, network.outputs = tuple(inputs), tuple(outputs)
         return network
 
-    def input(self, name: str, shape: Sequence[int], dtype: npt.DTypeLike = "float32") -> Array:
-        """Add an input, and return the array that stands for it."""
+    def input(self, name: str, shape: Sequence[int | str], dtype: npt.DTypeLike = "float32") -> Array:
+        """Add an input, and return the array that stands for it. A name in the shape is an open dimension."""
         require(
-            all(isinstance(n, int | np.integer) and n >= 0 for n in shape),
-            f"input {name!r}: the shape {tuple(shape)} is not all sizes; for open dimensions use rb.trace",
+            all(isinstance(n, str) or (isinstance(n, int | np.integer) and n >= 0) for n in shape),
+            f"input {name!r}: the shape {tuple(shape)} is not all sizes and names of open dimensions",
         )
-        x = self._read(name, TensorType(tuple(map(int, shape)), np.dtype(dtype)))
-        self.inputs += (Spec(name, x.shape, x.dtype),)
+        labels = tuple(n if isinstance(n, str) else int(n) for n in shape)
+        extents = [self._dimensions.setdefault(n, dims.Symbol(n, 1)).dim if isinstance(n, str) else n for n in labels]
+        x = self._read(name, TensorType(tuple(extents), np.dtype(dtype)))
+        self.inputs += (Spec(name, labels, x.dtype),)
         return x
 
     def output(self, name: str, x: Any) -> None:
         """Add an output."""
         require(name not in self._results, f"the network already has an output {name!r}")
         self._results[name] = value = self._own(name, x)
-        self.outputs += (Spec(name, value.shape, value.dtype),)
+        self.outputs += (Spec(name, labels_of(value.shape, self._dimensions.values()), value.dtype),)
 
     def state(self, name: str, initial: npt.ArrayLike) -> Array:
         """Add a variable that lasts from one call to the next, and return its value at the start of a call."""
@@ -158,7 +167,7 @@ class Network:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def save(self, path: str | PathLike[str], shapes: Mapping[str, Any] | None = None) -> None:
-        """Write a `.rabbet` file. `shapes` gives a shape, or an example array, for each input that is not fixed."""
+        """Write a `.rabbet` file. Open dimensions stay open, unless `shapes` fixes them or gives an example."""
         from rabbet.frontend import archive
 
         archive.save(self, Path(path), {} if shapes is None else shapes)
@@ -180,25 +189,22 @@ class Network:
             finally:
                 _kept_names.reset(token)
         require(self._results, "the network has no outputs; add one with network.output(name, array)")
-        graph = Graph(tuple(self._reads.values()), (*self._results.values(), *self._updates.values()))
-        results = map(Array, graph.inline([{**inputs, **state}[name].value for name in self._reads]))
+        graph = Graph(
+            tuple(self._reads.values()), (*self._scope.binds, *self._results.values(), *self._updates.values())
+        )
+        operands = [{**inputs, **state}[name].value for name in self._reads]
+        known = sizes_from([x.shape for x in graph.inputs], operands)
+        results = map(Array, replay(graph, operands, known))
         return Built({name: next(results) for name in self._results}, {name: next(results) for name in self._updates})
 
-    def specialize(
-        self, types: Mapping[str, TensorType], run_stage: Callable[[Program], NDArray], keep: Sequence[str] = ()
-    ) -> Program:
-        """The program for inputs of these types, from its last stage on. `run_stage` gives a stage's first output."""
-        inputs = {name: Value(type, name=name) for name, type in types.items()}
-        state = {name: Value(TensorType(x.shape, x.dtype), name=name) for name, x in self.initial_state.items()}
-        with staged_by(stages := Stages(inputs, state, run_stage, self._settler())):
-            try:
-                built = self.build(_arrays(inputs), _arrays(state), keep)
-            except ModelError as error:
-                if not (self._is_limited or isinstance(error, ShapeError)):
-                    raise
-                raise self._blaming_inputs(error, types) from None
-        following = list({**state, **_values(built.state)}.values())
-        return stages.rest(_values(built.outputs), following, structure=built.structure, tensors=_values(built.tensors))
+    def open_shape(self, name: str, rank: int) -> tuple[int | str | None, ...] | None:
+        """An input's shape as it is declared, with every axis open if none is. None if the recipe wants plain ints."""
+        spec = self._spec(name)
+        return (None,) * rank if spec is None or spec.shape is None else spec.shape
+
+    def settle(self, graph: Graph) -> Graph:
+        """What is done to the graph that one run of the recipe gives."""
+        return graph
 
     def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         """The arguments of a positional call, by input name."""
@@ -211,38 +217,54 @@ class Network:
 
     def check_inputs(self, types: Mapping[str, TensorType]) -> None:
         """Raise `InputError` unless inputs of these names and types fit."""
-        specs = {spec.name: spec for spec in (*self.inputs, *self.overridable)}
-        listing = ", ".join(f"{spec.name!r} {spec}" for spec in self.inputs)
         for name, type in types.items():
-            if (spec := specs.get(name)) is None:
-                raise InputError(f"the model has no input {name!r}; it takes {listing}")
-            if not spec.admits(type.shape):
-                raise InputError(f"input {name!r} has shape {type.shape}, and the model takes {spec}")
-            if not dtypes.is_supported(type.dtype) or (spec.dtype is not None and spec.dtype != type.dtype):
-                raise InputError(f"input {name!r} has dtype {type.dtype}, and the model takes {spec}")
+            self.check_name(name)
+            self._check_type(self._spec(name) or Spec(name), type)
         if missing := [spec.name for spec in self.inputs if spec.name not in types]:
-            raise InputError(f"input {missing[0]!r} is missing; the model takes {listing}")
+            raise InputError(f"input {missing[0]!r} is missing; the model takes {self._listing}")
 
-    def _blaming_inputs(self, error: ModelError, types: Mapping[str, TensorType]) -> Error:
-        """Sizes that do not fit together are the caller's mistake, if the caller chose any."""
+    def check_name(self, name: str) -> None:
+        if self._spec(name) is None:
+            raise InputError(f"the model has no input {name!r}; it takes {self._listing}")
+
+    def blame(self, error: ModelError, types: Mapping[str, TensorType]) -> Error:
+        """The error for a recipe that failed. Sizes that do not fit are blamed on the caller, who chose them."""
         fixed = {spec.name for spec in self.inputs if spec.is_fixed}
         chosen = [f"{name!r} of shape {x.shape}" for name, x in types.items() if name not in fixed]
-        if not chosen:
+        if not chosen or not (self._is_limited or isinstance(error, ShapeError)):
             return error
         kind = InputError if self._is_limited else TracedShapeError
         blamed = kind(f"the model cannot take input {' with '.join(chosen)}: {error}")
         return blamed.with_traceback(error.__traceback__)
 
-    def _settler(self) -> Callable[[Graph], Graph]:
-        """What is done to each part of the graph that one run of the recipe gives."""
-        return lambda graph: graph
+    @property
+    def _listing(self) -> str:
+        return ", ".join(f"{spec.name!r} {spec}" for spec in self.inputs)
+
+    def _spec(self, name: str) -> Spec | None:
+        return self.declared.get(name) or next((x for x in (*self.inputs, *self.overridable) if x.name == name), None)
+
+    def _check_type(self, spec: Spec, type: TensorType) -> None:
+        if not spec.admits(type.shape):
+            raise InputError(f"input {spec.name!r} has shape {type.shape}, and the model takes {spec}")
+        if not dtypes.is_supported(type.dtype) or (spec.dtype is not None and spec.dtype != type.dtype):
+            raise InputError(f"input {spec.name!r} has dtype {type.dtype}, and the model takes {spec}")
+        for n, label in zip(type.shape, spec.shape or (), strict=False):
+            if isinstance(label, str) and label in self.ranges and n not in self.ranges[label]:
+                allowed = self.ranges[label]
+                steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""
+                raise InputError(
+                    f"input {spec.name!r} has shape {type.shape}, and the model takes {label!r} from {allowed[0]} to "
+                    f"{allowed[-1]}{steps}"
+                )
 
     def _read(self, name: str, type: TensorType) -> Array:
         require(self._recipe is None, "a loaded or traced network cannot be extended; call it inside rb.trace instead")
         require(name not in self._reads, f"the network already has an input or a state variable {name!r}")
         require(dtypes.is_supported(type.dtype), f"{name!r}: tensors cannot hold {type.dtype}")
-        self._reads[name] = Value(type, name=name)
-        return Array(self._reads[name])
+        self._reads[name] = value = Input(type, name=name)
+        value.scope = self._scope
+        return Array(value)
 
     def _own(self, name: str, x: Any) -> Value:
         require(self._recipe is None, "a loaded or traced network cannot be extended; call it inside rb.trace instead")
@@ -256,5 +278,7 @@ def _values(arrays: Mapping[str, Array]) -> dict[str, Value]:
     return {name: x.value for name, x in arrays.items()}
 
 
-def _arrays(values: Mapping[str, Value]) -> dict[str, Array]:
-    return {name: Array(x) for name, x in values.items()}
+def labels_of(shape: Shape, named: Collection[dims.Symbol]) -> tuple[int | str | None, ...]:
+    """A shape as a `Spec` has it: an open extent is the name of the dimension that it is, or None."""
+    symbols = [dims.sole_atom(n) for n in shape]
+    return tuple(x.name if x in named else None if dims.is_open(n) else n for n, x in zip(shape, symbols, strict=True))  # type: ignore[union-attr]

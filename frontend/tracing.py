@@ -4,6 +4,7 @@ import ast
 import inspect
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import update_wrapper
 from typing import Any
 
@@ -49,9 +50,13 @@ class Traced(Network):
         """Call the function itself, with NumPy arrays made into arrays of `xp`."""
         return self._function(*_adopted(args), **_adopted(kwargs))
 
+    def __copy__(self) -> "Traced":
+        vars(network := Traced.__new__(Traced)).update(vars(self), _recipe=network._run)
+        return network
+
     def for_model(self) -> Network:
-        network = Traced(self._function)
-        network.defaults, network.metadata = self.defaults, self.metadata
+        network = copy(self)
+        network._weights = CapturedWeights()
         network._needs_snapshot = True
         return network
 
@@ -71,6 +76,13 @@ class Traced(Network):
         for name, type in types.items():
             if not dtypes.is_supported(type.dtype):
                 raise InputError(f"input {name!r} has dtype {type.dtype}, and tensors hold only numbers")
+            self._check_type(self.declared.get(name, Spec(name)), type)
+
+    def check_name(self, name: str) -> None:
+        if _path(name)[0] not in self._signature.parameters:
+            raise InputError(
+                f"the model has no input {name!r}; it takes {', '.join(map(repr, self._signature.parameters))}"
+            )
 
     def _run(self, inputs: Mapping[str, Array], state: Mapping[str, Array]) -> Built:
         if self._needs_snapshot:
@@ -82,8 +94,11 @@ class Traced(Network):
         require(outputs, "the traced function returns no array")
         return Built(outputs, structure=None if isinstance(structure, str) else structure)
 
-    def _settler(self) -> Callable[[Graph], Graph]:
-        return self._weights.next_trace()
+    def open_shape(self, name: str, rank: int) -> tuple[int | str | None, ...] | None:
+        return self.declared[name].shape if name in self.declared else None
+
+    def settle(self, graph: Graph) -> Graph:
+        return self._weights.substituted(graph)
 
     def _bind(self, inputs: Mapping[str, Any]) -> inspect.BoundArguments:
         """The call that these inputs stand for. It follows from their names, by which plans are cached."""

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, dataclass_transform
 
+from rabbet.graph.conditions import Guard
+from rabbet.graph.dims import Symbol
 from rabbet.graph.dtypes import DType
 from rabbet.graph.types import Shape
 
@@ -68,6 +70,25 @@ class Iota(Attributes):
     shape: Shape
     axis: int
     dtype: DType
+
+
+class Sizes(Attributes):
+    sizes: tuple[int, ...]
+    shape: Shape
+    dtype: DType
+
+
+class Bind(Attributes):
+    symbols: tuple[Symbol, ...]
+    guards: tuple[Guard, ...]
+
+
+class Count(Attributes):
+    count: int
+
+
+class Suppression(Attributes):
+    most: int
 
 
 class Scatter(Attributes):

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 import numpy as np
 from typing_extensions import TypeVar
 
-from rabbet.graph.attributes import Attributes
+from rabbet.graph import dims
+from rabbet.graph.attributes import Attributes, Bind
 from rabbet.graph.dtypes import DType, NDArray
 from rabbet.graph.origin import Layer, current_layers, origin
 from rabbet.graph.types import Shape, TensorType
@@ -29,6 +32,11 @@ if TYPE_CHECKING:
 _DEFER_FROM = 1024
 
 _serials = count()
+
+Sizes: TypeAlias = Mapping[dims.Symbol, int]
+_sizes: ContextVar[dict[dims.Symbol, int]] = ContextVar("sizes")
+"""The values of the symbols, while NumPy evaluates a graph that has some."""
+sizes_now = _sizes.get
 
 A = TypeVar("A", bound=Attributes, default=Any)
 
@@ -155,13 +163,58 @@ class Node(Generic[A]):
         """The operator and its attributes, as text that is equal where they are."""
         return f"{self.op.name}{sorted(self.attrs.items())}"
 
+    @property
+    def subgraphs(self) -> dict[str, Graph]:
+        """The graphs of a branch or a loop, by attribute."""
+        return {name: graph for name, graph in vars(self.attrs).items() if type(graph) is Graph}
+
+    @property
+    def symbols(self) -> set[dims.Symbol]:
+        """Those that must have values before it runs."""
+        shapes = [x.type.shape for x in (*self.inputs, *self.outputs)]
+        return dims.symbols_in((*shapes, *vars(self.attrs).values())).union(
+            *(x.symbols for x in self.subgraphs.values())
+        )
+
+    @property
+    def binds_sizes(self) -> bool:
+        """Whether it is a `bind` node, or holds one."""
+        inner = (node for graph in self.subgraphs.values() for node in graph.nodes)
+        return type(self.attrs) is Bind or any(node.binds_sizes for node in inner)
+
+    @property
+    def has_open_sizes(self) -> bool:
+        return bool(self.symbols) or self.binds_sizes
+
+    @property
+    def is_foldable(self) -> bool:
+        """Whether its outputs can be computed now."""
+        return is_foldable(self.inputs) and type(self.attrs) is not Bind and not self.symbols
+
+    def attrs_at(self, sizes: Sizes) -> A:
+        """Its attributes with some symbols replaced, also in the graphs that they hold."""
+        changed = {name: dims.substitute(x, sizes) for name, x in vars(self.attrs).items()}
+        changed |= {name: graph.with_sizes(sizes) for name, graph in self.subgraphs.items()}
+        if isinstance(self.attrs, Bind):
+            changed["guards"] = tuple(filter(None, (dims.substitute_guard(x, sizes) for x in self.attrs.guards)))
+        return self.op.attributes(**changed)
+
     def evaluate(self, operands: Sequence[NDArray]) -> Sequence[NDArray]:
-        return self.op.evaluate(self, operands)
+        """The node's meaning on NumPy arrays. One with open sizes is evaluated as part of a graph."""
+        if (sizes := _sizes.get(None)) is None:
+            return self.op.evaluate(self, operands)
+        if isinstance(self.attrs, Bind):
+            sizes.update(zip(self.attrs.symbols, operands[0].tolist(), strict=True))
+            return operands
+        attrs = self.attrs if self.subgraphs else self.attrs_at(sizes)
+        return self.op.evaluate(Node(self.op, self.inputs, attrs, [x.type for x in self.outputs]), operands)
 
     def rebuild(self, inputs: Sequence[Value], **changes: Any) -> tuple[Value, ...]:
         """This node's operator applied to other inputs, from the same layers."""
         with origin(self.layers or current_layers()):
-            same_types = not changes and [x.type for x in inputs] == [x.type for x in self.inputs]
+            same_types = not changes and dims.same(
+                tuple([x.type for x in inputs]), tuple([x.type for x in self.inputs])
+            )
             if same_types and not is_foldable(inputs):
                 return Node(self.op, inputs, self.attrs, [x.type for x in self.outputs]).outputs
             return self.op.apply(*inputs, **{**self.attrs, **changes})
@@ -210,6 +263,29 @@ class Graph:
     @property
     def layers(self) -> tuple[Layer, ...]:
         return tuple(dict.fromkeys(layer for node in self.nodes for layer in node.layers))
+
+    @cached_property
+    def symbols(self) -> frozenset[dims.Symbol]:
+        """Those that it depends on, and does not bind itself."""
+        binds = [node.attrs for node in self.nodes if isinstance(node.attrs, Bind)]
+        guarded = [guard.condition.gap for bind in binds for guard in bind.guards]
+        used = dims.symbols_in([*(x.shape for x in self.inputs), *guarded]).union(*(x.symbols for x in self.nodes))
+        return frozenset(used.difference(*(bind.symbols for bind in binds)))
+
+    def with_sizes(self, sizes: Sizes) -> Graph:
+        """A copy with some symbols replaced, by ints or by other sizes. Nothing in it is folded or checked."""
+        if self.symbols.isdisjoint(sizes):
+            return self
+
+        def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
+            new = Node(node.op, inputs, node.attrs_at(sizes), [x.type.with_sizes(sizes) for x in node.outputs])
+            new.layers = node.layers
+            for old, output in zip(node.outputs, new.outputs, strict=True):
+                output.name = old.name
+            return new.outputs
+
+        inputs = tuple(Value(x.type.with_sizes(sizes), name=x.name) for x in self.inputs)
+        return Graph(inputs, tuple(self.interpret(inputs, copy, lambda value: value)))
 
     def interpret(
         self,
@@ -264,6 +340,16 @@ class Graph:
             attrs = "".join(f", {name}={value}" for name, value in node.attrs.items())
             lines.append(f"{show(node.outputs)}: {types} = {node.op.name}({show(node.inputs)}{attrs})")
         return "\n".join([*lines, f"return {show(self.outputs)}"])
+
+
+@contextmanager
+def evaluating_at(sizes: dict[dims.Symbol, int]) -> Iterator[None]:
+    """Inside, NumPy evaluates nodes with these values for their symbols. `bind` nodes add to them."""
+    token = _sizes.set(sizes)
+    try:
+        yield
+    finally:
+        _sizes.reset(token)
 
 
 def _ancestors(values: Sequence[Value], is_leaf: Callable[[Value], bool]) -> list[Node]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from math import prod
 
+from rabbet.graph import dims
 from rabbet.graph.errors import UnsupportedError
 from rabbet.graph.ir import Node, Value
 
@@ -13,9 +14,8 @@ MOST_FOLDED_ELEMENTS = 2**28
 MOST_FOLDING_STEPS = 2**31
 MOST_PASSES = 10_000_000
 
-_VIEWS = ("broadcast", "transpose", "slice")
 # A step is about the time that NumPy takes for an element. It does this many multiply-adds of a product in that time.
-_PRODUCTS_A_STEP = 16
+PRODUCTS_A_STEP = 16
 _STEPS_A_NODE = 2**13
 
 
@@ -28,20 +28,20 @@ class Allowance:
 
     def admit(self, node: Node, is_folded: bool) -> None:
         """Raise unless the node's results may exist, and if it `is_folded`, be computed now."""
-        sizes = [prod(filter(None, x.shape)) for x in node.outputs]
+        sizes = [prod(max(dims.lower_bound(n), 1) for n in x.shape) for x in node.outputs]
         if (size := max(sizes, default=0)) > MOST_ELEMENTS:
             type = node.outputs[sizes.index(size)].type
             raise UnsupportedError(f"it gives {type}, and a tensor has at most {MOST_ELEMENTS:,} elements")
         if not is_folded:
             return
         stored = sum(x.size for x in node.inputs if x.is_weight)
-        if node.op.name in _VIEWS and not stored:
+        if node.op.gives_view and not stored:
             return
         read = sum(x.size for x in node.inputs)
         if size > max(MOST_FOLDED_ELEMENTS, 2 * stored) or read - stored > 3 * MOST_FOLDED_ELEMENTS:
             raise _too_large(str(node.outputs[0].type))
         # Work on stored weights is done once for all shapes, and what goes with their size is no surprise.
-        self.spend(max(size, read) * (not stored) + size * _terms(node) // _PRODUCTS_A_STEP)
+        self.spend(max(size, read) * (not stored) + size * node.op.terms(node) // PRODUCTS_A_STEP)
 
     def admit_pass(self, nodes: int) -> None:
         """Of a loop that is being folded."""
@@ -58,16 +58,6 @@ def _too_large(tensor: str) -> UnsupportedError:
         f"it computes {tensor} from constants, and such a tensor and its operands have at most "
         f"{MOST_FOLDED_ELEMENTS:,} elements"
     )
-
-
-def _terms(node: Node) -> int:
-    """How many elements go into each result of a product or a pool."""
-    match node.op.name:
-        case "matmul":
-            return node.inputs[0].shape[-1]
-        case "conv":
-            return prod(node.inputs[1].shape[:-1])
-    return _PRODUCTS_A_STEP * prod(node.attrs.window) if "window" in node.attrs else 0
 
 
 _allowance: ContextVar[Allowance | None] = ContextVar("allowance", default=None)

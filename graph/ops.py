@@ -10,9 +10,10 @@ import numpy as np
 
 from rabbet.graph import limits
 from rabbet.graph.attributes import Plain
+from rabbet.graph.conditions import assume
 from rabbet.graph.dtypes import NDArray
 from rabbet.graph.errors import ModelError, ShapeError
-from rabbet.graph.ir import A, Node, Value, constant, is_foldable
+from rabbet.graph.ir import A, Node, Value, constant
 from rabbet.graph.origin import origin
 from rabbet.graph.types import TensorType
 
@@ -35,6 +36,10 @@ class Op(Generic[A]):
     """
 
     by_name: ClassVar[dict[str, Op]] = {}
+    gives_view = False
+    """Whether NumPy gives its result without copying anything."""
+    terms: Callable[[Node], int] = staticmethod(lambda node: 0)
+    """How many multiply-adds, or as much work, go into each element of the result of a product or a pool."""
 
     def __init__(self, name: str, kind: Kind, attributes: type[A] | None = None) -> None:
         assert name not in Op.by_name, f"two operators are called {name}"
@@ -77,6 +82,8 @@ class Primitive(Op[A]):
     ) -> None:
         super().__init__(name, kind, attributes)
         self.rule, self.meaning = rule, meaning
+        self.on_sizes: Callable[[Node], Value | None] | None = None
+        """Folds a node whose operands are constants and open sizes. `shape_arithmetic.py` sets it."""
 
     def apply(self, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
         try:
@@ -84,7 +91,9 @@ class Primitive(Op[A]):
         except ModelError as error:
             raise type(error)(f"{self.name} of {', '.join(str(x.type) for x in inputs)}: {error}") from None
         node = Node(self, inputs, self.attributes(**attrs), [types] if isinstance(types, TensorType) else types)
-        is_folded = is_foldable(inputs)
+        if self.on_sizes is not None and (result := self.on_sizes(node)) is not None:
+            return (result,)
+        is_folded = node.is_foldable
         if (allowance := limits.allowance()) is not None:
             if is_folded and allowance.unfold is not None and (result := allowance.unfold(node)) is not None:
                 return (result,)
@@ -116,13 +125,13 @@ def primitive(
 
 def require(condition: object, problem: str) -> None:
     """Refuse, from a type rule or a layer, operands that break its rules."""
-    if not condition:
+    if not assume(condition):
         raise ModelError(problem)
 
 
 def require_fit(condition: object, problem: str) -> None:
     """As `require`, for sizes that must fit together. Those may be the caller's choice."""
-    if not condition:
+    if not assume(condition):
         raise ShapeError(problem)
 
 

@@ -1,38 +1,71 @@
-"""A network at one set of input shapes: a pure graph, and what its inputs and outputs stand for."""
+"""Programs: a network's pure graph for some input types, with what each of its inputs and outputs stands for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from enum import IntEnum, StrEnum
+from typing import Any, NamedTuple
 
+from rabbet.graph.conditions import Guard
 from rabbet.graph.ir import Graph, Value
+from rabbet.graph.types import Shape
+
+
+class Role(StrEnum):
+    """What a tensor that enters or leaves a program is for."""
+
+    INPUT = "input"
+    OUTPUT = "output"
+    STATE = "state"
+    """A state variable's value: before the call where it enters, and after the call where it leaves."""
+    CHECK = "check"
+    """A bool scalar that is set if the inputs are wrong. Its name says how."""
+    SIZE = "size"
+    """The result of a `bind` node. These come first, in the order in which they are bound."""
+
+
+class Label(NamedTuple):
+    role: Role
+    name: str
+
+
+class Caution(IntEnum):
+    """How little a trace takes for granted about computed sizes. A call that proves one wrong moves on to the next."""
+
+    NONE = 0
+    CLAMPED = 1
+    """A window that slides in a loop may be cut short at the end."""
+    EXACT = 2
+    """Every computed size is fixed at its value in the call, and a loop that computes any is unrolled."""
 
 
 @dataclass(frozen=True)
 class Program:
-    """The graph reads the inputs, the state, and then what stages handed on.
-
-    It gives the outputs; the next state or, if it is a stage, the tensors that it hands on; and then the checks.
-    """
-
     graph: Graph
-    input_names: tuple[str, ...]
-    output_names: tuple[str, ...]
-    state_names: tuple[str, ...] = ()
-    checks: tuple[str, ...] = ()
-    """For each error flag, a bool scalar, what is wrong with the inputs if it is set."""
+    reads: tuple[Label, ...]
+    """For each of the graph's inputs."""
+    gives: tuple[Label, ...]
+    """For each of the graph's outputs."""
+    extents: Mapping[str, Shape] = field(default_factory=dict)
+    """By input name: for each axis, its fixed extent or a symbol of its own."""
+    guards: tuple[Guard, ...] = ()
+    """On the inputs' symbols. Those on computed symbols are attributes of the `bind` nodes."""
+    caution: Caution = Caution.NONE
     structure: Any = None
     """Output names nested in the tuples, lists and dicts that a positional call returns; None if flat."""
     tensors: Mapping[str, Value] = field(default_factory=dict)
     """The inner tensors that the model's file names, before any rewrite."""
-    handed: tuple[int, ...] = ()
-    """The numbers of the tensors that it reads, among all that the stages before it handed on."""
+    notes: tuple[str, ...] = ()
+    """Why sizes that could have been open are fixed."""
 
-    @property
-    def reads(self) -> tuple[Value, ...]:
-        """The inputs and the state."""
-        return self.graph.inputs[: len(self.graph.inputs) - len(self.handed)]
+    def results(self, role: Role) -> list[tuple[str, Value]]:
+        return [(x.name, value) for x, value in zip(self.gives, self.graph.outputs, strict=True) if x.role is role]
 
-    @property
-    def whole(self) -> "Program":
-        """Before any rewrite: the same, as if there were no stages."""
-        return replace(self, graph=Graph(self.reads, self.graph.outputs), handed=()) if self.handed else self
+    def with_results(self, role: Role, results: Iterable[tuple[str, Value]]) -> "Program":
+        """The program with these results of one role, in place of those that it has."""
+        named = {each: list(results) if each is role else self.results(each) for each in _RESULTS}
+        gives = tuple(Label(each, name) for each in _RESULTS for name, _ in named[each])
+        outputs = tuple(value for each in _RESULTS for _, value in named[each])
+        return replace(self, graph=Graph(self.graph.inputs, outputs), gives=gives)
+
+
+_RESULTS = (Role.SIZE, Role.OUTPUT, Role.STATE, Role.CHECK)

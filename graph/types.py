@@ -1,12 +1,16 @@
 """What is known about a tensor: exactly, inside a graph, and as declared, at a network's edge."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple, TypeAlias
 
+from rabbet.graph import dims
+from rabbet.graph.conditions import assume
 from rabbet.graph.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
+"""An extent is an int, or an open size: a `dims.Dim`."""
 
 
 class TensorType(NamedTuple):
@@ -30,6 +34,19 @@ class TensorType(NamedTuple):
 
     def with_dtype(self, dtype: DType) -> "TensorType":
         return TensorType(self.shape, dtype)
+
+    def with_sizes(self, sizes: Mapping[dims.Symbol, int]) -> "TensorType":
+        return TensorType(dims.substitute(self.shape, sizes), self.dtype)
+
+    @property
+    def is_open(self) -> bool:
+        return dims.is_open(*self.shape)
+
+    def matches(self, other: "TensorType") -> bool:
+        """Whether they are equal, taking it that open sizes which are written differently are so by some guard."""
+        pairs = zip(self.shape, other.shape, strict=False)
+        alike = self.dtype == other.dtype and self.ndim == other.ndim
+        return alike and all(dims.is_open(m, n) or m == n for m, n in pairs)
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
@@ -64,9 +81,8 @@ class Spec:
         """Whether a tensor of this shape fits."""
         if self.shape is None:
             return True
-        return len(shape) == len(self.shape) and all(
-            got == want for got, want in zip(shape, self.shape, strict=True) if isinstance(want, int)
-        )
+        pairs = zip(shape, self.shape, strict=False)
+        return len(shape) == len(self.shape) and assume(*[got == want for got, want in pairs if isinstance(want, int)])
 
     def __str__(self) -> str:
         extents = "..." if self.shape is None else ", ".join("?" if n is None else str(n) for n in self.shape)

@@ -7,6 +7,8 @@ from enum import IntEnum
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from rabbet.graph import Composite, Graph, Node, Value
+from rabbet.graph.dims import Symbol
+from rabbet.lowering.views import needs_no_backend
 
 Handle: TypeAlias = Any
 """A dense, row-major tensor in some memory space, as that space's own array type: for the host, a NumPy array."""
@@ -34,6 +36,9 @@ class Claim:
 class Code(ABC):  # noqa: B024
     """What runs a kernel. It is immutable, is shared between threads, and pickles."""
 
+    allocates: ClassVar[bool] = False
+    """Whether it allocates its own outputs."""
+
     def source(self) -> str | None:
         """The generated source, where there is any."""
         return None
@@ -52,8 +57,23 @@ class Fills(Code):
 class Returns(Code):
     """Code that allocates its own outputs. They are writable, and share memory with nothing else."""
 
+    allocates = True
+
     @abstractmethod
     def __call__(self, inputs: Sequence[Handle], stream: Any) -> Sequence[Handle]: ...
+
+
+class Open(Code):
+    """Code for a graph with open sizes."""
+
+    @property
+    @abstractmethod
+    def symbols(self) -> Sequence[Symbol]:
+        """Those that it depends on."""
+
+    @abstractmethod
+    def at(self, sizes: Mapping[Symbol, int]) -> Fills | Returns:
+        """The code for one value of each symbol."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +82,13 @@ class Kernel:
 
     name: str
     graph: Graph
-    code: Fills | Returns
+    code: Fills | Returns | Open
     scratch: int = 0
     """Bytes of working memory, which hold nothing from one launch to the next."""
     tuning_key: str | None = None
     """Names the computation and the device in tuning records, if the kernel has variants."""
+    updates: Value | None = None
+    """For a kernel that writes only part of its output: the operand whose elements the output must start with."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +134,10 @@ class Backend(ABC):
     """Roughly, the seconds that it costs to enter a region."""
     throughput: ClassVar[float] = 0.0
     """Roughly, operations a second. A backend that leaves it at 0 is never given a neighbour's island."""
+    takes_open_sizes: ClassVar[bool] = False
+    """Whether its regions may have symbols in their shapes. Otherwise each is compiled for the sizes of each call."""
+    leaves_control_flow: ClassVar[bool] = False
+    """Whether a loop or a branch that it takes becomes steps of the plan, with kernels for the nodes inside."""
 
     def takes_whole(self, node: Node) -> bool:
         """Whether it has something better for this layer than the expansion. Such a layer has no run-time indices."""
@@ -132,8 +158,18 @@ class Backend(ABC):
         """Chains of nodes before an anchor, nearest first, that its kernel does for nothing as it reads."""
         return ()
 
+    def leaves_to_plan(self, node: Node) -> bool:
+        """Whether a node is a loop or a branch that becomes steps. One that computes sizes has to."""
+        return bool(node.subgraphs) and (self.leaves_control_flow or node.binds_sizes)
+
     def deep_refusal(self, node: Node) -> str | None:
         """`refusal`, through the expansion of a layer that it does not take whole."""
+        if bodies := node.subgraphs.values():
+            inner = (x for body in bodies for x in body.nodes if not needs_no_backend(x))
+            if not self.leaves_to_plan(node):
+                return self.refusal(node)
+            # No other backend could compile it whole, so what this one refuses in it is placed like any layer.
+            return None if node.has_open_sizes else next(filter(None, map(self.deep_refusal, inner)), None)
         if not isinstance(node.op, Composite) or self.takes_whole(node):
             return self.refusal(node)
         expansion = Graph(node.inputs, tuple(node.op.expand(node)))
@@ -146,6 +182,10 @@ class Backend(ABC):
         The region holds primitives, and layers that the backend takes whole. Its inputs and outputs are distinct, and
         none is a constant or is empty.
         """
+
+    def compile_all(self, regions: Sequence[Graph]) -> Sequence[Sequence[Kernel | View]]:
+        """`compile` for each of a plan's regions. A backend that gains by seeing them together says so here."""
+        return [self.compile(region) for region in regions]
 
     def chain(self, launches: Sequence[Callable[[], object]]) -> Callable[[], object]:
         """One function that launches several of its bound kernels in order."""

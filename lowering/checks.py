@@ -6,11 +6,15 @@ from functools import reduce
 
 import numpy as np
 
+from rabbet.frontend import composites as c
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
-from rabbet.graph import Graph, Node, Program, TensorType, Value, constant, dtypes, limits
+from rabbet.graph import Graph, Node, Program, TensorType, Value, constant, dims, dtypes, limits
 from rabbet.graph import primitives as p
+from rabbet.graph.conditions import provably
 from rabbet.graph.primitives import elementwise
+from rabbet.graph.primitives.control import results_of
+from rabbet.graph.program import Role
 from rabbet.lowering.transform import transform
 
 Flags = list[tuple[str, Value]]
@@ -19,18 +23,16 @@ Flags = list[tuple[str, Value]]
 def add_checks(program: Program) -> Program:
     """The same program with every index in range and every loop bounded, and a check for each that might not be."""
     graph, flags = _checked(program.graph)
-    graph = Graph(graph.inputs, (*graph.outputs, *(flag for _, flag in flags)))
-    return replace(program, graph=graph, checks=(*program.checks, *(problem for problem, _ in flags)))
+    return replace(program, graph=graph).with_results(Role.CHECK, flags)
 
 
 def distinct_checks(program: Program) -> Program:
     """Without the checks that were found to be the same as an earlier one, or never to fail."""
-    graph, count = program.graph, len(program.graph.outputs) - len(program.checks)
     checks: dict[Value, str] = {}
-    for flag, problem in zip(graph.outputs[count:], program.checks, strict=True):
+    for problem, flag in program.results(Role.CHECK):
         if not flag.is_constant or flag.data:
             checks.setdefault(flag, problem)
-    return replace(program, graph=Graph(graph.inputs, (*graph.outputs[:count], *checks)), checks=(*checks.values(),))
+    return program.with_results(Role.CHECK, [(problem, flag) for flag, problem in checks.items()])
 
 
 def _checked(graph: Graph) -> tuple[Graph, Flags]:
@@ -49,19 +51,27 @@ def _check_access(node: Node, flags: Flags) -> Sequence[Value]:
         outside = xp.any((index < -extent) | (index >= extent)).value
         if not outside.is_constant or outside.data:
             flags.append((f"layer {_name(node)!r} has an index out of range for an axis of size {extent}", outside))
-        indices[position] = xp.clip(xp.where(index < 0, index + extent, index), 0, max(extent - 1, 0)).value
+        indices[position] = xp.clip(xp.where(index < 0, index + extent, index), 0, dims.maximum(extent - 1, 0)).value
     if 0 in extents:
         # There is nothing to read, and the flag is set if anything was asked for.
-        return [x if node.op is p.scatter else constant(np.zeros(node.output.shape, x.dtype))]
+        return [x if node.op is p.scatter else xp.zeros(node.output.shape, dtype=x.dtype).value]
     return node.rebuild([*node.inputs[:first], *indices])
 
 
 def _is_in_range(index: Value, extent: int) -> bool:
-    """By its elements, or because it was widened from a type that cannot reach the extent, as in a look-up table."""
+    """By its elements, or by what makes it: a range, a search, or widening from a type that cannot reach the extent."""
     if index.is_constant:
-        return bool((index.data.view(np.uint64) < extent).all())
-    cast = index.made_by(p.cast)
-    return cast is not None and cast.inputs[0].dtype.kind == "u" and dtypes.extremes(cast.inputs[0].dtype)[1] < extent
+        return not index.size or provably(extent > int(index.data.view(np.uint64).max()))
+    if (node := index.node) is None:
+        return False
+    if node.op in (p.reshape, p.transpose, p.broadcast, p.slice, p.gather):
+        return _is_in_range(node.inputs[0], extent)
+    if node.op is p.iota:
+        return provably(extent >= index.shape[node.attrs.axis])
+    if node.op in (c.top_places, c.true_places):
+        return provably(extent >= node.inputs[0].shape[-1])
+    source = node.inputs[0].dtype if node.op is p.cast else dtypes.int64
+    return source.kind == "u" and provably(extent > int(dtypes.extremes(source)[1]))
 
 
 def _either(flags: Flags) -> Value:
@@ -84,14 +94,15 @@ def _check_cond(node: Node, flags: Flags) -> Sequence[Value]:
 
 def _check_loop(node: Node, flags: Flags) -> Sequence[Value]:
     body, inner = _checked(node.attrs.body)
-    count, passes = len(body.outputs), Array(Value(TensorType((), dtypes.int64)))
-    endless = (passes >= limits.MOST_PASSES - 1) & Array(body.outputs[0])
+    (go_on, *results), passes = results_of(body), Array(Value(TensorType((), dtypes.int64)))
+    count, binds = 1 + len(results), body.outputs[: -1 - len(results)]
+    endless = (passes >= limits.MOST_PASSES - 1) & Array(go_on)
     failed = _either(inner)
     # The count and the flags are carried last, and the loop ends as soon as a flag is set.
-    again = Array(body.outputs[0]) & ~endless & ~Array(failed)
+    again = Array(go_on) & ~endless & ~Array(failed)
     starts = [constant(0, dtypes.int64), constant(False), constant(False)]
     inputs = (*body.inputs[:count], passes.value, *(Value(x.type) for x in starts[1:]), *body.inputs[count:])
-    body = Graph(inputs, (again.value, *body.outputs[1:], (passes + 1).value, endless.value, failed))
+    body = Graph(inputs, (*binds, again.value, *results, (passes + 1).value, endless.value, failed))
     *outputs, _, too_long, flag = node.rebuild((*node.inputs[:count], *starts, *node.inputs[count:]), body=body)
     flags.append((f"layer {_name(node)!r} has not ended after {limits.MOST_PASSES:,} passes", too_long))
     flags += [(_summary(inner), flag)] if inner else []

@@ -3,7 +3,7 @@
 from math import prod
 
 from rabbet.frontend import composites as c
-from rabbet.graph import Kind, Node
+from rabbet.graph import Kind, Node, dims
 from rabbet.graph import primitives as p
 from rabbet.lowering.contraction import Contraction
 
@@ -15,5 +15,5 @@ def operations(node: Node) -> int:
     if node.op is c.attention:
         return 2 * (node.inputs[0].size + node.output.size) * node.inputs[1].shape[1]
     if node.op is p.window_reduce:
-        return node.output.size * int(prod(node.attrs.window))
-    return 0 if node.op.kind is Kind.INDEX else max(x.size for x in (*node.inputs, *node.outputs))
+        return node.output.size * prod(node.attrs.window, start=1)
+    return 0 if node.op.kind is Kind.INDEX else max((x.size for x in (*node.inputs, *node.outputs)), key=dims.estimate)

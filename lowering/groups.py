@@ -33,3 +33,18 @@ def subgraph(nodes: Group | list[Node], within: Graph) -> Graph:
 
     inputs = dict.fromkeys(x for node in nodes for x in node.inputs if not x.is_constant and x.node not in members)
     return Graph(tuple(inputs), tuple(x for node in nodes for x in node.outputs if escapes(x)))
+
+
+def with_typical_sizes(group: Group) -> Group:
+    """A copy of a group with numbers for its symbols, to ask a backend about that knows only fixed sizes."""
+    sizes = {symbol: symbol.typical for node in group for symbol in node.symbols}
+    copies: dict[Value, Value] = {}
+    nodes = []
+    for node in group:
+        for x in node.inputs:
+            if not x.is_constant and x not in copies:
+                copies[x] = Value(x.type.with_sizes(sizes))
+        types = [x.type.with_sizes(sizes) for x in node.outputs]
+        nodes.append(Node(node.op, [copies.get(x, x) for x in node.inputs], node.attrs_at(sizes), types))
+        copies.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+    return tuple(nodes)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from rabbet.graph import Graph, Kind, Node, Value, dtypes, origin
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise
-from rabbet.lowering.transform import subgraphs
 
 _ON_THE_BITS = (p.bitcast, elementwise.nextafter, p.cond, p.loop)
 
@@ -38,7 +37,7 @@ def widen_halves(graph: Graph, is_product: Callable[[Node], bool], is_tame: Call
             continue
         is_exact = node.op.kind is Kind.INDEX or node.op is p.cast or is_tame(node)
         stays = node.op in _ON_THE_BITS or is_product(node) or (is_exact and wide.keys().isdisjoint(node.inputs))
-        inner = {name: widen_halves(body, is_product, is_tame) for name, body in subgraphs(node).items()}
+        inner = {name: widen_halves(body, is_product, is_tame) for name, body in node.subgraphs.items()}
         with origin(node.layers):
             outputs = node.rebuild([*map(as_stored if stays else widened, node.inputs)], **inner)
         for old, new in zip(node.outputs, outputs, strict=True):

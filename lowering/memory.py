@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
+
+from rabbet.graph import dims
+from rabbet.lowering.plan import Arena, Offset
 
 
 class Block(NamedTuple):
@@ -13,23 +15,43 @@ class Block(NamedTuple):
     size: int
     first: int
     last: int
+    epoch: int = 0
+    """How many steps must have bound symbols before its size is known."""
 
     @property
     def steps(self) -> range:
         return range(self.first, self.last + 1)
 
 
-@dataclass(frozen=True)
-class Arena:
-    """The working memory that a plan needs in one space."""
-
-    size: int
-    peak: int
-    """The most bytes that are live at once, which no packing can go below."""
-
-
 # An arena this close to its peak is good enough. The search for one ends after placing this many blocks, or sooner.
 _SLACK, _MOST_PLACEMENTS, _MOST_ATTEMPTS = 0.02, 5000, 50
+
+
+def lay_out(blocks: Sequence[Block], alignment: int, largest: int, space: str) -> tuple[Arena, list[int], list[Offset]]:
+    """An arena, each block's offset in it, and what those offsets are that depend on symbols.
+
+    Blocks are packed once, at their typical sizes. At any others they keep that order, each resting on those below it.
+    No block crosses a multiple of `largest`, so that the arena can be made of several allocations.
+    """
+    typical = [block._replace(size=max(dims.estimate(block.size), 0)) for block in blocks]
+    arena, offsets = pack(typical, alignment)
+    if arena.size <= largest and not dims.is_open(*(block.size for block in blocks)):
+        return arena, offsets, []
+    definitions: list[Offset] = []
+    skyline: dict[int, int] = {}
+    ends: dict[int, int] = {}
+    for index in sorted(range(len(blocks)), key=lambda i: (blocks[i].epoch, offsets[i])):
+        block, size = blocks[index], dims.ceil_divide(blocks[index].size, alignment) * alignment
+        below = tuple(dict.fromkeys(ends[skyline[step]] for step in block.steps if step in skyline)) or (0,)
+        if dims.is_open(*below):
+            symbol = dims.Symbol(f"{space} offset {index}", 0, 2**62, max(map(dims.estimate, below)))
+            definitions.append(Offset(symbol, below))
+        start = symbol.dim if dims.is_open(*below) else max(below)
+        if largest < 2**62:
+            start = dims.maximum(start, (start + dims.minimum(size, largest) - 1) // largest * largest)
+        offsets[index], ends[index] = start, start + size
+        skyline.update(dict.fromkeys(block.steps, index))
+    return arena._replace(size=max(map(dims.estimate, ends.values()))), offsets, definitions
 
 
 def pack(blocks: Sequence[Block], alignment: int) -> tuple[Arena, list[int]]:

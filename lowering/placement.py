@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from rabbet.graph import Graph, Node, UnsupportedError
+from rabbet.graph import Graph, Node, UnsupportedError, dims
 from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Backend, Claim, Fit
 from rabbet.lowering.cost import operations
-from rabbet.lowering.groups import Group, form_groups
+from rabbet.lowering.groups import Group, form_groups, with_typical_sizes
+from rabbet.lowering.views import needs_no_backend
 
 # A copy between memory spaces, roughly: the wait for the device, and the bus.
 _COPY_SECONDS = 15e-6
@@ -34,7 +35,7 @@ def place(graph: Graph, backends: Sequence[Backend]) -> Placement:
     homeless: Counter[str] = Counter()
     examples: dict[str, Node] = {}
     for whole in form_groups(graph):
-        pending = [whole]
+        pending = [] if needs_no_backend(whole[0]) else [whole]
         while pending:
             group = pending.pop()
             backend, claims = _first_taker(group, backends)
@@ -68,13 +69,21 @@ def _first_taker(group: Group, backends: Sequence[Backend]) -> tuple[Backend | N
     for backend in backends:
         if fallback is not None and backend.space_name != fallback.space_name:
             continue
-        claims[backend] = claim = backend.claim(group)
+        claims[backend] = claim = _claim(backend, group)
         if claim.fit is Fit.WELL:
             return backend, claims
         if claim.fit is Fit.CAN and fallback is None:
             fallback = backend
     considered = backends if fallback is None else backends[: backends.index(fallback) + 1]
     return fallback, {backend: claims[backend] for backend in considered}
+
+
+def _claim(backend: Backend, group: Group) -> Claim:
+    """A backend's answer, which is "can" at best if it would have to compile the group again for each size."""
+    if backend.takes_open_sizes or not any(node.has_open_sizes for node in group):
+        return backend.claim(group)
+    claim = backend.claim(with_typical_sizes(group))
+    return claim if claim.fit is not Fit.WELL else Claim(Fit.CAN, "it compiles again for each size", claim.nodes)
 
 
 def _describe(node: Node, count: int) -> str:
@@ -91,9 +100,9 @@ def _move(node: Node, target: Backend, reason: str, placement: Placement, backen
 def _assign_reshapes(graph: Graph, placement: Placement, backends: Sequence[Backend]) -> None:
     """A reshape is free wherever its operand already is."""
     for node in graph.nodes:
-        if node.op is p.reshape and (source := node.inputs[0].node) in placement:
+        if node.op is p.reshape and node in placement and (source := node.inputs[0].node) in placement:
             target = placement[source].backend
-            if target is not placement[node].backend and target.throughput and target.refusal(node) is None:
+            if target is not placement[node].backend and target.throughput and _can_take(target, node):
                 _move(node, target, f"a reshape stays with its operand, on {target.name}", placement, backends)
 
 
@@ -104,9 +113,9 @@ def _assign_prologues(graph: Graph, placement: Placement, backends: Sequence[Bac
     def is_private(node: Node) -> bool:
         return node in placement and len(graph.readers[node.output]) == 1 and node.output not in outputs
 
-    for anchor in graph.nodes:
+    for anchor in placement:
         backend = placement[anchor].backend
-        for chain in backend.prologues(anchor):
+        for chain in () if anchor.has_open_sizes else backend.prologues(anchor):
             for node in takewhile(is_private, chain):
                 _move(node, backend, f"{backend.name} does it as part of the layer that reads it", placement, backends)
 
@@ -120,10 +129,12 @@ def _merge_islands(graph: Graph, placement: Placement, backends: Sequence[Backen
         for node in island:
             for value in node.inputs:
                 if value.node in placement and value.node not in members:
-                    entering[placement[value.node].backend] += value.type.nbytes
+                    entering[placement[value.node].backend] += dims.estimate(value.type.nbytes)
             for value in node.outputs:
-                for other in {placement[x].backend for x in graph.readers.get(value, ()) if x not in members}:
-                    leaving[other] += value.type.nbytes
+                for other in {
+                    placement[x].backend for x in graph.readers.get(value, ()) if x in placement and x not in members
+                }:
+                    leaving[other] += dims.estimate(value.type.nbytes)
         for other in backends:
             if (
                 other is own
@@ -135,20 +146,24 @@ def _merge_islands(graph: Graph, placement: Placement, backends: Sequence[Backen
             crossings = own.overhead + other.overhead
             if own.space_name != other.space_name:
                 crossings += 2 * _COPY_SECONDS + (entering[other] + leaving[other]) / _COPY_BYTES_PER_SECOND
-            work = sum(operations(node) + node.outputs[0].size for node in island)
+            work = sum(dims.estimate(operations(node) + node.outputs[0].size) for node in island)
             # An island that was preferred to its neighbour is taken to run at least twice as fast where it is.
             saving = work * max(1 / other.throughput - 1 / own.throughput, 1 / own.throughput)
-            if saving < crossings and all(other.claim((node,)).fit is not Fit.NO for node in island):
+            if saving < crossings and all(_can_take(other, node) for node in island):
                 for node in island:
                     _move(node, other, f"it would save less than leaving {other.name} costs", placement, backends)
                 break
+
+
+def _can_take(backend: Backend, node: Node) -> bool:
+    return _claim(backend, (node,)).fit is not Fit.NO and (backend.takes_open_sizes or not node.has_open_sizes)
 
 
 def _islands(graph: Graph, placement: Placement) -> Iterator[list[Node]]:
     """The connected sets of nodes that share a backend."""
     seen: set[Node] = set()
     for start in graph.nodes:
-        if start in seen:
+        if start in seen or start not in placement:
             continue
         seen.add(start)
         island = [start]

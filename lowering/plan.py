@@ -1,57 +1,101 @@
-"""Plans: the launches and copies that run a program, and where each tensor's bytes lie. A plan holds no graph."""
+"""Plans: compiled programs as plain data. Running, caching, explaining and drawing one are readers of this schema.
 
-from collections.abc import Mapping
+A plan holds no graph. Its sizes and offsets are ints, or expressions over symbols that `Bind` steps give values to.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from rabbet.graph import Layer, NDArray, TensorType
-from rabbet.lowering.backend import Fills, Returns
-from rabbet.lowering.memory import Arena
+from rabbet.graph import Layer, NDArray, Shape, TensorType, dims
+from rabbet.graph.conditions import Guard
+from rabbet.graph.dims import Symbol
+from rabbet.graph.program import Caution, Role
+from rabbet.lowering.backend import Code
 
-HOST = "host"
+HOST, CALLER = "host", "caller"
 
 
-@dataclass(eq=False)
+class Storage(StrEnum):
+    """Where a buffer's bytes come from."""
+
+    ARENA = "arena"
+    CONSTANT = "constant"
+    KERNEL = "kernel"
+    """The kernel that writes it allocates it."""
+
+
+@dataclass(frozen=True, eq=False)
 class Buffer:
     """Bytes that hold a tensor and the views of it."""
 
     space: str
-    type: TensorType
-    slot: int | None = None
-    """Its offset in the space's arena. A constant has none, nor has a buffer that a kernel allocates."""
+    nbytes: int
+    storage: Storage = Storage.ARENA
+    offset: int = 0
+    """Where it starts in the arena of its space."""
     data: NDArray | None = None
     """A constant's elements."""
     alignment: int = 1
     """What the backends that use it ask of its address."""
-    bound: bool = False
+    is_bound: bool = False
     """Whether some kernel is bound to its address, so that moving it has a cost."""
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Tensor:
     name: str
     type: TensorType
-    buffer: Buffer
+    space: str
+    buffer: int
+    """Its buffer's place in `Plan.buffers`."""
     offset: int = 0
+    """Where it starts in that buffer."""
+
+
+class _Step:
+    """What every kind of step tells: the tensors that it reads and writes itself, and the steps that it holds."""
 
     @property
-    def space(self) -> str:
-        return self.buffer.space
+    def reads(self) -> tuple[Tensor, ...]:
+        return ()
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return ()
+
+    @property
+    def bodies(self) -> tuple[tuple["Step", ...], ...]:
+        return ()
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (*self.reads, *self.writes)
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class Launch(_Step):
     """A step that runs a kernel."""
 
     name: str
     backend: str
     space: str
-    code: Fills | Returns
+    code: int
+    """Its code's place in `Plan.code`."""
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     scratch: Tensor | None
     layers: tuple[Layer, ...]
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return self.inputs
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return self.outputs
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -59,7 +103,7 @@ class Launch:
 
 
 @dataclass(frozen=True, eq=False)
-class Copy:
+class Copy(_Step):
     """A step that copies a tensor: within one space, or between the host and a device."""
 
     source: Tensor
@@ -76,19 +120,104 @@ class Copy:
         return self.source.space if self.target.space == HOST else self.target.space
 
     @property
-    def inputs(self) -> tuple[Tensor, ...]:
+    def reads(self) -> tuple[Tensor, ...]:
         return (self.source,)
 
     @property
-    def outputs(self) -> tuple[Tensor, ...]:
+    def writes(self) -> tuple[Tensor, ...]:
         return (self.target,)
 
+
+@dataclass(frozen=True, eq=False)
+class Bind(_Step):
+    """A step that gives symbols their values, and ends the run if one of its guards then fails."""
+
+    symbols: tuple[Symbol, ...]
+    source: Tensor | None
+    """The values, as int64 in host memory. None for the step that binds the inputs' extents."""
+    guards: tuple[Guard, ...]
+    layers: tuple[Layer, ...] = ()
+    space = HOST
+
     @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return self.source, self.target
+    def name(self) -> str:
+        return f"bind {', '.join(symbol.name for symbol in self.symbols)}"
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return () if self.source is None else (self.source,)
 
 
-Step: TypeAlias = Launch | Copy
+@dataclass(frozen=True, eq=False)
+class Loop(_Step):
+    """A step that repeats others for as long as a bool scalar is set."""
+
+    flag: Tensor
+    body: tuple["Step", ...]
+    layers: tuple[Layer, ...]
+    name, space = "loop", HOST
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return (self.flag,)
+
+    @property
+    def bodies(self) -> tuple[tuple["Step", ...], ...]:
+        return (self.body,)
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(_Step):
+    """A step that takes one of two lists of steps, by a bool scalar."""
+
+    flag: Tensor
+    then: tuple["Step", ...]
+    otherwise: tuple["Step", ...]
+    layers: tuple[Layer, ...]
+    name, space = "branch", HOST
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return (self.flag,)
+
+    @property
+    def bodies(self) -> tuple[tuple["Step", ...], ...]:
+        return self.then, self.otherwise
+
+
+Step: TypeAlias = Launch | Copy | Bind | Loop | Branch
+
+
+def flattened(steps: Iterable[Step]) -> Iterator[Step]:
+    """Each step, followed by those that it holds."""
+    for step in steps:
+        yield step
+        for body in step.bodies:
+            yield from flattened(body)
+
+
+class Port(NamedTuple):
+    """Where a tensor enters or leaves a plan. It fills its buffer, which no other port has."""
+
+    role: Role
+    name: str
+    tensor: Tensor
+    backend: str
+
+
+class Offset(NamedTuple):
+    """A buffer's place in an arena, where that depends on symbols: just above the highest of some others' ends."""
+
+    symbol: Symbol
+    ends: tuple[int, ...]
+
+
+class Arena(NamedTuple):
+    """The working memory that a plan needs in one space. With open sizes, for a typical call."""
+
+    size: int
+    peak: int
+    """The most bytes that are live at once, which no packing can go below."""
 
 
 class Strategy(StrEnum):
@@ -119,37 +248,85 @@ class PlacedLayer(NamedTuple):
     refused: Mapping[str, str]
 
 
-class Port(NamedTuple):
-    """Where a tensor enters or leaves a plan. It fills its buffer, which no other port has."""
+class Domain(NamedTuple):
+    """The calls that a plan is right for. A network's plans that are equally cautious share no call."""
 
-    name: str
-    tensor: Tensor
-    backend: str
+    extents: Mapping[str, Shape]
+    guards: tuple[Guard, ...]
+    caution: Caution
+
+    @property
+    def is_open(self) -> bool:
+        return any(dims.is_open(*shape) for shape in self.extents.values())
+
+    def sizes(self, shapes: Mapping[str, Shape]) -> dict[Symbol, int] | None:
+        """The values of the inputs' symbols in a call; None if its shapes do not fit."""
+        sizes: dict[Symbol, int] = {}
+        for name, extents in self.extents.items():
+            for extent, n in zip(extents, shapes[name], strict=True):
+                if not dims.lower_bound(extent) <= n <= dims.upper_bound(extent):
+                    return None
+                if isinstance(symbol := dims.sole_atom(extent), Symbol):
+                    sizes[symbol] = n
+        return sizes
+
+    def admits(self, shapes: Mapping[str, Shape], computed: Mapping[str, int]) -> bool:
+        """Whether no guard fails, as far as a call's shapes and some of its computed sizes, by name, can tell."""
+        if (sizes := self.sizes(shapes)) is None:
+            return False
+        for condition, _ in self.guards:
+            symbols = dims.symbols_in([condition.gap])
+            sizes.update({x: computed[x.name] for x in symbols if x.name in computed})
+            if symbols <= sizes.keys() and not dims.holds(condition, sizes):
+                return False
+        return True
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """It reads and gives what its program does, in the same order."""
-
-    input_names: tuple[str, ...]
-    output_names: tuple[str, ...]
-    state_names: tuple[str, ...]
-    checks: tuple[str, ...]
-    structure: Any
-    handed: tuple[int, ...]
-    entries: tuple[tuple[Port, ...], ...]
-    """For each tensor that it reads, a port in every space that needs it."""
-    exits: tuple[Port, ...]
+    extents: Mapping[str, Shape]
+    """By input name: for each axis, its fixed extent or a symbol of its own."""
+    start: Bind
+    """Binds those symbols, before anything else is done."""
+    entries: tuple[Port, ...]
+    """An input or a state variable has one in each space that reads it."""
     steps: tuple[Step, ...]
+    exits: tuple[Port, ...]
+    buffers: tuple[Buffer, ...]
+    offsets: tuple[Offset, ...]
+    """Each after those that it depends on."""
     arenas: Mapping[str, Arena]
+    code: tuple[Code, ...]
+    """The backends' own objects: the one part that is not plain data."""
+    structure: Any
+    """Output names nested in the tuples, lists and dicts that a positional call returns; None if flat."""
+    caution: Caution
     layers: tuple[PlacedLayer, ...]
     edges: tuple[Edge, ...]
+    notes: tuple[str, ...]
+    """Why sizes that could have been open are fixed."""
     warnings: tuple[str, ...]
 
     @property
     def launches(self) -> list[Launch]:
-        return [step for step in self.steps if isinstance(step, Launch)]
+        return [step for step in flattened(self.steps) if isinstance(step, Launch)]
+
+    @cached_property
+    def binds(self) -> list[Bind]:
+        """`start`, and then those that bind computed sizes."""
+        return [self.start, *(step for step in flattened(self.steps) if isinstance(step, Bind))]
 
     @property
     def backends(self) -> set[str]:
         return {launch.backend for launch in self.launches}
+
+    @cached_property
+    def domain(self) -> Domain:
+        return Domain(self.extents, tuple(guard for bind in self.binds for guard in bind.guards), self.caution)
+
+    def values(self, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
+        """A value for each symbol, those of the offsets too: as `sizes` has it, or else a typical one."""
+        values = {symbol: sizes.get(symbol, symbol.typical) for bind in self.binds for symbol in bind.symbols}
+        for symbol, ends in self.offsets:
+            values[symbol] = max(dims.substitute(ends, values))
+        return values

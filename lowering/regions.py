@@ -1,54 +1,110 @@
-"""Regions: the runs of nodes that one backend compiles together."""
+"""Regions: the runs of nodes that one backend compiles together, between the nodes that are steps of the plan."""
 
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import TypeAlias
 
 from rabbet.graph import Graph, Node, Value
 from rabbet.lowering.backend import Backend
 from rabbet.lowering.groups import subgraph
-from rabbet.lowering.placement import Placement
+from rabbet.lowering.placement import Placement, place
 from rabbet.lowering.transform import expanded, transform_node
+from rabbet.lowering.views import needs_no_backend
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Region:
     backend: Backend
     graph: Graph
 
 
-def expand_in_place(graph: Graph, placement: Placement, inputs: Sequence[Value] = ()) -> tuple[Graph, Placement]:
-    """Expand each layer that its backend does not take whole, in a graph that may read other inputs."""
+@dataclass(frozen=True)
+class Control:
+    """A node that the plan carries out itself: a `bind`, an empty tensor, or a loop or a branch with its bodies."""
+
+    node: Node
+    bodies: Sequence["Partition"] = ()
+
+
+Part: TypeAlias = Region | Control
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A graph, split over backends."""
+
+    graph: Graph
+    parts: Sequence[Part]
+    """In running order."""
+    placement: Placement
+    """Of the nodes in the bodies too."""
+
+    @property
+    def regions(self) -> Iterator[Region]:
+        for part in self.parts:
+            yield from [part] if isinstance(part, Region) else (x for body in part.bodies for x in body.regions)
+
+
+def partition(graph: Graph, backends: Sequence[Backend]) -> Partition:
+    """Place each node, expand the layers that their backends do not take whole, and form the regions."""
+    graph, placement = _expand_in_place(graph, place(graph, backends))
+
+    def is_control(node: Node) -> bool:
+        return needs_no_backend(node) or placement[node].backend.leaves_to_plan(node)
+
+    parts: list[Part] = []
+    # Nothing is moved past a step that binds a symbol, as later nodes may have it in their shapes.
+    for are_control, nodes in groupby(graph.nodes, is_control):
+        if not are_control:
+            parts += _form_regions(list(nodes), graph, placement)
+            continue
+        for node in nodes:
+            near = [x for x in backends if node.subgraphs and x.space_name == placement[node].backend.space_name]
+            parts.append(control := Control(node, [partition(body, near) for body in node.subgraphs.values()]))
+            for body in control.bodies:
+                placement.update(body.placement)
+    return Partition(graph, parts, placement)
+
+
+def _expand_in_place(graph: Graph, placement: Placement) -> tuple[Graph, Placement]:
+    """The nodes of an expansion go where their layer was placed."""
     assignments: Placement = {}
 
     def step(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        assignment = placement[node]
-        outputs = transform_node(node, inputs, lambda current: expanded(current, assignment.backend.takes_whole))
+        if needs_no_backend(node):
+            return node.rebuild(inputs)
+        assignment, backend = placement[node], placement[node].backend
+
+        def expand(current: Node) -> Sequence[Value] | None:
+            return None if backend.leaves_to_plan(current) else expanded(current, backend.takes_whole)
+
+        outputs = transform_node(node, inputs, expand)
         assignments.update(dict.fromkeys(Graph(tuple(inputs), outputs).nodes, assignment))
         return outputs
 
-    inputs = tuple(inputs or graph.inputs)
-    return Graph(inputs, tuple(graph.interpret(inputs, step, lambda value: value))), assignments
+    return Graph(graph.inputs, tuple(graph.interpret(graph.inputs, step, lambda value: value))), assignments
 
 
-def form_regions(graph: Graph, placement: Placement) -> list[Region]:
+def _form_regions(nodes: Sequence[Node], graph: Graph, placement: Placement) -> list[Region]:
     """Few regions, in running order: each goes on for as long as its backend has a node that is ready."""
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    waiting = {node: len({x for x in node.inputs if x.node in position}) for node in graph.nodes}
+    position = {node: index for index, node in enumerate(nodes)}
+    waiting = {node: len({x for x in node.inputs if x.node in position}) for node in nodes}
     ready: defaultdict[Backend, list[int]] = defaultdict(list)
-    for node in graph.nodes:
+    for node in nodes:
         if not waiting[node]:
             ready[placement[node].backend].append(position[node])
     regions = []
     while candidates := [backend for backend, queue in ready.items() if queue]:
         backend = min(candidates, key=lambda backend: ready[backend][0])
-        nodes = []
+        members = []
         while ready[backend]:
-            nodes.append(graph.nodes[heapq.heappop(ready[backend])])
-            for reader in (reader for value in nodes[-1].outputs for reader in graph.readers.get(value, ())):
+            members.append(nodes[heapq.heappop(ready[backend])])
+            for reader in (x for value in members[-1].outputs for x in graph.readers.get(value, ()) if x in waiting):
                 waiting[reader] -= 1
                 if not waiting[reader]:
                     heapq.heappush(ready[placement[reader].backend], position[reader])
-        regions.append(Region(backend, subgraph(nodes, graph)))
+        regions.append(Region(backend, subgraph(members, graph)))
     return regions

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
-from rabbet.graph import Graph, Kind, Node, Value
+from rabbet.graph import Graph, Kind, Node, Value, dims, fingerprint
 from rabbet.graph import primitives as p
 from rabbet.lowering.epilogues import LAYOUTS, epilogue
 
 # Beyond this many nodes a kernel gains little more, and takes long to compile.
-_MOST_NODES = 96
+_MOST_NODES, _MOST_FUSED_PARTS = 96, 8
 
 _VIEWS = (*LAYOUTS, p.slice, p.broadcast)
 
@@ -34,8 +34,6 @@ class Reads(Enum):
 @dataclass(frozen=True)
 class Sketch:
     graph: Graph
-    loaded: frozenset[Value] = frozenset()
-    """Constants of one element that are read from memory all the same, as they change from plan to plan."""
 
     @cached_property
     def anchor(self) -> Node | None:
@@ -62,7 +60,7 @@ class Sketch:
 
     def is_number(self, value: Value) -> bool:
         """Whether it is a constant that is written into the code."""
-        return value.is_constant and value.size == 1 and value not in self.loaded
+        return value.is_constant and value.size == 1
 
     @cached_property
     def weights(self) -> list[Value]:
@@ -79,7 +77,8 @@ class Sketch:
     def key(self) -> str:
         """Equal for sketches that one piece of code serves: the same nodes and types, whatever the weights hold."""
         weights = {x: (number, x.shape, x.dtype.name) for number, x in enumerate(self.weights)}
-        return self.graph.digest(lambda x: weights.get(x) or x.key)
+        digest = self.graph.digest(lambda x: weights.get(x) or x.key)
+        return fingerprint(digest, sorted(map(repr, self.graph.symbols))) if self.graph.symbols else digest
 
     @property
     def name(self) -> str:
@@ -143,6 +142,8 @@ def form_sketches(region: Graph, reads: Callable[[Node, int], Reads], *, fuse: b
 def _joins(node: Node, homes: list[_Site], after_anchor: bool) -> bool:
     if any(len(home.draft.nodes) >= _MOST_NODES or home.allows is Reads.STORED for home in homes):
         return False
+    if node.op is p.concat and len(node.inputs) > _MOST_FUSED_PARTS and node.output.type.is_open:
+        return False
     if node.op.kind is Kind.ANCHOR or after_anchor:
         # What could be an epilogue is not handed to a later kernel instead.
         return len(homes) == 1 and homes[0].takes_anchor
@@ -155,8 +156,12 @@ def _operand_site(home: _Site, reader: Node, position: int, reads: Callable[[Nod
         return home
     if reader.op.kind is Kind.ANCHOR:
         allows = reads(reader, position)
+    elif reader.op is p.concat and len(reader.inputs) > _MOST_FUSED_PARTS and reader.output.type.is_open:
+        allows = Reads.STORED
     else:
-        repeats = reader.op not in (p.pad, p.concat) and operand.size < reader.output.size
+        stretches = reader.op is p.broadcast or reader.op.kind is Kind.ELEMENTWISE
+        grows = reader.op is p.gather and dims.estimate(operand.size) < dims.estimate(reader.output.size)
+        repeats = grows or (stretches and operand.size != reader.output.size)
         allows = Reads.VIEW if repeats else home.allows
     return _Site(home.draft, (*home.path, (reader, position)), allows)
 

@@ -22,24 +22,20 @@ def transform_node(node: Node, inputs: Sequence[Value], visit: Visit) -> tuple[V
         with origin(current.layers):
             outputs = tuple(visit(current) or outputs)
     for old, new in zip(node.outputs, outputs, strict=True):
-        assert old.type == new.type, f"{node} was rewritten from {old.type} to {new.type}"
+        assert old.type.matches(new.type), f"{node} was rewritten from {old.type} to {new.type}"
         new.name = new.name or old.name
     return outputs
 
 
-def subgraphs(node: Node) -> dict[str, Graph]:
-    """The graphs of a branch or a loop, by attribute."""
-    return {name: graph for name, graph in node.attrs.items() if isinstance(graph, Graph)}
+def expand_layers(graph: Graph, keep: Callable[[Node], bool] = lambda node: False, *, inside: bool = False) -> Graph:
+    """Replace layers by their expansions, except those to `keep`. Only with `inside` is any kept in a body."""
+    return transform(graph, lambda node: expanded(node, keep, inside=inside))
 
 
-def expand_layers(graph: Graph, keep: Callable[[Node], bool] = lambda node: False) -> Graph:
-    """Replace layers by their expansions, except those to `keep`. Inside branches and loops none is kept."""
-    return transform(graph, lambda node: expanded(node, keep))
-
-
-def expanded(node: Node, keep: Callable[[Node], bool]) -> Sequence[Value] | None:
+def expanded(node: Node, keep: Callable[[Node], bool], *, inside: bool = False) -> Sequence[Value] | None:
     if isinstance(node.op, Composite) and not keep(node):
-        return expand_layers(Graph(node.inputs, tuple(node.op.expand(node))), keep).outputs
-    if inner := subgraphs(node):
-        return node.rebuild(node.inputs, **{name: expand_layers(graph) for name, graph in inner.items()})
+        return expand_layers(Graph(node.inputs, tuple(node.op.expand(node))), keep, inside=inside).outputs
+    if bodies := node.subgraphs.items():
+        inner = {name: expand_layers(x, keep, inside=True) if inside else expand_layers(x) for name, x in bodies}
+        return node.rebuild(node.inputs, **inner)
     return None

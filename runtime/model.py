@@ -10,27 +10,28 @@ from weakref import ref
 import numpy as np
 
 from rabbet.backends.host import HOST
+from rabbet.frontend.guards import NeedsValues
 from rabbet.frontend.network import Network
+from rabbet.frontend.shapes import with_shapes
+from rabbet.frontend.specializing import Request
 from rabbet.frontend.tracing import Traced
 from rabbet.graph import Error, InputError, NDArray, Shape, Spec, TensorType
-from rabbet.lowering.memory import Arena
 from rabbet.lowering.options import Precision
-from rabbet.lowering.plan import Plan
-from rabbet.runtime.arrays import checked_type, seeded, type_of
+from rabbet.lowering.plan import Arena, Plan
 from rabbet.runtime.compiling.compiler import Compiler
 from rabbet.runtime.compiling.pickling import dumps
-from rabbet.runtime.compiling.plan_cache import PlanCache, Stage, Types
+from rabbet.runtime.compiling.plan_cache import PlanCache, Types
 from rabbet.runtime.compiling.settings import Settings, names
 from rabbet.runtime.inspecting.debug import Callback, debug
+from rabbet.runtime.inspecting.explain import explain
 from rabbet.runtime.inspecting.profile import Profile, profile
 from rabbet.runtime.inspecting.report import Report
-from rabbet.runtime.inspecting.stepper import Stepper
+from rabbet.runtime.memory.arrays import seeded, type_of
+from rabbet.runtime.memory.workspace import Allocator
 from rabbet.runtime.running.context import Arrays, Context, arrange
-from rabbet.runtime.running.io_policy import Mode, crossings
-from rabbet.runtime.running.output_buffers import adopt_buffers
 from rabbet.runtime.running.submit_queue import SubmitQueue
-from rabbet.runtime.running.workspace import Allocator
-from rabbet.runtime.submitting import hand_over
+from rabbet.runtime.running.submitting import hand_over
+from rabbet.runtime.running.warming import warm
 
 # After a burst of callers, this many contexts are kept, or as many as there are cores for.
 _IDLE_CONTEXTS = 4
@@ -40,6 +41,7 @@ def compile(
     network: Network,
     backends: Iterable[str] | None = None,
     *,
+    shapes: Mapping[str, Any] | None = None,
     precision: Precision = "float32",
     threads: int | None = None,
     device: int | str | None = None,
@@ -49,10 +51,12 @@ def compile(
     allocators: Mapping[str, Allocator] | None = None,
     optimize: bool = True,
 ) -> "Model":
-    """Make a network ready to run. One with open dimensions is compiled for each set of input shapes on first use.
+    """Make a network ready to run. One with open dimensions is compiled on first use, and then serves every size.
 
     Args:
         backends: The backends to use and no others, in order of preference. By default, the best that the machine has.
+        shapes: By a dimension's name, its one size or its range; or by an input's name, its shape, in which a name
+            or None is an open dimension.
         precision: "float32", "tf32", "float16" or "bfloat16". The inputs and outputs keep their types.
         threads: For `tvm-cpu`. By default, as many as the physical cores that this process may use.
         device: A CUDA device's number, or "platform:device" for OpenCL. By default, the first.
@@ -75,7 +79,7 @@ def compile(
         {} if allocators is None else allocators,
         optimize,
     )
-    return Model(network.for_model(), settings)
+    return Model(with_shapes(network.for_model(), {} if shapes is None else shapes), settings)
 
 
 @dataclass(frozen=True)
@@ -85,15 +89,11 @@ class Footprint:
     weights: int
     """Shared by all plans and contexts."""
     working: int
-    """The arena that one context needs for the largest plan."""
+    """The arena that one context needs for the largest plan; where sizes are open, in a typical call."""
     peak_live: int
     """The most of that arena that is in use at once."""
     allocated: int
     """The arenas that all contexts hold."""
-
-
-class _NeedsValues(Exception):
-    """A plan depends on the inputs' values, and only their types are known."""
 
 
 class Model:
@@ -104,11 +104,11 @@ class Model:
         self.plans = PlanCache(network, Compiler(settings))
         self._closed = False
         self._contexts: set[ref[Context]] = set()
-        self._default, self._courier = self.context(), self.context()
+        self._default, self._submitter = self.context(), self.context()
         self._idle = [self._default]
         self._most_idle = max(_IDLE_CONTEXTS, settings.workers)
         # Calls that change the state must not overtake each other.
-        self._pool = SubmitQueue(1 if network.initial_state else settings.workers)
+        self._queue = SubmitQueue(1 if network.initial_state else settings.workers)
         if (types := self._declared_types()) is not None:
             self._plan_for_types(types)
 
@@ -124,6 +124,11 @@ class Model:
         return (*self.network.outputs, *(Spec(name) for name in self.settings.keep if name not in declared))
 
     @property
+    def metadata(self) -> dict[str, str | bytes]:
+        """What the model's file says about itself, such as a list of labels."""
+        return self.network.metadata
+
+    @property
     def backends(self) -> list[str]:
         """The backends that it may use, in order of preference."""
         return list(self.plans.compiler.backends)
@@ -132,17 +137,19 @@ class Model:
     def memory(self) -> dict[str, Footprint]:
         """Its weights and its working memory, by memory space."""
         weights, plans = list(self.plans.compiler.resources.weights), list(self.plans)
-        held = [dict(context.workspace.arenas) for context in self._open_contexts()]
+        contexts = self._open_contexts()
         footprints = {}
         for space in list(self.plans.compiler.spaces):
             arenas = [plan.arenas[space] for plan in plans if space in plan.arenas]
             largest = max(arenas, key=lambda arena: arena.size, default=Arena(0, 0))
             stored = sum(type_of(weight.handle).nbytes for weight in weights if weight.space.name == space)
-            allocated = sum(int(x[space].size) for x in held if space in x)
+            allocated = sum(context.workspace.room(space) for context in contexts)
             footprints[space] = Footprint(stored, largest.size, largest.peak, allocated)
         return footprints
 
-    def run(self, inputs: Arrays, *, out: Arrays | None = None, memory: str = "auto") -> dict[str, Any]:
+    def run(
+        self, inputs: Arrays, *, out: Arrays | None = None, memory: str = "auto", signature: str | None = None
+    ) -> dict[str, Any]:
         """The outputs by name. They are the caller's, and are on the device that the inputs are on.
 
         Args:
@@ -150,15 +157,22 @@ class Model:
             out: Buffers to write outputs in.
             memory: "auto" imports where that is safe and pays; "copy" never shares the caller's memory; "import" never
                 copies, and raises `MemoryImportError` where it would have to.
+            signature: Another of a TFLite file's entry points. All share the model's state.
         """
-        return self._execute(inputs, out, memory)[1]
+        return self._execute(inputs, out, memory, signature)[1]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run on inputs in order. Gives one array, a tuple, or what the traced function returned."""
-        return arrange(*self._execute(self.network.name_arguments(args, kwargs), None, "auto"))
+        return arrange(*self._execute(self.network.name_arguments(args, kwargs), None, "auto", None))
 
     def submit(
-        self, inputs: Arrays, *, out: Arrays | None = None, memory: str = "auto", priority: str = "normal"
+        self,
+        inputs: Arrays,
+        *,
+        out: Arrays | None = None,
+        memory: str = "auto",
+        priority: str = "normal",
+        signature: str | None = None,
     ) -> Future[dict[str, Any]]:
         """`run`, on another thread. The inputs are copied before this returns, unless `memory` is "import".
 
@@ -167,14 +181,16 @@ class Model:
         """
         self._check_open()
         try:
-            arrays = hand_over(self._courier, inputs, out, memory)
+            arrays = hand_over(self._submitter, inputs, out, memory, signature)
         except Error as error:
             failed: Future[dict[str, Any]] = Future()
             failed.set_exception(error)
             return failed
         buffers = None if out is None else dict(out)
         copied = 0 if memory == "import" else sum(type_of(x).nbytes for x in arrays.values())
-        return self._pool.submit(lambda: self._execute(arrays, buffers, memory, wait=True)[1], priority, copied)
+        return self._queue.submit(
+            lambda: self._execute(arrays, buffers, memory, signature, wait=True)[1], priority, copied
+        )
 
     def context(self) -> Context:
         """A way to run the model with working memory and state of its own."""
@@ -190,36 +206,16 @@ class Model:
     def warm(self, shapes: Arrays | Iterable[Arrays]) -> None:
         """Compile ahead, for a dict of shapes by input name, or for each of several.
 
-        An example array may stand for a shape. It must where the input's values decide a shape, or its dtype is open
-        and is not float32.
+        An extent may be a range. So may a dimension that is given by its name, in place of the inputs that have it. An
+        example array may stand for a shape. It must where the input's dtype is open and is not float32.
         """
-        declared = {spec.name: spec.dtype for spec in self.inputs if spec.dtype is not None}
+        self._check_open()
         for entry in [shapes] if isinstance(shapes, Mapping) else shapes:
-            if not isinstance(entry, Mapping):
-                raise InputError(f"warm takes dicts of shapes by input name, not {type(entry).__name__}")
-            sized = {name: tuple(x) for name, x in entry.items() if isinstance(x, tuple | list)}
-            examples = self._default.adopt({name: x for name, x in entry.items() if name not in sized})
-            if not sized:
-                self._default.resolve(examples)
-                continue
-            types = {name: type_of(x) for name, x in examples.items()}
-            types |= {name: checked_type(shape, declared.get(name, "float32")) for name, shape in sized.items()}
-            self._plan_for_types(self.plans.checked(types))
+            warm(self._default, entry)
 
     def explain(self, inputs: Arrays | None = None, *, out: Arrays | None = None, memory: str = "auto") -> Report:
         """What a call would do, and why. A model of fixed shapes needs no inputs."""
-        context, mode = self._default, Mode.named(memory)
-        arrays = context.adopt(self.example_inputs() if inputs is None else inputs)
-        buffers = adopt_buffers(context.workspace.spaces, out or {}, memory)
-        plan, operands, outputs, settled = context.resolve(arrays, buffers)
-        if not settled:
-            stepper = Stepper(context, arrays)
-            plan, operands = stepper.compiled.plan, stepper.operands
-        ports = crossings(plan, context.workspace.spaces, operands, outputs, mode)
-        callers = [x for x in ports if x.position < len(plan.input_names if x.is_input else plan.output_names)]
-        entering = [x.edge(operands, outputs) for x in callers if x.is_input]
-        leaving = [x.edge(operands, outputs) for x in callers if not x.is_input]
-        return Report(plan, (*entering, *plan.edges, *leaving))
+        return explain(self._default, self.example_inputs() if inputs is None else inputs, out or {}, memory)
 
     def profile(self, inputs: Arrays | None = None, *, runs: int = 20) -> Profile:
         """The time of each kernel and transfer, as medians. It runs in a context of its own."""
@@ -245,7 +241,7 @@ class Model:
 
     def close(self) -> None:
         """Free the plans, the weights and every context. Submitted calls that have not started are cancelled."""
-        self._pool.close()
+        self._queue.close()
         self._closed = True
         for context in self._open_contexts():
             context.close()
@@ -262,7 +258,7 @@ class Model:
         return _restore, (dumps((self.network, self.settings)), self._default.state)
 
     def _execute(
-        self, inputs: Arrays, out: Arrays | None, memory: str, wait: bool = False
+        self, inputs: Arrays, out: Arrays | None, memory: str, signature: str | None, wait: bool = False
     ) -> tuple[Plan, dict[str, Any]]:
         """Run in the default context if there is state, and otherwise in any that no other thread is using."""
         stateful = self.network.initial_state
@@ -271,7 +267,7 @@ class Model:
         except IndexError:
             context = self.context()
         try:
-            result = context.execute(inputs, out, memory)
+            result = context.execute(inputs, out, memory, signature)
             if wait:
                 with context.lock:
                     context.workspace.synchronize()
@@ -296,15 +292,11 @@ class Model:
         return {spec.name: TensorType(cast(Shape, spec.shape), np.dtype(spec.dtype)) for spec in self.inputs}
 
     def _plan_for_types(self, types: Types) -> Plan | None:
-        """None if the plan depends on values too. Its first stage is compiled all the same."""
-
-        def refuse(stage: Stage) -> NDArray:
-            raise _NeedsValues
-
+        """None if the plan depends on values too."""
         self._check_open()
         try:
-            return self.plans.find(types, refuse)[0]
-        except _NeedsValues:
+            return self.plans.find(Request(types))
+        except NeedsValues:
             return None
 
 

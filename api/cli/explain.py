@@ -38,5 +38,5 @@ def execute(args: Namespace) -> Result:
         text = f"{text}\n\n{report.sources(layer)}"
         for kernel, entry in zip(report.plan.launches, data["kernels"], strict=True):
             if kernel in kernels:
-                entry["source"] = kernel.code.source()
+                entry["source"] = report.plan.code[kernel.code].source()
     return Result(text, data)

@@ -1,7 +1,7 @@
 """The `reference` backend: each primitive's NumPy meaning, node by node. It defines the right answer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,25 +9,35 @@ import numpy as np
 from rabbet.backends.base import Stack, Status, Weight
 from rabbet.backends.host import HOST
 from rabbet.graph import Graph, NDArray, Node, Value, constant
-from rabbet.lowering.backend import Kernel, Returns
+from rabbet.graph.dims import Symbol
+from rabbet.graph.ir import evaluating_at
+from rabbet.lowering.backend import Kernel, Open, Returns
 from rabbet.lowering.groups import subgraph
-from rabbet.lowering.transform import subgraphs
 
 
 @dataclass(frozen=True)
-class Interpreter(Returns):
+class Interpreter(Returns, Open):
     graph: Graph
     weights: Sequence[Weight]
     """For the graph's last inputs."""
+    sizes: Mapping[Symbol, int] = field(default_factory=dict)
+
+    @property
+    def symbols(self) -> Sequence[Symbol]:
+        return [x for x in self.graph.symbols if x not in self.sizes]
+
+    def at(self, sizes: Mapping[Symbol, int]) -> "Interpreter":
+        return replace(self, sizes=sizes)
 
     def __call__(self, inputs: Sequence[NDArray], stream: Any) -> list[NDArray]:
-        results = self.graph.interpret([*inputs, *(weight.handle for weight in self.weights)])
+        with evaluating_at(dict(self.sizes)):
+            results = self.graph.interpret([*inputs, *(weight.handle for weight in self.weights)])
         return [HOST.store(result) for result in results]
 
 
 class Reference(Stack):
     name = "reference"
-    survives_fork = True
+    survives_fork = takes_open_sizes = True
 
     @classmethod
     def status(cls) -> Status:
@@ -61,4 +71,4 @@ def _decoded(node: Node) -> Mapping[str, Graph]:
         outputs = graph.interpret(graph.inputs, lambda n, xs: n.rebuild(xs, **_decoded(n)), dense)
         return Graph(graph.inputs, tuple(outputs))
 
-    return {name: decode(graph) for name, graph in subgraphs(node).items()}
+    return {name: decode(graph) for name, graph in node.subgraphs.items()}

@@ -8,8 +8,9 @@ from typing import Any
 
 from rabbet.backends.tvm.expr import Expr, bits, literal, select, vector_type
 from rabbet.backends.tvm.index import Atom, Division, Index, IndexLike, Lane, Variable, lane
-from rabbet.backends.tvm.sizes import is_open, larger, smaller, surely
 from rabbet.backends.tvm.stack import ir, tirx
+from rabbet.graph.conditions import provably
+from rabbet.graph.dims import is_open, maximum, minimum, upper_bound
 
 
 @dataclass(frozen=True)
@@ -88,29 +89,29 @@ class Builder:
 
     def clamp(self, index: Index, low: IndexLike, high: IndexLike) -> Index:
         low, high = Index.of(low), Index.of(high)
-        above, below = surely(index.low >= low.high), surely(index.high <= high.low)
+        above, below = provably(index.low >= low.high), provably(index.high <= high.low)
         if above and below:
             return index
         value = self.let(self.render(index))
         value = value if above else self.let(value.at_least(self.render(low)))
         value = value if below else value.at_most(self.render(high))
         return self.variable(
-            value, smaller(larger(index.low, low.low), high.low), smaller(larger(index.high, low.high), high.high)
+            value, minimum(maximum(index.low, low.low), high.low), minimum(maximum(index.high, low.high), high.high)
         )
 
     def less(self, left: IndexLike, right: IndexLike) -> Expr | bool:
         """`left < right`, decided now if their bounds decide it."""
         gap = Index.of(right) - left
-        if surely(gap.low > 0):
+        if provably(gap.low > 0):
             return True
-        return False if surely(gap.high <= 0) else self.render(left) < self.render(right)
+        return False if provably(gap.high <= 0) else self.render(left) < self.render(right)
 
     def inside(self, index: Index, extent: IndexLike) -> Expr | bool:
         return both(self.less(-1, index), self.less(index, extent))
 
     def render(self, index: IndexLike) -> Expr:
         index = Index.of(index)
-        terms = [self._atom(x) if surely(k == 1) else self._atom(x) * self.size(k) for x, k in index.terms.items()]
+        terms = [self._atom(x) if provably(k == 1) else self._atom(x) * self.size(k) for x, k in index.terms.items()]
         if is_open(index.offset) or index.offset or not terms:
             terms.append(self.size(index.offset))
         # Scalars are summed first, so that a vector is touched once.
@@ -127,9 +128,9 @@ class Builder:
         if isinstance(atom, Division):
             if atom not in self.known:
                 # Many processors take far longer to divide 64 bits by a number that the compiler does not know.
-                is_narrow = is_open(atom.divisor) and larger(atom.dividend.high, atom.divisor) < 2**31
+                is_narrow = is_open(atom.divisor) and max(map(upper_bound, (atom.dividend.high, atom.divisor))) < 2**31
                 dtype = "uint32" if is_narrow else f"u{self.index_dtype}"
-                dividend, divisor = self.render(atom.dividend).astype(dtype), self.size(atom.divisor)
+                dividend, divisor = self.render(atom.dividend).astype(dtype), self.size(maximum(atom.divisor, 1))
                 divisor = divisor.astype(dtype) if is_open(atom.divisor) else dividend.like(atom.divisor)
                 result = dividend % divisor if atom.remainder else dividend / divisor
                 self.known[atom] = self.let(result.astype(self.index_dtype))
@@ -152,8 +153,10 @@ class Builder:
         counter = tirx.Var("i", self.index_dtype)
         first, count = self.render(start).tir, self.render(stop - start).tir
         with self.scope(lambda body: tirx.For(counter, first, count, tirx.ForKind.SERIAL, body)):
-            low = start.low
-            yield Index.of(Variable(Expr(counter, self.index_dtype), low, larger(low, stop.high - 1)))
+            low, high = start.low, stop.high - 1
+            yield Index.of(
+                Variable(Expr(counter, self.index_dtype), low, high if is_open(low, high) else max(low, high))
+            )
 
     @contextmanager
     def loops(self, extents: Sequence[int]) -> Iterator[tuple[Index, ...]]:
@@ -251,7 +254,7 @@ class Builder:
         base, step, lanes = ramp
         if lanes == 1:
             return self.render(base)
-        self.scattered += 0 if surely(step == 1) else lanes
+        self.scattered += 0 if provably(step == 1) else lanes
         return Expr(tirx.Ramp(self.render(base).tir, self.size(step).tir, lanes), self.index_dtype, lanes)
 
 

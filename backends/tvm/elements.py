@@ -5,9 +5,9 @@ from itertools import accumulate
 
 from rabbet.backends.tvm.arithmetic import Arithmetic, held_as
 from rabbet.backends.tvm.builder import Buffer, Builder, both
-from rabbet.backends.tvm.expr import Expr, literal
+from rabbet.backends.tvm.expr import Expr, literal, select
 from rabbet.backends.tvm.index import Division, Index, Lane, Position, flatten, stretch, unflatten
-from rabbet.graph import Kind, Node, Op, Value, attributes
+from rabbet.graph import Kind, Node, Op, Value, attributes, dtypes
 from rabbet.graph import primitives as p
 from rabbet.lowering.sketches import Sketch
 
@@ -128,12 +128,32 @@ class Elements:
 
     def _read_guarded(self, x: Value, position: Position, axes: Sequence[int], guard: Expr | bool) -> Expr:
         """Read where a guard says that `axes` are in range. A vector guard is no branch, and protects nothing."""
-        if isinstance(guard, Expr) and guard.lanes > 1:
-            position = tuple(
-                self.builder.clamp(index, 0, x.shape[axis] - 1) if axis in axes else index
-                for axis, index in enumerate(position)
+        if not (isinstance(guard, Expr) and guard.lanes > 1):
+            return self.read(x, position)
+        b = self.builder
+
+        def read() -> Expr:
+            inside = (
+                b.clamp(index, 0, x.shape[axis] - 1) if axis in axes else index for axis, index in enumerate(position)
             )
-        return self.read(x, position)
+            return self.read(x, tuple(inside))
+
+        has_elements = both(*(b.less(0, x.shape[axis]) for axis in axes))
+        return b.choose(has_elements, read, lambda: literal(0, held_as(x.dtype)), lanes_of(position))
+
+    def _iota(self, node: Node[attributes.Iota], position: Position) -> Expr:
+        index = self.builder.render(position[node.attrs.axis]).astype("int64")
+        return self.builder.let(self.math.cast(index, dtypes.int64, node.output.dtype))
+
+    def _sizes(self, node: Node[attributes.Sizes], position: Position) -> Expr:
+        b, place = self.builder, flatten(position, node.output.shape)
+        result = b.size(node.attrs.sizes[-1])
+        for number, size in reversed(list(enumerate(node.attrs.sizes[:-1]))):
+            if isinstance(is_reached := b.less(place, number + 1), Expr):
+                result = b.let(select(is_reached, b.size(size), result))
+            elif is_reached:
+                result = b.size(size)
+        return b.let(self.math.cast(result.astype("int64"), dtypes.int64, node.output.dtype))
 
 
 READERS: dict[Op, Callable[[Elements, Node, Position], Expr]] = {
@@ -144,6 +164,8 @@ READERS: dict[Op, Callable[[Elements, Node, Position], Expr]] = {
     p.gather: Elements._gather,
     p.pad: Elements._pad,
     p.concat: Elements._concat,
+    p.iota: Elements._iota,
+    p.sizes: Elements._sizes,
 }
 
 

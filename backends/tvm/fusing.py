@@ -54,7 +54,10 @@ class FusingBackend(Stack):
 
         return form_sketches(region, reads, fuse=self.resources.options.fusion)
 
-    def compile(self, region: Graph) -> list[Kernel | View]:
-        sketches = self.sketches(region)
-        kernels = iter(self.kernels([sketch for sketch in sketches if not sketch.is_view]))
-        return [View(sketch.graph) if sketch.is_view else next(kernels) for sketch in sketches]
+    def compile(self, region: Graph) -> Sequence[Kernel | View]:
+        return self.compile_all([region])[0]
+
+    def compile_all(self, regions: Sequence[Graph]) -> Sequence[Sequence[Kernel | View]]:
+        each = [self.sketches(region) for region in regions]
+        kernels = iter(self.kernels([sketch for sketches in each for sketch in sketches if not sketch.is_view]))
+        return [[View(sketch.graph) if sketch.is_view else next(kernels) for sketch in sketches] for sketches in each]

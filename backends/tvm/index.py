@@ -6,13 +6,17 @@ conditions on padding are decided while the kernel is written, and a vector acce
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from math import gcd, prod
+from operator import and_
 from typing import Any, TypeAlias
 
-from rabbet.backends.tvm.sizes import common_factor, exact_quotient, is_open, present, settled, surely
-from rabbet.graph import Shape
+from rabbet.graph import Shape, dims
+from rabbet.graph.conditions import provably
+from rabbet.graph.dims import estimate, exact_quotient, is_open
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +52,15 @@ class Division:
 
     @property
     def low(self) -> int:
-        return 0 if self.remainder else self.dividend.low // self.divisor
+        return (
+            0
+            if self.remainder
+            else max(dims.lower_bound(self.dividend.low), 0) // max(dims.upper_bound(self.divisor), 1)
+        )
 
     @property
     def high(self) -> int:
-        return self.divisor - 1 if self.remainder else self.dividend.high // self.divisor
+        return self.divisor - 1 if self.remainder else dims.divide(self.dividend.high, self.divisor)
 
     @property
     def varies_by_lane(self) -> bool:
@@ -77,11 +85,11 @@ class Index:
 
     @cached_property
     def low(self) -> int:
-        return self.offset + sum(k * (atom.low if k > 0 else atom.high) for atom, k in self.terms.items())
+        return self.offset + sum(_end(atom, k, dims.minimum) for atom, k in self.terms.items())
 
     @cached_property
     def high(self) -> int:
-        return self.offset + sum(k * (atom.high if k > 0 else atom.low) for atom, k in self.terms.items())
+        return self.offset + sum(_end(atom, k, dims.maximum) for atom, k in self.terms.items())
 
     @cached_property
     def varies_by_lane(self) -> bool:
@@ -107,7 +115,7 @@ class Index:
             # x // d * d + x % d is x.
             if isinstance(atom, Division) and atom.remainder:
                 quotient = Division(atom.dividend, atom.divisor, remainder=False)
-                if quotient in terms and surely(terms[quotient] == k * atom.divisor):
+                if quotient in terms and provably(terms[quotient] == k * atom.divisor):
                     del terms[atom], terms[quotient]
                     return Index(self.offset + other.offset, terms) + atom.dividend * k
         return Index(self.offset + other.offset, terms)
@@ -125,13 +133,13 @@ class Index:
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
         whole, rest = self._split(divisor)
-        if surely(rest.high < divisor):
+        if provably(rest.high < divisor):
             return whole, rest
         # If rest is g * coarse + fine with fine < g, for a g that divides the divisor, only coarse has to be divided.
-        factors = dict.fromkeys(common_factor(k, divisor) for k in rest.terms.values())
-        for g in sorted((g for g in factors if present(g) > 1), key=present, reverse=True):
+        factors = dict.fromkeys(_common_factor(k, divisor) for k in rest.terms.values())
+        for g in sorted((g for g in factors if estimate(g) > 1), key=estimate, reverse=True):
             coarse, fine = rest._split(g)
-            if surely(fine.high < g) and (remaining := exact_quotient(divisor, g)):
+            if provably(fine.high < g) and (remaining := exact_quotient(divisor, g)):
                 quotient, remainder = divmod(coarse, remaining)
                 return whole + quotient, remainder * g + fine
         return whole + Index.of(Division(rest, divisor, False)), Index.of(Division(rest, divisor, True))
@@ -140,7 +148,9 @@ class Index:
         """`whole` and `rest`, such that this is `whole * divisor + rest`, and rest's least value is in [0, divisor)."""
         whole = {atom: times for atom, k in self.terms.items() if (times := exact_quotient(k, divisor))}
         rest = Index(self.offset, {atom: k for atom, k in self.terms.items() if atom not in whole})
-        carry = settled(rest.low // divisor)
+        carry = dims.divide(rest.low, divisor)
+        if is_open(carry) and provably(rest.low >= 0):
+            carry = exact_quotient(rest.low, divisor) or 0
         return Index(carry, whole), rest - carry * divisor
 
     def __floordiv__(self, divisor: int) -> Index:
@@ -150,7 +160,7 @@ class Index:
         return divmod(self, divisor)[1]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and surely(self.offset == other.offset) and self.terms == other.terms
+        return isinstance(other, Index) and provably(self.offset == other.offset) and self.terms == other.terms
 
     def __hash__(self) -> int:
         return self._hash
@@ -158,6 +168,22 @@ class Index:
     @cached_property
     def _hash(self) -> int:
         return hash((self.offset, frozenset(self.terms.items())))
+
+
+def _end(atom: Atom, factor: int, pick: Callable[[int, int], int]) -> int:
+    """The least or the greatest value of a term. An atom's bounds may cross where its code does not run."""
+    if (rises := provably(factor >= 0)) or provably(factor <= 0):
+        return factor * (atom.high if rises is (pick is dims.maximum) else atom.low)
+    return pick(factor * atom.low, factor * atom.high)
+
+
+def _common_factor(x: int, y: int) -> int:
+    """The atoms and the number that divide every term of both."""
+    terms = [*dims.terms_of(x), *dims.terms_of(y)]
+    if is_open(x) and provably(x >= 0) and exact_quotient(y, x):
+        return x
+    shared = reduce(and_, (Counter(monomial) for monomial, _ in terms))
+    return prod((atom.dim for atom in shared.elements() if atom.bounds[0] >= 0), start=gcd(*(k for _, k in terms)))
 
 
 IndexLike: TypeAlias = Index | int
@@ -182,7 +208,7 @@ def flatten(position: Iterable[IndexLike], shape: Sequence[int]) -> Index:
 def unflatten(offset: Index, shape: Sequence[int]) -> Position:
     """The position at a row-major offset. The first extent above 1 is not used, so it may differ from call to call."""
     position = [ZERO] * len(shape)
-    axes = [axis for axis, extent in enumerate(shape) if is_open(extent) or extent > 1]
+    axes = [axis for axis, extent in enumerate(shape) if extent != 1 and extent != 0]
     for axis in reversed(axes[1:]):
         offset, position[axis] = divmod(offset, shape[axis])
     if axes:

@@ -11,7 +11,6 @@ from rabbet.backends.xla import elementwise, products, structure
 from rabbet.backends.xla.support import carrier
 from rabbet.graph import Graph, Node, Value
 from rabbet.graph import primitives as p
-from rabbet.lowering.transform import subgraphs
 
 EMITTERS = {**elementwise.EMITTERS, **products.EMITTERS, **structure.EMITTERS}
 
@@ -23,7 +22,7 @@ def weights_of(graph: Graph) -> Iterator[Value]:
     """The constants that the function takes as arguments, with those inside branches and loops."""
     yield from (x for x in graph.constants if x.size > _MOST_INLINED)
     for node in graph.nodes:
-        for inner in subgraphs(node).values():
+        for inner in node.subgraphs.values():
             yield from weights_of(inner)
 
 

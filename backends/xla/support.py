@@ -3,7 +3,6 @@
 from rabbet.graph import DType, Node, Primitive, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.dtypes import Category
-from rabbet.lowering.transform import subgraphs
 
 _ROUNDED_AS_NUMPY = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 
@@ -24,5 +23,5 @@ def refusal(node: Node) -> str | None:
         source = node.inputs[0].dtype
         if not (dtypes.is_integer(source) if "int" in target.name else target.name in _ROUNDED_AS_NUMPY):
             return f"it does not convert {source} to {target}"
-    inner = (x for graph in subgraphs(node).values() for x in graph.nodes if isinstance(x.op, Primitive))
+    inner = (x for graph in node.subgraphs.values() for x in graph.nodes if isinstance(x.op, Primitive))
     return next(filter(None, map(refusal, inner)), None)

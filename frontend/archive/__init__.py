@@ -1,4 +1,4 @@
-"""The `.rabbet` file: a network at fixed shapes, as a zip file of one JSON manifest and the tensors' bytes.
+"""The `.rabbet` file: a network's graph, as a zip file of one JSON manifest and the tensors' bytes.
 
 It holds no pickle and no code, and every later release must open it. docs/file-format.md describes it.
 """

@@ -2,11 +2,13 @@
 
 import reprlib
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from rabbet.graph import DType, ModelError, Shape
+from rabbet.graph import DType, Layer, ModelError, Shape, dims
+from rabbet.graph.conditions import Condition, Guard, Relation
+from rabbet.graph.dims import Symbol
 
 T = TypeVar("T")
 Field: TypeAlias = Callable[[Any], T]
@@ -45,6 +47,31 @@ def natural(data: Any) -> int:
     return int(data)
 
 
+def size(data: Any) -> int:
+    """An integer, or an open size that the reader has put in place of its reference."""
+    return data if dims.is_open(data) else integer(data)
+
+
+def extent(data: Any) -> int:
+    return data if dims.is_open(data) else natural(data)
+
+
+def symbol(data: Any) -> Symbol:
+    _expect(isinstance(atom := dims.sole_atom(data), Symbol), data, "a symbol")
+    return cast(Symbol, atom)
+
+
+def guard(data: Any) -> Guard:
+    _expect(type(data) is list and len(data) == 3, data, "a guard")
+    relation = Relation(one_of(*(x.value for x in Relation))(data[1]))
+    return Guard(Condition(size(data[0]), relation), None if data[2] is None else Layer(*many(text, 2)(data[2])))
+
+
+def label(data: Any) -> int | str | None:
+    """An extent as a `Spec` has it."""
+    return data if data is None or type(data) is str else natural(data)
+
+
 def real(data: Any) -> float:
     _expect(type(data) in (int, float) or data in ("inf", "-inf", "nan"), data, "a number")
     return float(data)
@@ -71,7 +98,7 @@ def one_or_many(field: Field[T]) -> Field[T | tuple[T, ...]]:
 
 
 def shape(data: Any) -> Shape:
-    _expect(len(extents := many(natural)(data)) <= _MOST_AXES, data, "a shape")
+    _expect(len(extents := many(extent)(data)) <= _MOST_AXES, data, "a shape")
     return extents
 
 
@@ -85,4 +112,5 @@ def graph(data: Any) -> Any:
 
 
 integers = many(integer)
-pairs = many(many(integer, 2))
+sizes = many(size)
+pairs = many(many(size, 2))

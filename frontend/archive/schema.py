@@ -11,24 +11,37 @@ from typing import Any, NamedTuple, TypeAlias
 from rabbet.frontend.archive.fields import (
     Field,
     dtype,
+    extent,
     flag,
     graph,
+    guard,
     integer,
     integers,
+    many,
     one_of,
     pairs,
     real,
     shape,
+    sizes,
+    symbol,
 )
 
 Json: TypeAlias = dict[str, Any]
 
 FORMAT = "rabbet"
-VERSION = 1
+VERSION = 2
 MANIFEST = "network.json"
 TENSORS = "tensors.bin"
 
-MIGRATIONS: dict[int, Callable[[Json], Json]] = {}
+
+def _with_open_sizes(manifest: Json) -> Json:
+    """Version 1 has fixed shapes alone, and so its graph tells those of its inputs and outputs."""
+    types = manifest["graph"]["inputs"]
+    inputs = [x | {"shape": y["shape"], "extents": y["shape"]} for x, y in zip(manifest["inputs"], types, strict=False)]
+    return manifest | {"inputs": inputs, "sizes": [], "guards": [], "ranges": {}, "metadata": {}}
+
+
+MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _with_open_sizes}
 """By the version that each starts from. A version that only adds operators needs none."""
 
 
@@ -70,7 +83,7 @@ OPERATORS = {
     "reshape": _takes(1, shape=shape),
     "transpose": _takes(1, axes=integers),
     "broadcast": _takes(1, shape=shape),
-    "slice": _takes(1, starts=integers, steps=integers, shape=shape),
+    "slice": _takes(1, starts=sizes, steps=integers, shape=shape),
     "pad": _takes(2, padding=pairs),
     "concat": _takes(_at_least(1), axis=integer),
     "gather": _takes(_at_least(2), axis=integer),
@@ -81,11 +94,17 @@ OPERATORS = {
     "sort": _takes(1, axis=integer),
     "fft": _takes(1, axis=integer, inverse=flag),
     "conv": _takes(2, **_WINDOW, groups=integer),
-    "window_reduce": _takes(1, reducer=_REDUCER, window=integers, **_WINDOW),
+    "window_reduce": _takes(1, reducer=_REDUCER, window=sizes, **_WINDOW),
     "qr": _takes(1, full=flag),
     "svd": _takes(1, full=flag),
     "cond": _takes(_at_least(1), then=graph, otherwise=graph),
     "loop": _takes(_at_least(1), body=graph),
+    "bind": _takes(1, symbols=many(symbol), guards=many(guard)),
+    "sizes": _takes(0, sizes=sizes, shape=shape, dtype=dtype),
+    "iota": _takes(0, shape=shape, axis=integer, dtype=dtype),
+    "top_places": _takes(1, k=extent, largest=flag),
+    "true_places": _takes(1, count=extent),
+    "suppress": _takes(4, most=extent),
     "gelu": _takes(1, approximate=flag),
     "softmax": _takes(1, axis=integer),
     "layer_norm": _takes(1, epsilon=real),

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from graphlib import TopologicalSorter
@@ -15,28 +16,30 @@ import numpy as np
 
 from rabbet.frontend.archive.fields import DTYPES
 from rabbet.frontend.archive.schema import FORMAT, MANIFEST, OPERATORS, TENSORS, VERSION, Json
+from rabbet.frontend.archive.sizes import SizeWriter
+from rabbet.frontend.archive.tracing import one_program
 from rabbet.frontend.network import Network
 from rabbet.graph import (
     Composite,
     Graph,
     InputError,
     Layer,
-    NDArray,
     Node,
     Program,
+    Role,
     Spec,
-    TensorType,
     UnsupportedError,
     Value,
     constant,
-    dtypes,
+    dims,
 )
+from rabbet.graph.conditions import Guard
 
 _ALIGNMENT = 64
 
 
 def save(network: Network, path: Path, shapes: Mapping[str, Any]) -> None:
-    program = network.specialize(_input_types(network, shapes), _refuse_stage)
+    network, program = one_program(network, shapes)
     writer = _Writer()
     manifest = json.dumps(writer.manifest(network, program), allow_nan=False, separators=(",", ":"))
     target = path.resolve()
@@ -62,40 +65,6 @@ def save(network: Network, path: Path, shapes: Mapping[str, Any]) -> None:
             partial.unlink()
 
 
-def _input_types(network: Network, shapes: Mapping[str, Any]) -> dict[str, TensorType]:
-    if not isinstance(shapes, Mapping):
-        raise InputError(f"shapes takes a dict of shapes or arrays by input name, not {type(shapes).__name__}")
-    specs = {spec.name: spec for spec in network.inputs}
-    specs |= {spec.name: spec for spec in network.overridable if spec.name in shapes}
-    specs |= {name: Spec(name) for name in shapes if name not in specs}
-    types = {name: _input_type(spec, shapes.get(name, network.defaults.get(name))) for name, spec in specs.items()}
-    network.check_inputs(types)
-    return types
-
-
-def _input_type(spec: Spec, given: Any) -> TensorType:
-    if hasattr(given, "dtype"):
-        return TensorType(tuple(given.shape), np.dtype(given.dtype))
-    shape: Any = spec.shape if given is None else given
-    if not (isinstance(shape, Sequence) and all(isinstance(n, int | np.integer) and n >= 0 for n in shape)):
-        problem = f"is {spec}" if given is None else f"cannot have the shape {given!r}"
-        raise InputError(
-            f"input {spec.name!r} {problem}, and a file holds fixed shapes; "
-            f"give its sizes or an example array, as in network.save(path, {{{spec.name!r}: (1, 128)}})"
-        )
-    return TensorType(tuple(map(int, shape)), dtypes.float32 if spec.dtype is None else spec.dtype)
-
-
-def _refuse_stage(stage: Program) -> NDArray:
-    size = Graph(stage.graph.inputs, stage.graph.outputs[:1])
-    reads = [repr(x.name) for x in size.inputs if x in size.operands]
-    after = f", in layer {size.layers[-1].name!r}" if size.layers else ""
-    raise UnsupportedError(
-        f"the network cannot be saved: it computes a size from the values of {', '.join(reads)}{after}, "
-        "and a file holds fixed shapes; keep the file or the function that it came from"
-    )
-
-
 class _Writer:
     def __init__(self) -> None:
         self.chunks: list[Any] = []
@@ -103,21 +72,43 @@ class _Writer:
         self._length = 0
         self._offsets: dict[str, int] = {}
         self._layers: dict[Layer, int] = {}
+        self._sizes = SizeWriter()
 
     def manifest(self, network: Network, program: Program) -> Json:
-        inputs, outputs = ({spec.name: spec for spec in specs} for specs in (network.inputs, network.outputs))
+        declared = {spec.name: spec for spec in (*network.inputs, *network.overridable)} | network.declared
+        outputs = {spec.name: spec for spec in network.outputs}
         tensors = {name: x for name, x in program.tensors.items() if not x.is_constant}
-        graph = self._graph(Graph(program.graph.inputs, (*program.graph.outputs, *tensors.values())))
+        state = {
+            name: x for (role, name), x in zip(program.reads, program.graph.inputs, strict=True) if role is Role.STATE
+        }
+        results = [
+            *program.results(Role.SIZE),
+            *program.results(Role.OUTPUT),
+            *(state | dict(program.results(Role.STATE))).items(),
+        ]
+        graph = self._graph(Graph(program.graph.inputs, (*(x for _, x in results), *tensors.values())))
         defaults = {name: self._array(constant(x)) for name, x in network.defaults.items()}
+        inputs = [
+            _port(declared[name])
+            | {"shape": declared[name].shape, "extents": self._attribute(x), "default": defaults.get(name)}
+            for name, x in program.extents.items()
+        ]
         return {
             "format": FORMAT,
             "version": VERSION,
-            "inputs": [_port(inputs.get(x, Spec(x))) | {"default": defaults.get(x)} for x in program.input_names],
+            "inputs": inputs,
+            "guards": self._attribute(program.guards),
+            "ranges": {name: [x.start, x.stop, x.step] for name, x in network.ranges.items()},
             "state": [{"name": x, "initial": self._array(constant(data))} for x, data in network.initial_state.items()],
-            "outputs": [_port(outputs.get(name, Spec(name))) for name in program.output_names],
+            "outputs": [_port(outputs.get(name, Spec(name))) for name, _ in program.results(Role.OUTPUT)],
             "structure": _structure(program.structure),
             "tensors": list(tensors),
             "layers": list(self._layers),
+            "metadata": {
+                name: x if isinstance(x, str) else {"base64": b64encode(x).decode()}
+                for name, x in network.metadata.items()
+            },
+            "sizes": self._sizes.rows,
             "graph": graph,
         }
 
@@ -130,14 +121,14 @@ class _Writer:
         values = (*graph.inputs, *constants, *(x for node in nodes for x in node.outputs))
         numbers = {value: number for number, value in enumerate(values)}
         return {
-            "inputs": list(map(_type, graph.inputs)),
+            "inputs": list(map(self._type, graph.inputs)),
             "constants": [self._array(x) | {"weight": x.is_weight} for x in constants],
             "nodes": [
                 {
                     "op": node.op.name,
                     "inputs": [numbers[x] for x in node.inputs],
                     "attributes": {name: self._attribute(x) for name, x in node.attrs.items()},
-                    "outputs": [_type(x) | {"name": x.name} for x in node.outputs],
+                    "outputs": [self._type(x) | {"name": x.name} for x in node.outputs],
                     "layers": [self._layers.setdefault(layer, len(self._layers)) for layer in node.layers],
                 }
                 for node in nodes
@@ -148,7 +139,18 @@ class _Writer:
     def _attribute(self, x: Any) -> Any:
         if isinstance(x, Graph):
             return self._graph(x)
+        if isinstance(x, Guard):
+            return [self._attribute(x.condition.gap), x.condition.relation.value, x.layer]
+        if isinstance(x, tuple):
+            return list(map(self._attribute, x))
+        if isinstance(x, dims.Dim | dims.Symbol):
+            return self._sizes.reference(x.dim if isinstance(x, dims.Symbol) else dims.as_size(x))
         return x.name if isinstance(x, np.dtype) else _plain(x)
+
+    def _type(self, value: Value) -> Json:
+        if value.dtype.name not in DTYPES or not value.dtype.isnative:
+            raise UnsupportedError(f"the network cannot be saved: a file cannot hold tensors of {value.dtype}")
+        return {"dtype": value.dtype.name, "shape": self._attribute(value.shape)}
 
     def _array(self, value: Value) -> Json:
         """Equal tensors are stored once, and so is what a broadcast one repeats."""
@@ -159,7 +161,7 @@ class _Writer:
             self.chunks += [bytes(gap), np.ascontiguousarray(stored.data).reshape(-1).view(np.uint8).data]
             self._offsets[stored.key] = self._length + gap
             self._length += gap + stored.type.nbytes
-        return _type(value) | {"stored": list(stored.shape), "offset": self._offsets[stored.key]}
+        return self._type(value) | {"stored": list(stored.shape), "offset": self._offsets[stored.key]}
 
 
 def _listed(node: Node, inputs: list[Value]) -> Sequence[Value]:
@@ -190,12 +192,6 @@ def _nodes(graph: Graph) -> list[Node]:
 
 def _is_stored(value: Value) -> bool:
     return value.is_constant and (value.node is None or value.node.op.name not in OPERATORS)
-
-
-def _type(value: Value) -> Json:
-    if value.dtype.name not in DTYPES or not value.dtype.isnative:
-        raise UnsupportedError(f"the network cannot be saved: a file cannot hold tensors of {value.dtype}")
-    return {"dtype": value.dtype.name, "shape": _plain(value.shape)}
 
 
 def _port(spec: Spec) -> Json:

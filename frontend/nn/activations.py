@@ -7,7 +7,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.xp.operands import axis_of
-from rabbet.graph import Kind, attributes, dtypes
+from rabbet.graph import Kind, attributes, dims, dtypes
 from rabbet.graph.primitives import elementwise
 
 
@@ -92,7 +92,7 @@ def softplus(x: Any) -> Array:
 def softmax(x: Array, axis: int = -1) -> Array:
     """`exp(x)`, scaled to sum to 1 along `axis`."""
     x = as_array(x)
-    return _softmax(x, axis=axis_of(x, axis)) if x.value.size else x
+    return x if dims.same(x.value.size, 0) else _softmax(x, axis=axis_of(x, axis))
 
 
 @layer(Kind.ANCHOR, attributes.Axis)

@@ -8,6 +8,7 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import softmax, widen
 from rabbet.graph import Kind, attributes, dtypes, opaque, require
+from rabbet.graph.conditions import assume_equal, provably
 from rabbet.graph.masks import MOST_FOLDED
 
 
@@ -30,7 +31,10 @@ def attention(
     query, key, value = as_array(query), as_array(key), as_array(value)
     shapes = f"attention of {query.shape}, {key.shape} and {value.shape}"
     require(query.ndim == key.ndim == value.ndim == 4, f"{shapes}: each is [batch, length, heads, depth]")
-    require(query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3], f"{shapes}: the shapes do not match")
+    require(
+        assume_equal((query.shape[0], *key.shape[:3]), (key.shape[0], *value.shape[:3])),
+        f"{shapes}: the shapes do not match",
+    )
     require(key.shape[2] and query.shape[2] % key.shape[2] == 0, f"{shapes}: the heads do not divide")
     masks = [] if mask is None else [as_array(mask)]
     masks = [xp.astype(m, dtypes.accumulator(query.dtype)) if dtypes.is_integer(m.dtype) else m for m in masks]
@@ -45,7 +49,7 @@ def attention(
 
 def _causal_mask(query: Array, keys: int) -> Array:
     places = xp.arange(keys)
-    if not query.value.is_constant and query.shape[1] * keys > MOST_FOLDED:
+    if places.value.is_constant and not query.value.is_constant and provably(query.shape[1] * keys > MOST_FOLDED):
         places = Array(opaque(places.value.data))
     return places <= xp.arange(query.shape[1])[:, None]
 

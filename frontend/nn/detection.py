@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.control import while_loop
+from rabbet.frontend.nn.rearranging import pad
 from rabbet.frontend.nn.selecting import top_k
-from rabbet.graph import dtypes, require
+from rabbet.graph import Kind, attributes, dims, dtypes, require
+from rabbet.graph.conditions import assume, assume_equal, possibly
 
 
 class Selection(NamedTuple):
@@ -44,10 +47,41 @@ def non_max_suppression(
     With `inclusive`, an overlap of exactly the threshold drops a box too.
     """
     boxes, scores, sigma = as_array(boxes), as_array(scores), xp.astype(soft_sigma, as_array(scores).dtype)
-    fits = scores.ndim and boxes.shape[-2:] == (scores.shape[-1], 4) and boxes.ndim <= scores.ndim + 1
-    require(fits and limit >= 0, f"{limit} boxes cannot be chosen from {boxes.shape} by scores of shape {scores.shape}")
-    *rows, total = scores.shape
+    fits = scores.ndim and assume_equal(boxes.shape[-2:], (scores.shape[-1], 4)) and boxes.ndim <= scores.ndim + 1
+    require(
+        fits and assume(limit >= 0),
+        f"{limit} boxes cannot be chosen from {boxes.shape} by scores of shape {scores.shape}",
+    )
     corners = xp.reshape(boxes, (1,) * (scores.ndim + 1 - boxes.ndim) + boxes.shape)
+    if sigma.value.is_constant and not sigma > 0 and not inclusive and possibly(limit * scores.size > 0):
+        thresholds = [xp.astype(iou_threshold, corners.dtype), xp.astype(score_threshold, scores.dtype)]
+        if all(not x.ndim for x in thresholds):
+            chosen = suppress(corners, scores, *thresholds, most=limit)
+            indices, is_used = xp.astype(xp.maximum(chosen, 0), dtypes.int64), chosen >= 0
+            kept = xp.where(is_used, xp.take_along_axis(scores, indices), 0)
+            return Selection(indices, kept, xp.count_nonzero(is_used, axis=-1))
+    return _one_at_a_time(corners, scores, limit, iou_threshold, score_threshold, sigma, inclusive)
+
+
+@layer(Kind.ANCHOR, attributes.Suppression)
+def suppress(corners: Array, scores: Array, iou_threshold: Array, score_threshold: Array, *, most: int) -> Array:
+    """The int32 places of the `most` boxes that plain suppression keeps along the last axis of `scores`, and then -1.
+
+    `corners` has one axis more than `scores`, and the thresholds are scalars.
+    """
+    indices, _, count = _one_at_a_time(corners, scores, most, iou_threshold, score_threshold, as_array(0.0), False)
+    return xp.where(xp.arange(most) < count[..., None], xp.astype(indices, dtypes.int32), -1)
+
+
+def _one_at_a_time(
+    corners: Array, scores: Array, limit: int, iou_threshold: Any, score_threshold: Any, sigma: Array, inclusive: bool
+) -> Selection:
+    """A loop, each of whose passes keeps the best box that is left, and drops those that overlap it."""
+    if dims.is_open(scores.shape[-1]):
+        # There may be no boxes, and the best of none has no place.
+        ends = [*[(0, 0)] * (scores.ndim - 1), (0, 1)]
+        corners, scores = pad(corners, [*ends, (0, 0)]), pad(scores, ends, value=-inf)
+    *rows, total = scores.shape
     low, high = xp.minimum(corners[..., :2], corners[..., 2:]), xp.maximum(corners[..., :2], corners[..., 2:])
     sides = [*xp.unstack(low, axis=-1), *xp.unstack(high, axis=-1)]
     places = xp.arange(limit)
@@ -68,7 +102,7 @@ def non_max_suppression(
 
     result = [xp.zeros((*rows, limit), dtype=dtype) for dtype in (dtypes.int64, scores.dtype)]
     result.append(xp.zeros(rows, dtype=dtypes.int64))
-    if limit and scores.size:
+    if possibly(limit * scores.size > 0):
         start = (xp.asarray(0), eligible(scores), *result)
         _, _, *result = while_loop(lambda step, left, *_: (step < limit) & xp.any(left > -inf), keep_best, start)
     return Selection(*result)

@@ -1,16 +1,13 @@
 """Pooling over the spatial axes of `[N, *spatial, C]`."""
 
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
-
-import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.windows import PaddingLike, Sizes, explicit_padding, per_axis
-from rabbet.graph import NDArray, Shape, primitives, require
+from rabbet.graph import Shape, dims, dtypes, primitives, require
 from rabbet.graph.attributes import Padding, Reducer
 from rabbet.graph.limits import admit_table
 from rabbet.graph.primitives.products import window_positions
@@ -43,7 +40,7 @@ class Pooling:
             room = n + low + high - (size - 1) * gap - 1
             overhang = -room % step
             # A window that would start past the last real element is dropped.
-            reach.append((low, high + overhang if ceil_mode and room + overhang < n + low else high))
+            reach.append((low, high + overhang * dims.indicator(room + overhang < n + low) if ceil_mode else high))
         return cls(shape, sizes, strides, gaps, declared, tuple(reach))
 
     def reduce(self, x: Array, reducer: Reducer) -> Array:
@@ -60,19 +57,25 @@ class Pooling:
 
     def mean(self, x: Array, count_padding: bool) -> Array:
         sums = self.reduce(widen(x), "sum")
-        return xp.astype(sums / self.counts(count_padding).astype(sums.dtype), x.dtype)
+        return xp.astype(sums / xp.astype(self.counts(count_padding), sums.dtype), x.dtype)
 
-    def counts(self, count_padding: bool) -> NDArray:
+    def counts(self, count_padding: bool) -> Array:
         """How many elements each window holds, shaped to broadcast against the result."""
         positions = window_positions(self.shape, self.window, self.strides, self.reach, self.dilation)
-        along = []
+        result = xp.ones((1,) * (len(self.shape) + 2), dtype=dtypes.int64)
         for axis, (n, (low, high)) in enumerate(zip(self.shape, self.padding, strict=True)):
-            admit_table(positions[axis], self.window[axis])
-            starts = np.arange(positions[axis]) * self.strides[axis] - low
-            visited = starts[:, None] + np.arange(self.window[axis]) * self.dilation[axis]
-            counts = ((visited < n + high) if count_padding else (visited >= 0) & (visited < n)).sum(axis=1)
-            along.append(counts[:1] if len(set(counts)) == 1 else counts)
-        return np.asarray(reduce(np.multiply.outer, along))[None, ..., None]
+            if dims.same(self.reach[axis], (low, high) if count_padding else (0, 0)):
+                result = result * self.window[axis]
+                continue
+            admit_table(dims.lower_bound(positions[axis]), dims.lower_bound(self.window[axis]))
+            starts = xp.arange(positions[axis]) * self.strides[axis] - low
+            visited = starts[:, None] + xp.arange(self.window[axis]) * self.dilation[axis]
+            counts = xp.count_nonzero((visited < n + high) if count_padding else (visited >= 0) & (visited < n), axis=1)
+            is_even = counts.value.is_constant and len(set(counts.value.data)) == 1
+            result = result * xp.reshape(
+                counts[:1] if is_even else counts, (1 if is_even else positions[axis], *[1] * (len(self.shape) - axis))
+            )
+        return result
 
 
 def max_pool(

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, Literal, TypeAlias, get_args
 
-import numpy as np
-
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.windows import Sizes, per_axis
-from rabbet.graph import Shape, primitives, require
-from rabbet.graph.limits import admit_table
+from rabbet.frontend.xp.operands import Span, windowed
+from rabbet.graph import Shape, dims, primitives, require
+from rabbet.graph.conditions import assume
 
 PadMode: TypeAlias = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 Amounts: TypeAlias = Sequence[Sequence[int]]
@@ -22,19 +21,29 @@ def pad(x: Any, amounts: Amounts, mode: PadMode = "constant", value: Any = 0) ->
     require(mode in get_args(PadMode), f"unknown padding mode {mode!r}: use one of {get_args(PadMode)}")
     require(len(pairs) == y.ndim, f"the padding {pairs} does not fit the shape {y.shape}")
     fill = xp.reshape(xp.asarray(value, dtype=y.dtype), ())
-    kept = [slice(max(-low, 0), n - max(-high, 0)) for n, (low, high) in zip(y.shape, pairs, strict=True)]
-    if any(part.start > part.stop for part in kept):
+    crops = [[0 if assume(n >= 0) else -n for n in pair] for pair in pairs]
+    if not assume(*[n >= sum(pair) for n, pair in zip(y.shape, crops, strict=True) if not dims.same(sum(pair), 0)]):
         require(mode == "constant", f"the padding {pairs} leaves nothing of the shape {y.shape}")
         return xp.full([n + sum(pair) for n, pair in zip(y.shape, pairs, strict=True)], fill)
-    y, padding = y[*kept], tuple((max(low, 0), max(high, 0)) for low, high in pairs)
-    if mode == "constant" and any(map(any, padding)):
-        return Array(primitives.pad(y.value, fill.value, padding=padding))
-    for axis, pair in enumerate(padding):
-        if any(pair):
-            require(y.shape[axis], f"an empty axis has nothing to {mode}-pad with")
-            admit_table(y.shape[axis] + sum(pair))
-            y = xp.take(y, np.pad(np.arange(y.shape[axis]), pair, mode), axis=axis)
+    y = Array(windowed(y.value, [Span(low, n - low - high) for n, (low, high) in zip(y.shape, crops, strict=True)]))
+    padding = tuple((pair[0] + crop[0], pair[1] + crop[1]) for pair, crop in zip(pairs, crops, strict=True))
+    axes = [axis for axis, pair in enumerate(padding) if not dims.same(pair, (0, 0))]
+    if mode == "constant":
+        return Array(primitives.pad(y.value, fill.value, padding=padding)) if axes else y
+    for axis in axes:
+        n, (low, high) = y.shape[axis], padding[axis]
+        require(n > 0, f"an empty axis has nothing to {mode}-pad with")
+        y = xp.take(y, _sources(xp.arange(n + low + high) - low, n, mode), axis=axis)
     return y
+
+
+def _sources(places: Array, extent: int, mode: PadMode) -> Array:
+    """The element of an axis that each place repeats, which may be outside it."""
+    if mode in ("edge", "wrap"):
+        return xp.clip(places, 0, extent - 1) if mode == "edge" else places % extent
+    period = 2 * extent if mode == "symmetric" else dims.maximum(2 * extent - 2, 1)
+    within = places % period
+    return xp.where(within < extent, within, period - within - int(mode == "symmetric"))
 
 
 def interleaved(first: Sequence[int], second: Sequence[int]) -> Shape:
@@ -51,7 +60,7 @@ def join_blocks(x: Array, spatial: Sequence[int], blocks: Sequence[int], channel
 def _split_blocks(x: Array, block: Shape) -> tuple[Array, Shape]:
     """`x` as `[N, rows, block, columns, block, ..., C]`, and the numbers of blocks."""
     spatial = x.shape[1 : 1 + len(block)]
-    divides = all(size > 0 and n % size == 0 for n, size in zip(spatial, block, strict=True))
+    divides = all(size > 0 and assume(n % size == 0) for n, size in zip(spatial, block, strict=True))
     require(divides, f"the shape {x.shape} does not divide into blocks of {block}")
     counts = tuple(n // size for n, size in zip(spatial, block, strict=True))
     return xp.reshape(x, (x.shape[0], *interleaved(counts, block), prod(x.shape[1 + len(block) :]))), counts
@@ -93,8 +102,11 @@ def batch_to_space(x: Any, block: Sequence[int], crops: Amounts | None = None) -
     """The inverse of `space_to_batch`."""
     x, sizes = as_array(x), tuple(map(int, block))
     rank = len(sizes)
-    require(0 < rank < x.ndim and min(sizes) > 0 and len(x) % prod(sizes) == 0, f"{x.shape} has no blocks of {sizes}")
-    split = xp.reshape(x, (*sizes, len(x) // prod(sizes), *x.shape[1:]))
+    require(
+        0 < rank < x.ndim and min(sizes) > 0 and assume(x.shape[0] % prod(sizes) == 0),
+        f"{x.shape} has no blocks of {sizes}",
+    )
+    split = xp.reshape(x, (*sizes, x.shape[0] // prod(sizes), *x.shape[1:]))
     y = join_blocks(split, range(rank + 1, 2 * rank + 1), range(rank), range(2 * rank + 1, split.ndim), rank)
     y = xp.reshape(y, (*y.shape[:-1], *x.shape[rank + 1 :]))
     return y if crops is None else pad(y, [(-low, -high) for low, high in _after_batch(y, crops)])

@@ -13,7 +13,7 @@ from rabbet.frontend.nn import normalization
 from rabbet.frontend.nn.activations import sigmoid
 from rabbet.frontend.nn.control import scan
 from rabbet.frontend.nn.convolution import linear
-from rabbet.graph import require
+from rabbet.graph import dims, require
 
 Activation: TypeAlias = Callable[[Array], Array]
 Product: TypeAlias = Callable[[Array, Array], Array]
@@ -162,8 +162,8 @@ def _recur(step: Callable[..., State], inputs: Array, state: State, lengths: Any
 
     sequences = [inputs]
     if lengths is not None:
-        sequences.append(xp.arange(len(inputs))[:, None, None] < as_array(lengths)[:, None])
-    if len(inputs) == 1:
+        sequences.append(xp.arange(inputs.shape[0])[:, None, None] < as_array(lengths)[:, None])
+    if dims.same(inputs.shape[0], 1):
         state, output = advance(state, tuple(x[0] for x in sequences))
         return output[None], state
     state, outputs = scan(advance, state, sequences, reverse=reverse)

@@ -1,7 +1,6 @@
-"""Resizing, one axis after another: gathers at constant indices, times constant weights."""
+"""Resizing, one axis after another: gathers at tables of indices, times tables of weights."""
 
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from functools import reduce
 from math import ceil
 from typing import Any, Literal, TypeAlias
@@ -11,18 +10,22 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import widen
+from rabbet.frontend.nn.windows import per_axis
 from rabbet.frontend.xp.operands import axis_of
-from rabbet.graph import ModelError, NDArray, dtypes, require
+from rabbet.graph import ModelError, dims, dtypes, require
+from rabbet.graph.conditions import assume, provably
 from rabbet.graph.limits import admit_table
 
 Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
 
-ROUNDINGS: dict[str, Callable[[NDArray], NDArray]] = {
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda position: xp.ceil(position - 0.5),
+    "round_prefer_ceil": lambda position: xp.floor(position + 0.5),
+    "floor": xp.floor,
+    "ceil": xp.ceil,
 }
+# Under these, each input element's outputs lie as every other's do.
+_PERIODIC = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
 
 
 def resize(
@@ -49,31 +52,30 @@ def resize(
     x = as_array(x)
     axes = [axis_of(x, axis) for axis in (range(1, len(size) + 1) if axes is None else axes)]
     require(
-        len(axes) == len(size) and all(n >= 0 for n in size), f"the size {tuple(size)} does not fit the axes {axes}"
+        len(axes) == len(size) and assume(*[n >= 0 for n in size]),
+        f"the size {tuple(size)} does not fit the axes {axes}",
     )
     require(mode in ("nearest", "linear", "cubic"), f"unknown interpolation {mode!r}")
     require(rounding in ROUNDINGS, f"unknown rounding {rounding!r}: use one of {list(ROUNDINGS)}")
     y = x if mode == "nearest" else _inexact(x)
-    inside = np.ones((1,) * x.ndim, bool)
-    for place, (axis, count) in enumerate(zip(axes, map(int, size), strict=True)):
-        extent = x.shape[axis]
-        require(extent or not count, "an empty axis cannot be enlarged")
-        scale = Fraction(count, extent or 1) if scales is None else Fraction(float(scales[place]))
+    inside = as_array(True)
+    for place, (axis, count) in enumerate(zip(axes, per_axis(size, len(axes), "size"), strict=True)):
+        extent, scale = x.shape[axis], None if scales is None else float(scales[place])
+        require(extent >= dims.minimum(count, 1), "an empty axis cannot be enlarged")
         ends = (0.0, 1.0) if region is None else region[place]
-        if count == extent and scale in (0, 1) and tuple(ends) == (0, 1):
+        if dims.same(count, extent) and scale in (None, 0, 1) and tuple(ends) == (0, 1):
             continue
-        admit_table(count)
-        positions = _positions(coordinates, extent, count, scale, ends) if count else np.zeros(0)
-        if mode == "nearest":
-            # Scales are stored as float32, so a position is only that accurate: 3 / 0.6 is meant to be 5.
-            halves, slack = np.round(2 * positions) / 2, 0 if scales is None else extent * 2.0**-24
-            y = _pick(y, axis, ROUNDINGS[rounding](np.where(abs(positions - halves) <= slack, halves, positions)))
+        positions = _positions(coordinates, extent, count, scale, ends)
+        if mode != "nearest":
+            stretch = max(1.0, 1 / (scale or count / extent)) if antialias and count else 1.0
+            y = _blend(y, axis, _taps(positions, extent, mode, stretch, cubic_coefficient, exclude_outside))
+        elif times := _repeats(coordinates, rounding, extent, count, scale):
+            y = xp.repeat(y, times, axis=axis)
         else:
-            stretch = float(1 / scale) if antialias and 0 < scale < 1 else 1.0
-            y = _blend(y, axis, *_taps(positions, extent, mode, stretch, cubic_coefficient, exclude_outside))
+            y = _pick(y, axis, _nearest(positions, rounding, extent, scale))
         if coordinates == "tf_crop_and_resize":
             inside = inside & _along((positions >= 0) & (positions <= extent - 1), axis, x)
-    y = y if inside.all() else xp.where(inside, y, xp.astype(xp.asarray(fill), y.dtype))
+    y = y if _is_all(inside) else xp.where(inside, y, xp.astype(xp.asarray(fill), y.dtype))
     return xp.astype(xp.round(y) if dtypes.is_integer(x.dtype) else y, x.dtype)
 
 
@@ -87,17 +89,18 @@ def resize_image(
 ) -> Array:
     """`resize` of the axes after the first with TensorFlow's flags, whose float32 arithmetic decides near-ties."""
     x = as_array(x)
-    require(len(size) < x.ndim and min(*size, *x.shape[1:]) > 0, f"{x.shape} cannot be resized to {tuple(size)}")
+    fits = len(size) < x.ndim and assume(*[n > 0 for n in (*size, *x.shape[1:])])
+    require(fits, f"{x.shape} cannot be resized to {tuple(size)}")
     y = x if mode == "nearest" else _inexact(x)
-    for axis, count in enumerate(map(int, size), start=1):
-        extent, corners = x.shape[axis], int(align_corners and count > 1)
-        offset, step = np.float32(half_pixel_centers / 2), np.float32(extent - corners) / np.float32(count - corners)
-        admit_table(count)
-        positions = (np.arange(count, dtype=np.float32) + offset) * step
+    for axis, count in enumerate(per_axis(size, len(size), "size"), start=1):
+        extent, corners = x.shape[axis], dims.indicator(count > 1) * bool(align_corners)
+        offset = np.float32(half_pixel_centers / 2)
+        step = xp.astype(extent - corners, dtypes.float32) / xp.astype(count - corners, dtypes.float32)
+        positions = (xp.arange(count, dtype=dtypes.float32) + offset) * step
         if mode == "nearest":
-            y = _pick(y, axis, np.floor(positions.astype(np.float64) + align_corners / 2))
+            y = _pick(y, axis, xp.floor(xp.astype(positions, dtypes.float64) + align_corners / 2))
         else:
-            y = _blend(y, axis, *_taps((positions - offset).astype(np.float64), extent, mode))
+            y = _blend(y, axis, _taps(xp.astype(positions - offset, dtypes.float64), extent, mode))
     return xp.astype(xp.round(y) if dtypes.is_integer(x.dtype) else y, x.dtype)
 
 
@@ -107,31 +110,50 @@ def _inexact(x: Array) -> Array:
     return widen(x)
 
 
-def _positions(coordinates: str, extent: int, count: int, scale: Fraction, ends: tuple[float, float]) -> NDArray:
-    """Where in the input each output lies."""
-    index = np.arange(count, dtype=np.float64)
+def _positions(coordinates: str, extent: int, count: int, scale: float | None, ends: tuple[float, float]) -> Array:
+    """Where in the input each output lies. Without a scale, it is the ratio of the sizes."""
+    index, gaps = xp.arange(count, dtype=dtypes.float64), dims.maximum(count - 1, 1)
 
-    def scaled(index: NDArray) -> NDArray:
-        return index * float(scale.denominator) / float(scale.numerator)
+    def scaled(index: Array) -> Array:
+        return index * extent / count if scale is None else index / scale
+
+    def unless_single(several: Array, single: Array) -> Array:
+        return several if provably(count > 1) else xp.where(as_array(count) > 1, several, single)
 
     match coordinates:
         case "asymmetric":
             return scaled(index)
         case "tf_half_pixel_for_nn":
             return scaled(index + 0.5)
-        case "pytorch_half_pixel" if count == 1:
-            return index
-        case "half_pixel" | "pytorch_half_pixel":
+        case "half_pixel":
             return scaled(index + 0.5) - 0.5
+        case "pytorch_half_pixel":
+            return unless_single(scaled(index + 0.5) - 0.5, index)
         case "half_pixel_symmetric":
-            return scaled(index + 0.5) - 0.5 + extent / 2 * float(1 - count / (scale * extent))
+            return scaled(index + 0.5) - 0.5 + (extent - scaled(xp.astype(count, dtypes.float64))) / 2
         case "align_corners":
-            return index * (extent - 1) / (count - 1) if count > 1 else index
+            return index * (extent - 1) / gaps
         case "tf_crop_and_resize":
             start, end = map(float, ends)
-            shares = index * (end - start) / (count - 1) if count > 1 else index + (end - start) / 2
-            return (start + shares) * (extent - 1)
+            return (start + unless_single(index * (end - start) / gaps, index + (end - start) / 2)) * (extent - 1)
     raise ModelError(f"unknown coordinates {coordinates!r}")
+
+
+def _nearest(positions: Array, rounding: str, extent: int, scale: float | None) -> Array:
+    if scale is not None:
+        # Scales are stored as float32, so a position is only that accurate: 3 / 0.6 is meant to be 5.
+        halves = xp.round(2 * positions) / 2
+        positions = xp.where(abs(positions - halves) <= xp.astype(extent, dtypes.float64) * 2.0**-24, halves, positions)
+    return ROUNDINGS[rounding](positions)
+
+
+def _repeats(coordinates: str, rounding: str, extent: int, count: int, scale: float | None) -> int | None:
+    """How often each element is repeated, if resizing an open axis comes to that. A short one tells."""
+    times = dims.exact_quotient(count, extent) if dims.is_open(extent) and coordinates in _PERIODIC else None
+    if times is None or dims.is_open(times) or times < 2 or scale not in (None, times):
+        return None
+    sample = _nearest(_positions(coordinates, 3, 3 * times, scale, (0, 1)), rounding, 3, scale)
+    return times if _is_all(sample == xp.arange(3 * times) // times) else None
 
 
 def cubic_kernel(distance: Any, a: float) -> tuple[Any, Any]:
@@ -142,37 +164,43 @@ def cubic_kernel(distance: Any, a: float) -> tuple[Any, Any]:
 
 
 def _taps(
-    positions: NDArray, extent: int, mode: str, stretch: float = 1.0, a: float = 0.0, exclude_outside: bool = False
-) -> tuple[NDArray, NDArray]:
-    """The indices that each output reads and their weights, both `[taps, outputs]`."""
+    positions: Array, extent: int, mode: str, stretch: float = 1.0, a: float = 0.0, exclude_outside: bool = False
+) -> list[tuple[Array, Array]]:
+    """For each tap, the index that each output reads and its weight."""
     reach = ceil((2 if mode == "cubic" else 1) * stretch)
-    admit_table(2 * reach, len(positions))
-    indices = np.floor(positions) + np.arange(1 - reach, 1 + reach)[:, None]
-    distance = np.abs(indices - positions) / stretch
+    admit_table(2 * reach, dims.lower_bound(positions.size))
+    indices = xp.floor(positions) + xp.arange(1 - reach, 1 + reach, dtype=dtypes.float64)[:, None]
+    distance = abs(indices - positions) / stretch
     if mode == "cubic":
-        weights = np.select([distance <= 1, distance < 2], cubic_kernel(distance, a))
+        near, far = cubic_kernel(distance, a)
+        weights = xp.where(distance <= 1, near, xp.where(distance < 2, far, 0))
     else:
-        weights = np.maximum(1 - distance, 0)
+        weights = xp.maximum(1 - distance, 0)
     if exclude_outside:
-        weights = weights * ((indices >= 0) & (indices < extent))
-    totals = weights.sum(axis=0)
-    return indices, weights / np.where(totals == 0, 1, totals)
+        weights = xp.where((indices >= 0) & (indices < extent), weights, 0)
+    totals = xp.sum(weights, axis=0)
+    return list(zip(xp.unstack(indices), xp.unstack(weights / xp.where(totals == 0, 1, totals)), strict=True))
 
 
-def _pick(x: Array, axis: int, indices: NDArray) -> Array:
+def _is_all(condition: Array) -> bool:
+    """Whether it is known to hold everywhere."""
+    return condition.value.is_constant and bool(condition.value.data.all())
+
+
+def _pick(x: Array, axis: int, indices: Array) -> Array:
     extent = x.shape[axis]
-    indices = np.clip(indices, 0, extent - 1).astype(np.int64)
-    times = len(indices) // extent
-    if times and np.array_equal(indices, np.arange(extent).repeat(times)):
+    indices = xp.clip(xp.astype(indices, dtypes.int64), 0, dims.maximum(extent - 1, 0))
+    times = indices.size // extent if indices.value.is_constant and extent else 0
+    if times and indices.size == times * extent and _is_all(indices == xp.arange(indices.size) // times):
         return x if times == 1 else xp.repeat(x, times, axis=axis)
     return xp.take(x, indices, axis=axis)
 
 
-def _blend(x: Array, axis: int, indices: NDArray, weights: NDArray) -> Array:
-    taps = [tap for tap in range(len(weights)) if weights[tap].any()] or [0]
-    terms = [(_pick(x, axis, indices[tap]), _along(weights[tap].astype(x.dtype), axis, x)) for tap in taps]
-    return reduce(xp.add, [term if (weight == 1).all() else term * weight for term, weight in terms])
+def _blend(x: Array, axis: int, taps: Sequence[tuple[Array, Array]]) -> Array:
+    used = [tap for tap in taps if not _is_all(tap[1] == 0)] or taps[:1]
+    terms = [(_pick(x, axis, indices), _along(xp.astype(weights, x.dtype), axis, x)) for indices, weights in used]
+    return reduce(xp.add, [term if _is_all(weight == 1) else term * weight for term, weight in terms])
 
 
-def _along(vector: NDArray, axis: int, x: Array) -> NDArray:
-    return vector.reshape(len(vector), *[1] * (x.ndim - 1 - axis))
+def _along(vector: Array, axis: int, x: Array) -> Array:
+    return xp.reshape(vector, (vector.size, *[1] * (x.ndim - 1 - axis)))

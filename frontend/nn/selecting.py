@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
-import numpy as np
-
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.layers import layer
-from rabbet.frontend.xp.operands import axis_of
-from rabbet.graph import Kind, attributes, dtypes, primitives, require
-from rabbet.graph.limits import admit_table
+from rabbet.frontend.xp.operands import axis_of, counted
+from rabbet.frontend.xp.searching import top_places
+from rabbet.graph import dims, dtypes, primitives, require
+from rabbet.graph.conditions import assume
 
 Combine: TypeAlias = Literal["update", "add", "subtract", "multiply", "max", "min", "mean"]
 
@@ -22,7 +20,7 @@ def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Array:
     if not coordinates:
         spaced = xp.expand_dims(x, tuple(range(batch_dims, indices.ndim - 1)))
         return xp.broadcast_to(spaced, indices.shape[:-1] + x.shape[batch_dims:])
-    batches = np.indices(x.shape[:batch_dims] + (1,) * (indices.ndim - 1 - batch_dims), sparse=True)[:batch_dims]
+    batches = [Array(counted(n, indices.ndim - 1, axis)) for axis, n in enumerate(x.shape[:batch_dims])]
     return as_array(x)[*batches, *coordinates]
 
 
@@ -60,8 +58,7 @@ def _coordinates(x: Array, indices: Array, batch_dims: int) -> tuple[Array, ...]
 def one_hot(indices: Any, depth: int, on: Any = 1, off: Any = 0, *, axis: int = -1) -> Array:
     """A new axis of `depth` elements: `on` at the index, if that is from 0 to `depth - 1`, and `off` elsewhere."""
     spaced = xp.expand_dims(xp.astype(indices, dtypes.int64), axis)
-    admit_table(depth)
-    classes = np.arange(depth).reshape(depth, *[1] * (spaced.ndim - 1 - axis_of(spaced, axis)))
+    classes = Array(counted(depth, spaced.ndim, axis_of(spaced, axis)))
     return xp.where(spaced == classes, on, off)
 
 
@@ -69,15 +66,9 @@ def top_k(x: Any, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Arra
     """The `k` largest or smallest elements along an axis, in order, and their indices. Of equals, the first wins."""
     x = as_array(x)
     axis = axis_of(x, axis)
-    require(0 <= k <= x.shape[axis], f"axis {axis} of the shape {x.shape} has no {k} elements")
-    if k == 1 and largest:
+    require(assume(k >= 0, k <= x.shape[axis]), f"axis {axis} of the shape {x.shape} has no {k} elements")
+    if dims.same(k, 1) and largest:
         indices = xp.argmax(x, axis=axis, keepdims=True)
     else:
-        indices = xp.moveaxis(_top_places(xp.moveaxis(x, axis, -1), k=k, largest=bool(largest)), -1, axis)
+        indices = xp.moveaxis(top_places(xp.moveaxis(x, axis, -1), k=k, largest=bool(largest)), -1, axis)
     return xp.take_along_axis(x, indices, axis=axis), indices
-
-
-@layer(Kind.ANCHOR, attributes.TopK)
-def _top_places(x: Array, *, k: int, largest: bool) -> Array:
-    """Along the last axis."""
-    return xp.argsort(x, descending=largest)[..., :k]

@@ -1,13 +1,13 @@
 """The arguments that convolution and pooling share."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
-from rabbet.graph import ModelError, Shape, require
+from rabbet.graph import ModelError, Shape, dims, require
 from rabbet.graph.attributes import Padding
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -19,9 +19,15 @@ PaddingLike: TypeAlias = Literal["valid", "same", "same_lower"] | int | Sequence
 
 
 def per_axis(sizes: Sizes, rank: int, what: str) -> Shape:
-    result = (int(sizes),) * rank if isinstance(sizes, int | np.integer) else tuple(map(int, sizes))
+    result = (
+        (dims.as_size(sizes),) * rank if isinstance(sizes, int | np.integer | dims.Dim) else tuple(map(_whole, sizes))
+    )
     require(len(result) == rank, f"{what} {sizes} does not have {rank} entries")
     return result
+
+
+def _whole(n: Any) -> int:
+    return dims.as_size(n) if dims.is_open(n) else int(n)
 
 
 def explicit_padding(padding: PaddingLike, shape: Shape, window: Shape, strides: Shape, dilation: Shape) -> Padding:
@@ -29,7 +35,7 @@ def explicit_padding(padding: PaddingLike, shape: Shape, window: Shape, strides:
     require(all(n > 0 for n in strides), f"the strides {strides} are not positive")
     if isinstance(padding, str) and padding in ("same", "same_lower"):
         totals = [
-            max(0, (-(-n // stride) - 1) * stride + (size - 1) * gap + 1 - n)
+            dims.maximum(0, (dims.ceil_divide(n, stride) - 1) * stride + (size - 1) * gap + 1 - n)
             for n, size, stride, gap in zip(shape, window, strides, dilation, strict=True)
         ]
         return tuple((n // 2, n - n // 2) if padding == "same" else (n - n // 2, n // 2) for n in totals)

@@ -134,5 +134,5 @@ def _tensors(scope: Scope) -> dict[str, Array]:
     return {
         name: Array(x)
         for name, x in named.items()
-        if type(x) is Value and (not x.is_constant or name in scope.kept.wanted)
+        if isinstance(x, Value) and (not x.is_constant or name in scope.kept.wanted)
     }

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.noise import Noise
 from rabbet.frontend.onnx.registry import Operator
-from rabbet.frontend.stages import holding
 from rabbet.graph import Error, Layer, ModelError, Spec, Value, origin, require
 
 FAULTS = (Error, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, MemoryError)
@@ -113,7 +112,7 @@ class Call:
         for name, result in zip(self.outputs, results, strict=False):
             if name:
                 scope.names[name] = stored = _stored(result)
-                if self.layer and type(stored) is Value and stored.name is None and not stored.is_constant:
+                if self.layer and isinstance(stored, Value) and stored.name is None and not stored.is_constant:
                     stored.name = name
         if self.layer and scope.kept.wanted:
             made = {name: scope.names[name] for name in self.outputs if name}
@@ -139,20 +138,13 @@ class Body:
         scope.names.update(self.constants)
         scope.names.update(zip(self.inputs, map(_stored, inputs), strict=True))
         scope.kept.offer(self.constants, self.constant_layers)
-        done = 0
-        with holding(lambda: map(scope.names.get, self._read_from(done))):
-            for call in self.calls:
-                call.run(scope)
-                for name in self._last_read.get(done, ()):
-                    # Masks and the like are large, and are made anew for each layer.
-                    if type(x := scope.names.get(name)) is Value and x.is_constant and name not in scope.kept.wanted:
-                        del scope.names[name]
-                done += 1
+        for done, call in enumerate(self.calls):
+            call.run(scope)
+            for name in self._last_read.get(done, ()):
+                # Masks and the like are large, and are made anew for each layer.
+                if isinstance(x := scope.names.get(name), Value) and x.is_constant and name not in scope.kept.wanted:
+                    del scope.names[name]
         return [_opened(scope.names[name]) for name in self.outputs]
-
-    def _read_from(self, first: int) -> list[str]:
-        """The names that the calls from one on, and the outputs, read."""
-        return [*(name for call in self.calls[first:] for name in call.reads), *self.outputs]
 
     @cached_property
     def _last_read(self) -> Mapping[int, Sequence[str]]:
@@ -169,4 +161,4 @@ def _stored(x: Any) -> Any:
 
 
 def _opened(x: Any) -> Any:
-    return Array(x) if type(x) is Value else x
+    return Array(x) if isinstance(x, Value) else x

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from rabbet.frontend.array import Array
-from rabbet.frontend.stages import concrete
-from rabbet.graph import ModelError
+from rabbet.frontend.sizes import concrete, sizes_of
+from rabbet.graph import ModelError, dtypes
 
 Operator: TypeAlias = Callable[..., Any]
 Function = TypeVar("Function", bound=Operator)
@@ -50,7 +50,20 @@ def numbers(x: Any) -> list[Any]:
 
 def number(x: Any) -> Any:
     """The one element of something that decides a shape."""
-    if len(elements := numbers(x)) != 1:
+    return _only(numbers(x))
+
+
+def sizes(x: Any) -> list[int]:
+    """As `numbers`, for sizes and offsets, which stay open where they depend on the call."""
+    return sizes_of(x) if isinstance(x, Array) and dtypes.is_integer(x.dtype) else numbers(x)
+
+
+def size(x: Any) -> Any:
+    return _only(sizes(x))
+
+
+def _only(elements: list[Any]) -> Any:
+    if len(elements) != 1:
         raise ModelError(f"one number is wanted, not {len(elements)}")
     return elements[0]
 

@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.quantized import Blockwise, Quantized
-from rabbet.frontend.stages import holding
 from rabbet.frontend.tflite.model import Blocks, Model, Subgraph, Tensor
 from rabbet.frontend.tflite.reader import READ_FAULTS
 from rabbet.frontend.tflite.table import Call, Entries, Entry, in_floats
@@ -34,10 +32,10 @@ class Builder:
     def run(self, subgraph: Subgraph, inputs: Mapping[int, Array]) -> dict[int, Array]:
         """The inputs and all that the subgraph computes from them, by tensor."""
         known = dict(inputs)
-        for done, operator in enumerate(subgraph.operators):
+        for operator in subgraph.operators:
             where = f"layer {operator.name!r} ({operator.op})"
             try:
-                with origin([Layer(operator.name, operator.op)]), holding(partial(self._held, subgraph, known, done)):
+                with origin([Layer(operator.name, operator.op)]):
                     operands = [None if i < 0 else self.read(subgraph, known, i) for i in operator.inputs]
                     known.update(self._apply(Call(operator, subgraph, self.model, self.variables, self.call), operands))
             except Error as error:
@@ -45,11 +43,6 @@ class Builder:
             except READ_FAULTS as error:
                 raise ModelError(f"{where}: its operands or options do not fit it ({error})") from error
         return known
-
-    def _held(self, subgraph: Subgraph, known: Mapping[int, Array], first: int) -> list[Array]:
-        """What the operators from one on, the outputs and the next call may read."""
-        later = [*(i for operator in subgraph.operators[first:] for i in operator.inputs), *subgraph.outputs]
-        return [*(known[i] for i in later if i in known), *self.variables.state.values()]
 
     def read(self, subgraph: Subgraph, known: Mapping[int, Array], index: int) -> Array:
         tensor = subgraph.tensors[index]

@@ -9,7 +9,7 @@ import numpy as np
 
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.quantized import Encoding, Quantized
-from rabbet.frontend.stages import concrete
+from rabbet.frontend.sizes import concrete
 from rabbet.frontend.tflite.model import MAX_ELEMENTS, Model, Operator, Options, Subgraph, Tensor
 from rabbet.frontend.tflite.variables import Variables
 from rabbet.graph import DType, ModelError, require

@@ -8,8 +8,19 @@ import numpy as np
 from rabbet.frontend.array import Array, ArrayLike, ArrayTypeError, as_array, check_device
 from rabbet.frontend.xp.logic import where
 from rabbet.frontend.xp.manipulation import stack
-from rabbet.frontend.xp.operands import SCALARS, as_dtype, cast, integers, reshaped, scalar, stretched, value_of
-from rabbet.graph import DType, ModelError, constant, dtypes, require
+from rabbet.frontend.xp.operands import (
+    SCALARS,
+    as_dtype,
+    cast,
+    counted,
+    integers,
+    reshaped,
+    scalar,
+    stretched,
+    value_of,
+)
+from rabbet.graph import DType, ModelError, constant, dims, dtypes, require
+from rabbet.graph.conditions import assume
 from rabbet.graph.limits import admit_table
 
 __all__ = [
@@ -27,7 +38,7 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
     require(copy is not False, "copy=False cannot be met: an array never shares memory that its maker could change")
     if isinstance(obj, list | tuple) and _holds_inputs(obj):
         obj = stack([part if type(part) in SCALARS else asarray(part, dtype=dtype) for part in obj])
-    elif isinstance(obj, list | tuple) or type(obj) in SCALARS:
+    elif isinstance(obj, list | tuple) or (type(obj) in SCALARS and not dims.is_open(obj)):
         try:
             with np.errstate(over="ignore"):
                 obj = np.asarray(obj, dtype)
@@ -53,7 +64,7 @@ def full(
 ) -> Array:
     """An array in which every element is `fill_value`."""
     extents = integers(shape)
-    require(all(n >= 0 for n in extents), f"the shape {extents} has a negative extent")
+    require(assume(*[n >= 0 for n in extents]), f"the shape {extents} has a negative extent")
     return Array(stretched(asarray(fill_value, dtype=dtype, device=device).value, extents))
 
 
@@ -108,6 +119,11 @@ def arange(
     check_device(device)
     require(step != 0, "arange cannot step by 0")
     bounds = [np.asarray(n).item() for n in ((0, start, step) if stop is None else (start, stop, step))]
+    if dims.is_open(*bounds) and all(isinstance(n, int | dims.Dim) for n in bounds):
+        first, last, step = *bounds[:2], int(bounds[2])
+        length = dims.ceil_divide(dims.maximum((last - first) * (1 if step > 0 else -1), 0), abs(step))
+        return Array(cast((Array(counted(length)) * step + first).value, _or(dtype, dtypes.int64)))
+    bounds = [int(n) if dims.is_open(n) else n for n in bounds]
     admit_table((bounds[1] - bounds[0]) / bounds[2])
     if not all(isinstance(n, int) for n in bounds):
         return Array(cast(constant(np.arange(*bounds, dtype=dtypes.float64)), _or(dtype, dtypes.float64)))
@@ -138,8 +154,11 @@ def eye(
 ) -> Array:
     """A matrix with ones on diagonal `k`, counted upwards from the main one, and zeros elsewhere."""
     check_device(device)
-    require(min(n_rows, n_cols or 0) >= 0, f"a matrix cannot have {n_rows} rows and {n_cols} columns")
-    admit_table(n_rows, n_rows if n_cols is None else n_cols)
+    n_cols = n_rows if n_cols is None else n_cols
+    require(assume(n_rows >= 0, n_cols >= 0), f"a matrix cannot have {n_rows} rows and {n_cols} columns")
+    if dims.is_open(n_rows, n_cols, k):
+        return Array(cast((_diagonals(n_rows, n_cols) == k).value, _or(dtype, dtypes.float64)))
+    admit_table(n_rows, n_cols)
     return Array(constant(np.eye(n_rows, n_cols, k, _or(dtype, dtypes.float64))))
 
 
@@ -172,8 +191,15 @@ def _up_to_diagonal(x: Array, k: int) -> Array:
     if x.ndim < 2:
         raise ModelError(f"{x.value.type} is not a matrix or a stack of them")
     rows, columns = x.shape[-2:]
+    if dims.is_open(rows, columns, k):
+        return _diagonals(rows, columns) <= k
     admit_table(rows, columns)
     return Array(constant(np.tri(rows, columns, min(max(k, -rows), columns), dtypes.bool_)))
+
+
+def _diagonals(rows: int, columns: int) -> Array:
+    """Which diagonal each element of a matrix is on."""
+    return Array(counted(columns, 2, 1)) - Array(counted(rows, 2, 0))
 
 
 def _or(dtype: DType | None, default: DType) -> DType:
@@ -183,4 +209,4 @@ def _or(dtype: DType | None, default: DType) -> DType:
 def _holds_inputs(obj: Any) -> bool:
     if isinstance(obj, list | tuple):
         return any(map(_holds_inputs, obj))
-    return isinstance(obj, Array) and not obj.value.is_constant
+    return dims.is_open(obj) or (isinstance(obj, Array) and not obj.value.is_constant)

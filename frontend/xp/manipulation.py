@@ -9,6 +9,7 @@ import numpy as np
 from rabbet.frontend.array import Array, ArrayLike
 from rabbet.frontend.xp.operands import (
     Axes,
+    Span,
     axes_of,
     axis_of,
     integers,
@@ -23,8 +24,10 @@ from rabbet.frontend.xp.operands import (
     windowed,
     without,
 )
-from rabbet.graph import Shape, ShapeError, require
+from rabbet.graph import Shape, ShapeError, dims, require
 from rabbet.graph import primitives as p
+from rabbet.graph.conditions import assume, assume_equal
+from rabbet.graph.primitives.elementwise import stretched as common_shape
 
 __all__ = [
     "broadcast_arrays", "broadcast_shapes", "broadcast_to", "concat", "expand_dims", "flip", "moveaxis",
@@ -35,8 +38,13 @@ __all__ = [
 def reshape(x: ArrayLike, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Array:
     """The same elements in another shape, in which one extent may be -1 to take up the rest."""
     value, extents = value_of(x), integers(shape)
-    if extents.count(-1) == 1 and (known := -prod(extents)) > 0 and value.size % known == 0:
-        extents = tuple(value.size // known if n == -1 else n for n in extents)
+    given = [n for n in extents if assume(n != -1)]
+    if len(given) == len(extents) - 1:
+        known = prod(given)
+        rest = dims.exact_quotient(value.size, known)
+        if rest is None and dims.is_open(value.size, known) and assume(known > 0):
+            rest = dims.divide(value.size, known)
+        extents = tuple(n if rest is None or assume(n != -1) else rest for n in extents)
     return Array(reshaped(value, extents))
 
 
@@ -51,7 +59,7 @@ def squeeze(x: ArrayLike, /, axis: int | Sequence[int]) -> Array:
     """`x` without these axes, whose extents are 1."""
     value = value_of(x)
     axes = axes_of(value, integers(axis))
-    if any(value.shape[i] != 1 for i in axes):
+    if not assume(*[value.shape[i] == 1 for i in axes]):
         raise ShapeError(f"axis {axis} of {value.type} cannot be squeezed: its extent is not 1")
     return Array(reshaped(value, without(value.shape, axes)))
 
@@ -75,7 +83,9 @@ def moveaxis(x: ArrayLike, source: int | Sequence[int], destination: int | Seque
 def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     """The shape to which arrays of these shapes broadcast together."""
     try:
-        return np.broadcast_shapes(*shapes)
+        rank = max(map(len, shapes), default=0)
+        padded = [(1,) * (rank - len(shape)) + integers(tuple(shape)) for shape in shapes]
+        return common_shape(padded) if any(dims.is_open(*shape) for shape in padded) else np.broadcast_shapes(*shapes)
     except ValueError:
         raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} cannot be broadcast together") from None
 
@@ -99,7 +109,7 @@ def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Array:
     if axis is None:
         parts = [reshaped(x, (x.size,)) for x in parts]
     axis = axis_of(parts[0], axis or 0)
-    if any(x.ndim != parts[0].ndim or not x.shape[axis] for x in parts):
+    if any(x.ndim != parts[0].ndim or dims.same(x.shape[axis], 0) for x in parts):
         p.concat(*parts, axis=axis)  # Parts that are left out must fit all the same.
     return Array(joined(parts, axis))
 
@@ -109,7 +119,7 @@ def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Array:
     require(len(arrays), "there are no arrays to stack")
     parts = promoted(*arrays)
     shape, axis = parts[0].shape, axis_of(parts[0], axis, added=1)
-    if any(x.shape != shape for x in parts):
+    if not all(assume_equal(x.shape, shape) for x in parts):
         raise ShapeError(f"stack of {', '.join(str(x.type) for x in parts)}: the shapes differ")
     return Array(joined([reshaped(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis))
 
@@ -126,7 +136,7 @@ def flip(x: ArrayLike, /, *, axis: Axes = None) -> Array:
     """`x` reversed along these axes, or along all."""
     value = value_of(x)
     axes = axes_of(value, axis)
-    return Array(windowed(value, [range(n)[:: -1 if i in axes else 1] for i, n in enumerate(value.shape)]))
+    return Array(windowed(value, [Span(n - 1, n, -1) if i in axes else Span(0, n) for i, n in enumerate(value.shape)]))
 
 
 def roll(x: ArrayLike, /, shift: int | Sequence[int], *, axis: Axes = None) -> Array:

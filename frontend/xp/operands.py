@@ -3,18 +3,29 @@
 import operator
 from collections.abc import Sequence
 from functools import cache, reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rabbet.frontend.array import Array, ArrayIndexError, ArrayTypeError, as_array
-from rabbet.graph import DType, ModelError, Op, Shape, ShapeError, Value, constant, dtypes
+from rabbet.frontend.sizes import hope
+from rabbet.graph import DType, ModelError, Op, Shape, ShapeError, Value, constant, dims, dtypes, shape_arithmetic
 from rabbet.graph import primitives as p
+from rabbet.graph.conditions import provably
 from rabbet.graph.dtypes import Category
+from rabbet.graph.limits import admit_table
+from rabbet.graph.primitives.elementwise import is_equal_or_stretches
+from rabbet.graph.primitives.movement import replaced
 
 Axes: TypeAlias = int | Sequence[int] | None
 
-SCALARS: dict[type, DType] = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64, complex: dtypes.complex128}
+SCALARS: dict[type, DType] = {
+    bool: dtypes.bool_,
+    int: dtypes.int64,
+    dims.Dim: dtypes.int64,
+    float: dtypes.float64,
+    complex: dtypes.complex128,
+}
 """Python's numbers, each with its default dtype. Beside an array they take its dtype, if that is of their kind."""
 
 
@@ -48,7 +59,7 @@ def promote(first: DType, second: DType) -> DType:
 
 @cache
 def _promote_scalar(dtype: DType, scalar: type) -> DType:
-    category = dtypes.category(dtype)
+    category, scalar = dtypes.category(dtype), int if scalar is dims.Dim else scalar
     if scalar is complex and category is Category.FLOAT:
         return promote(dtype, dtypes.complex64)
     too_narrow = {bool: Category(0), int: Category.BOOL, float: Category.BITS, complex: Category.BITS}[scalar]
@@ -66,6 +77,8 @@ def floating(dtype: DType) -> DType:
 
 
 def scalar(number: Any, dtype: DType, rank: int = 0) -> Value:
+    if dims.is_open(number):
+        return ranked(shape_arithmetic.from_sizes(number, dtype), rank)
     try:
         with np.errstate(over="ignore"):
             return constant(np.array(number, dtype, ndmin=rank))
@@ -78,7 +91,7 @@ def cast(x: Value, dtype: DType) -> Value:
 
 
 def reshaped(x: Value, shape: Shape) -> Value:
-    return x if x.type.shape == shape else p.reshape(x, shape=shape)
+    return x if dims.same(x.type.shape, shape) else p.reshape(x, shape=shape)
 
 
 def ranked(x: Value, rank: int) -> Value:
@@ -93,10 +106,10 @@ def transposed(x: Value, axes: Sequence[int]) -> Value:
 
 def stretched(x: Value, shape: Shape) -> Value:
     """`x` broadcast to `shape`."""
-    if x.ndim > len(shape) or any(m not in (1, n) for m, n in zip(x.shape[::-1], shape[::-1], strict=False)):
+    if x.ndim > len(shape) or not all(map(is_equal_or_stretches, x.shape[::-1], shape[::-1])):
         raise ShapeError(f"{x.type} cannot be broadcast to the shape {shape}")
     x = ranked(x, len(shape))
-    return x if x.shape == shape else p.broadcast(x, shape=shape)
+    return x if dims.same(x.shape, shape) else p.broadcast(x, shape=shape)
 
 
 def filled(shape: Shape, number: Any, dtype: DType) -> Value:
@@ -106,10 +119,10 @@ def filled(shape: Shape, number: Any, dtype: DType) -> Value:
 def promoted(*operands: Any, inexact: bool = False) -> list[Value]:
     """The operands in their common dtype, which `inexact` makes a floating one."""
     values = [x if type(x) in SCALARS else value_of(x) for x in operands]
-    strong = [x.type.dtype for x in values if type(x) is Value]
-    dtype = common_dtype(strong, [type(x) for x in values if type(x) is not Value])
+    strong = [x.type.dtype for x in values if isinstance(x, Value)]
+    dtype = common_dtype(strong, [type(x) for x in values if not isinstance(x, Value)])
     dtype = floating(dtype) if inexact else dtype
-    return [cast(x, dtype) if type(x) is Value else scalar(x, dtype) for x in values]
+    return [cast(x, dtype) if isinstance(x, Value) else scalar(x, dtype) for x in values]
 
 
 def aligned(op: Op, *values: Value) -> Array:
@@ -151,30 +164,66 @@ def axes_of(x: Value, axes: Axes, added: int = 0) -> tuple[int, ...]:
 
 
 def integers(numbers: Any) -> tuple[int, ...]:
-    """One integer or several, as a tuple of Python ints."""
+    """One integer or several, as a tuple of Python ints. An open size stays open."""
     several = isinstance(numbers, tuple | list | range) or getattr(numbers, "ndim", 0) > 0
-    return tuple(map(operator.index, numbers)) if several else (operator.index(numbers),)
+    return tuple(map(dims.as_size, numbers)) if several else (dims.as_size(numbers),)
 
 
 def without(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(n for axis, n in enumerate(shape) if axis not in axes)
 
 
+class Span(NamedTuple):
+    """Evenly spaced indices along an axis: a `range` whose start and length may be open."""
+
+    start: int
+    length: int
+    step: int = 1
+
+    @staticmethod
+    def of(part: slice, extent: int) -> "Span":
+        """The indices that a Python slice takes from an axis."""
+        start, stop = (None if x is None else dims.as_size(x) for x in (part.start, part.stop))
+        step = 1 if part.step is None else operator.index(part.step)
+        if not dims.is_open(start, stop, extent) or not step:
+            along = range(extent)[start:stop:step]
+            return Span(along.start, len(along), step)
+        # A window of a fixed width that slides with a loop's counter.
+        if start is not None and stop is not None and dims.is_open(start) and not dims.is_open(width := stop - start):  # noqa: SIM102
+            if step > 0 and width > 0 and hope(start >= 0, stop <= extent):
+                return Span(start, dims.ceil_divide(width, step), step)
+        low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+        def inside(index: int) -> int:
+            return dims.clamp(index + extent * dims.indicator(index < 0), low, high)
+
+        first, last = (low, high) if step > 0 else (high, low)
+        first, last = first if start is None else inside(start), last if stop is None else inside(stop)
+        return Span(first, dims.ceil_divide(dims.maximum((last - first) * (1 if step > 0 else -1), 0), abs(step)), step)
+
+
 def sliced(x: Value, axis: int, part: slice) -> Value:
     """`x` sliced along one axis."""
-    return windowed(x, [range(n)[part] if i == axis else range(n) for i, n in enumerate(x.shape)])
+    return windowed(x, [Span.of(part, n) if i == axis else Span(0, n) for i, n in enumerate(x.shape)])
 
 
-def windowed(x: Value, ranges: Sequence[range]) -> Value:
-    """The elements of `x` whose index along each axis is in that axis's range."""
-    shape = tuple(map(len, ranges))
-    steps = tuple(along.step if len(along) > 1 else 1 for along in ranges)
-    if shape == x.shape and all(step == 1 for step in steps):
+def windowed(x: Value, spans: Sequence[Span]) -> Value:
+    """The elements of `x` whose index along each axis is in that axis's span."""
+    shape = tuple(along.length for along in spans)
+    steps = tuple(1 if provably(along.length <= 1) else along.step for along in spans)
+    if dims.same(shape, x.shape) and all(step == 1 for step in steps):
         return x
-    return p.slice(x, starts=tuple(along.start if along else 0 for along in ranges), steps=steps, shape=shape)
+    starts = tuple(0 if dims.same(along.length, 0) else along.start for along in spans)
+    return p.slice(x, starts=starts, steps=steps, shape=shape)
 
 
 def joined(parts: Sequence[Value], axis: int) -> Value:
     """The parts concatenated, less those that are empty along `axis`."""
-    filled_parts = [x for x in parts if x.shape[axis]] or [parts[0]]
+    filled_parts = [x for x in parts if not dims.same(x.shape[axis], 0)] or [parts[0]]
     return filled_parts[0] if len(filled_parts) == 1 else p.concat(*filled_parts, axis=axis)
+
+
+def counted(length: int, rank: int = 1, axis: int = 0) -> Value:
+    """The int64 indices along an axis, with an extent of 1 along the others."""
+    admit_table(dims.lower_bound(length))
+    return p.iota(shape=replaced((1,) * rank, axis, length), axis=axis, dtype=dtypes.int64)

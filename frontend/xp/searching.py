@@ -3,14 +3,26 @@
 from typing import Literal
 
 from rabbet.frontend.array import Array, ArrayLike
-from rabbet.frontend.stages import concrete, holding
+from rabbet.frontend.layers import layer
+from rabbet.frontend.sizes import size_of
 from rabbet.frontend.xp.arithmetic import minimum
 from rabbet.frontend.xp.creation import arange, zeros
 from rabbet.frontend.xp.logic import isnan, where
-from rabbet.frontend.xp.manipulation import flip, reshape
-from rabbet.frontend.xp.operands import axis_of, cast, promoted, reshaped, sliced, value_of, without
+from rabbet.frontend.xp.manipulation import flip, moveaxis, reshape
+from rabbet.frontend.xp.operands import (
+    Span,
+    axis_of,
+    cast,
+    counted,
+    promoted,
+    reshaped,
+    sliced,
+    value_of,
+    windowed,
+    without,
+)
 from rabbet.frontend.xp.statistics import count_nonzero, cumulative_sum
-from rabbet.graph import ModelError, Value, dtypes, require
+from rabbet.graph import Kind, ModelError, Value, attributes, dims, dtypes, require
 from rabbet.graph import primitives as p
 
 __all__ = ["argmax", "argmin", "argsort", "nonzero", "searchsorted", "sort"]
@@ -42,19 +54,33 @@ def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
     if not value.ndim:
         raise ModelError(f"nonzero of {value.type}: it has no axes")
     mask = reshape(Array(cast(value, dtypes.bool_)), value.size)
-    # The very mask that was counted must be the one that is used: computed again, it might round another way.
-    with holding(lambda: [mask]):
-        count = int(concrete(count_nonzero(mask)))
-    # Each nonzero element writes its position to its rank among them, and the others to a spare slot at the end.
-    slots = where(mask, cumulative_sum(mask) - 1, count)
-    table = p.scatter(
-        zeros(count + 1, dtype=dtypes.int64).value, arange(value.size).value, slots.value, axis=0, mode="update"
-    )
-    position, indices = Array(sliced(table, 0, slice(count))), []
+    position, indices = true_places(mask, count=size_of(count_nonzero(mask), 0, mask.size)), []
     for extent in value.shape[:0:-1]:
         indices.append(position % extent)
         position = position // extent
     return (position, *reversed(indices))
+
+
+@layer(Kind.ANCHOR, attributes.Count)
+def true_places(mask: Array, *, count: int) -> Array:
+    """Where the first `count` true elements of a vector are. Past the last, it is 0."""
+    # Each true element writes its position to its rank among them, and the others to a spare slot at the end.
+    slots = where(mask, minimum(cumulative_sum(mask) - 1, count), count)
+    table = zeros(count + 1, dtype=dtypes.int64).value
+    table = p.scatter(table, arange(mask.size).value, slots.value, axis=0, mode="update")
+    return Array(sliced(table, 0, slice(count)))
+
+
+@layer(Kind.ANCHOR, attributes.TopK)
+def top_places(x: Array, *, k: int, largest: bool) -> Array:
+    """Where the `k` largest or smallest elements along the last axis are, in order. Of equals, the first wins."""
+    if not largest:
+        order = Array(p.sort.apply(x.value, axis=x.ndim - 1)[1])
+    else:
+        # Reversing both before and after leaves equal elements in their order.
+        order = x.shape[-1] - 1 - flip(Array(p.sort.apply(flip(x, axis=-1).value, axis=x.ndim - 1)[1]), axis=-1)
+    require(k <= x.shape[-1], f"the last axis of {x.value.type} has no {k} elements")
+    return Array(windowed(order.value, [Span(0, n) for n in (*x.shape[:-1], k)]))
 
 
 def searchsorted(
@@ -68,7 +94,7 @@ def searchsorted(
     table = table if sorter is None else table[sorter]
     # A binary search for all at once, which settles one bit of the answer in each step.
     found = zeros(sought.shape, dtype=dtypes.int64)
-    for bit in reversed(range(table.size.bit_length())):
+    for bit in reversed(range(min(dims.upper_bound(table.size), 2**32).bit_length())):
         further = minimum(found + (1 << bit), table.size)
         last = table[further - 1]
         found = where(_precedes(last, sought) if side == "left" else ~_precedes(sought, last), further, found)
@@ -90,9 +116,6 @@ def _find(reducer: Literal["max", "min"], x: Value, axis: int | None, keepdims: 
 
 def _sort(x: Value, axis: int, descending: bool) -> tuple[Array, Array]:
     axis = axis_of(x, axis)
-    if not descending:
-        elements, order = map(Array, p.sort.apply(x, axis=axis))
-        return elements, order
-    # Reversing both before and after leaves equal elements in their order.
-    elements, order = _sort(flip(Array(x), axis=axis).value, axis, descending=False)
-    return flip(elements, axis=axis), x.shape[axis] - 1 - flip(order, axis=axis)
+    order = moveaxis(top_places(moveaxis(Array(x), axis, -1), k=x.shape[axis], largest=bool(descending)), -1, axis)
+    grid = [order.value if i == axis else counted(n, x.ndim, i) for i, n in enumerate(x.shape)]
+    return Array(p.gather(x, *grid, axis=0)), order

@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 from rabbet.frontend.array import Array, ArrayLike, as_array
-from rabbet.frontend.stages import holding
 from rabbet.frontend.xp.arithmetic import imag, minimum, real
 from rabbet.frontend.xp.creation import ones, zeros
 from rabbet.frontend.xp.manipulation import concat, reshape
 from rabbet.frontend.xp.operands import promoted
 from rabbet.frontend.xp.searching import argsort, nonzero, searchsorted, sort
 from rabbet.frontend.xp.statistics import any, cumulative_sum, diff
-from rabbet.graph import dtypes
+from rabbet.graph import dims, dtypes
 
 __all__ = ["isin", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
 
@@ -41,9 +40,8 @@ def unique_all(x: ArrayLike, /) -> UniqueAll:
     flat = reshape(array, array.size)
     order = _order(flat)
     ordered = flat[order]
-    is_first = concat([ones(min(1, flat.size), dtype=dtypes.bool_), ordered[1:] != ordered[:-1]])
-    with holding(lambda: [flat, order, ordered]):
-        (starts,) = nonzero(is_first)
+    is_first = concat([ones(dims.minimum(1, flat.size), dtype=dtypes.bool_), ordered[1:] != ordered[:-1]])
+    (starts,) = nonzero(is_first)
     inverse = zeros(flat.size, dtype=dtypes.int64)
     inverse[order] = cumulative_sum(is_first) - 1
     counts = diff(starts, append=as_array([flat.size]))
@@ -71,7 +69,7 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
     """Whether each element of `x1` is among those of `x2`, or with `invert` whether it is not."""
     sought, members = map(Array, promoted(x1, x2))
     members = reshape(members, members.size)
-    if members.size <= _FEW_MEMBERS or members.dtype.kind == "c":
+    if dims.is_open(members.size) or members.size <= _FEW_MEMBERS or members.dtype.kind == "c":
         found = any(sought[..., None] == members, axis=-1)
     else:
         members = sort(members)

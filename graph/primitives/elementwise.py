@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.graph import attributes, dtypes
+from rabbet.graph import attributes, dims, dtypes
+from rabbet.graph.conditions import assume, oracle
 from rabbet.graph.dtypes import Category, DType, NDArray
 from rabbet.graph.interrupts import import_whole
 from rabbet.graph.ops import Kind, Primitive, primitive, require, require_fit
@@ -19,13 +20,26 @@ def stretched(shapes: Sequence[Shape]) -> Shape:
     """The common shape of operands of equal rank."""
     common = shapes[0]
     for shape in shapes[1:]:
-        if shape != common:
+        if not dims.same(shape, common):
             require(len(shape) == len(common), "the ranks differ")
-            require_fit(
-                all(m == n or 1 in (m, n) for m, n in zip(common, shape, strict=True)), "the shapes do not match"
-            )
-            common = tuple(n if m == 1 else m for m, n in zip(common, shape, strict=True))
+            common = tuple(map(_stretched_extent, common, shape))
     return common
+
+
+def _stretched_extent(m: int, n: int) -> int:
+    if dims.same(m, 1) or dims.same(n, 1):
+        return n if dims.same(m, 1) else m
+    require_fit(is_equal_or_stretches(m, n) or is_equal_or_stretches(n, m), "the shapes do not match")
+    return dims.simplest(m, n)
+
+
+def is_equal_or_stretches(extent: int, target: int) -> bool:
+    """Whether an operand's extent is the target's, or is 1. An open one stretches only once it is a plain 1."""
+    if dims.same(extent, 1) or assume(extent == target):
+        return True
+    if dims.is_open(extent) and (tracing := oracle()) is not None and extent == 1:
+        tracing.make_one(extent)
+    return False
 
 
 def _to_bool(dtype: DType) -> DType:

@@ -1,12 +1,14 @@
 """Matrix products, and the primitives that slide a window: convolution and pooling."""
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from rabbet.graph import attributes, dtypes
+from rabbet.graph import attributes, dtypes, limits
 from rabbet.graph.attributes import Padding, Reducer
+from rabbet.graph.conditions import assume
 from rabbet.graph.dtypes import Category, NDArray
 from rabbet.graph.ops import Kind, primitive, require, require_fit
 from rabbet.graph.primitives.elementwise import stretched
@@ -41,12 +43,13 @@ def matmul(x: TensorType, y: TensorType) -> TensorType:
 def window_positions(shape: Shape, window: Shape, strides: Shape, padding: Padding, dilation: Shape) -> Shape:
     """How many places a window has along each axis."""
     require(len({len(x) for x in (shape, window, strides, padding, dilation)}) == 1, "the window has another rank")
-    require(all(n > 0 for n in (*window, *strides, *dilation)), "windows, strides and dilations are positive")
-    require(all(min(pair) >= 0 for pair in padding), "padding is not negative")
-    return tuple(
-        max(0, (n + low + high - (size - 1) * gap - 1) // stride + 1)
+    require(assume(*[n > 0 for n in (*window, *strides, *dilation)]), "windows, strides and dilations are positive")
+    require(assume(*[n >= 0 for pair in padding for n in pair]), "padding is not negative")
+    counts = (
+        (n + low + high - (size - 1) * gap - 1) // stride + 1
         for n, size, stride, (low, high), gap in zip(shape, window, strides, padding, dilation, strict=True)
     )
+    return tuple(count if assume(count > 0) else 0 for count in counts)
 
 
 def taps(window: Shape, strides: Shape, dilation: Shape, positions: Shape) -> Iterator[tuple[Shape, tuple[slice, ...]]]:
@@ -101,3 +104,8 @@ def window_reduce(
     """Reduce each window. The attributes cover every axis, and padding takes no part in the result."""
     check_reducer(reducer, x)
     return x.with_shape(window_positions(x.shape, window, strides, padding, dilation))
+
+
+matmul.terms = lambda node: node.inputs[0].shape[-1]
+conv.terms = lambda node: prod(node.inputs[1].shape[:-1])
+window_reduce.terms = lambda node: limits.PRODUCTS_A_STEP * prod(node.attrs.window)

@@ -61,7 +61,7 @@ def arg_reduce(x: TensorType, *, reducer: Literal["max", "min"], axis: int) -> T
     """The index of the first NaN, or else of the first extreme element."""
     check_reducer(reducer, x)
     _check_axes(x, axis)
-    require(x.shape[axis], "the axis is empty")
+    require(x.shape[axis] > 0, "the axis is empty")
     return TensorType(replaced(x.shape, axis, 1), dtypes.int64)
 
 
@@ -96,5 +96,5 @@ def fft(x: TensorType, *, axis: int, inverse: bool) -> TensorType:
     """The discrete Fourier transform of complex numbers. The inverse divides by the length."""
     require(x.dtype.kind == "c", "it is not complex")
     _check_axes(x, axis)
-    require(x.shape[axis], "the axis is empty")
+    require(x.shape[axis] > 0, "the axis is empty")
     return x

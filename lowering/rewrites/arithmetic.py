@@ -7,10 +7,12 @@ import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
-from rabbet.graph import Kind, Node, Value, attributes, constant, dtypes
+from rabbet.graph import Kind, Node, Value, attributes, constant, dtypes, shape_arithmetic
 from rabbet.graph import primitives as p
+from rabbet.graph.conditions import provably
 from rabbet.graph.dtypes import Category
 from rabbet.graph.primitives import elementwise as e
+from rabbet.graph.primitives.reductions import identity
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
 from rabbet.lowering.rewrites.matching import either_order, known, scalar, stretched_to, unstretched
@@ -78,11 +80,38 @@ def drop_idle_reduce(node: Node[attributes.Reduce], editor: Editor) -> Value | N
     return node.inputs[0] if node.inputs[0].shape == node.output.shape else None
 
 
-@rule(p.matmul, p.conv)
+@rule(p.matmul, p.conv, p.reduce, p.window_reduce)
 def sum_of_nothing(node: Node, editor: Editor) -> Value | None:
     if all(x.size for x in node.inputs):
         return None
-    return constant(np.broadcast_to(np.zeros((), node.output.dtype), node.output.shape))
+    y = node.output
+    return stretched_to(
+        constant(np.full((1,) * y.ndim, identity(node.attrs.get("reducer", "sum"), y.dtype), y.dtype)), y.shape
+    )
+
+
+@rule(e.less, e.less_equal)
+def drop_decided_comparison(node: Node, editor: Editor) -> Value | None:
+    """Of counters and sizes, such as `arange(n) >= 0`, which would be folded if they were fixed."""
+    left, right = map(_span, node.inputs)
+    if left is None or right is None:
+        return None
+    strict = node.op is e.less
+    holds, fails = provably(left[1] + strict <= right[0]), provably(left[0] + strict > right[1])
+    return (
+        stretched_to(constant(np.full((1,) * node.output.ndim, holds)), node.output.shape) if holds or fails else None
+    )
+
+
+def _span(value: Value) -> tuple[int, int] | None:
+    """The least and the greatest element of a counter, or of an integer that is the same everywhere."""
+    value = reshape.inputs[0] if (reshape := value.made_by(p.reshape)) else value
+    if value.dtype != dtypes.int64:
+        return None
+    if iota := value.made_by(p.iota):
+        return 0, value.shape[iota.attrs.axis] - 1
+    sizes = shape_arithmetic.to_sizes(value) if value.size == 1 else None
+    return None if sizes is None else (sizes.item(), sizes.item())
 
 
 def _has_no_sign(value: Value, depth: int = 12) -> bool:
@@ -133,5 +162,6 @@ RULES = (
     skip_widening_cast,
     drop_idle_reduce,
     sum_of_nothing,
+    drop_decided_comparison,
     small_power,
 )

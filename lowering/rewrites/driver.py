@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from rabbet.graph import Graph, Kind, Layer, Node, Op, Value, is_foldable, origin
+import numpy as np
+
+from rabbet.graph import Composite, Graph, Kind, Layer, Node, Op, Value, constant, origin
+from rabbet.graph import primitives as p
+from rabbet.graph.conditions import Undecided
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.transform import subgraphs
+from rabbet.lowering.views import is_void
 
 Replacement: TypeAlias = Value | Sequence[Value] | Mapping[Value, Value]
 """What stands for a node's output, or for each of its outputs, or for any values of the graph."""
@@ -70,7 +74,7 @@ def run(graph: Graph, phases: Sequence[Phase], log: Log | None = None) -> Graph:
     """A new graph that computes the same. The graphs of branches and loops are rewritten too."""
     editor = Editor(graph)
     for node in editor.graph().nodes:
-        if inner := subgraphs(node):
+        if inner := node.subgraphs:
             node.attrs = replace(node.attrs, **{name: run(body, phases, log) for name, body in inner.items()})
     with origin(()):
         for phase in phases:
@@ -78,8 +82,9 @@ def run(graph: Graph, phases: Sequence[Phase], log: Log | None = None) -> Graph:
             _settle(editor, phase, log)
             for sweep in phase.sweeps:
                 for replacements in sweep(editor):
-                    _apply(editor, sweep.__name__, replacements, log)
-                    _settle(editor, phase, log)
+                    if _keeps_types(replacements):
+                        _apply(editor, sweep.__name__, replacements, log)
+                        _settle(editor, phase, log)
     return editor.graph()
 
 
@@ -96,21 +101,41 @@ def _settle(editor: Editor, phase: Phase, log: Log | None) -> None:
         waiting.remove(node := stack.pop())
         if node in editor and (found := _match(node, editor, phase)):
             name, result = found
-            if not isinstance(result, Mapping):
-                result = dict(zip(node.outputs, [result] if isinstance(result, Value) else result, strict=True))
-            _apply(editor, name, result, log)
+            _apply(editor, name, _by_value(node, result), log)
 
 
 def _match(node: Node, editor: Editor, phase: Phase) -> tuple[str, Replacement] | None:
-    if is_foldable(node.inputs):
+    if node.is_foldable:
         return "fold_constants", node.rebuild(node.inputs)
+    if is_void(node):
+        return None
+    if empty := [x for x in node.outputs if 0 in x.shape and editor.readers(x)]:
+        return "drop_empty_results", {x: p.reshape(constant(np.empty(0, x.dtype)), shape=x.shape) for x in empty}
+    if isinstance(node.op, Composite) and any(0 in x.shape for x in node.inputs):
+        return "expand_on_nothing", node.op.expand(node)
     if (twin := editor.twin(node)) is not None:
         twin.layers = tuple(dict.fromkeys((*twin.layers, *node.layers)))
         return "merge_common_nodes", twin.outputs
     for rewrite in phase.rewrites(node.op):
-        if (result := rewrite(node, editor)) is not None:
+        try:
+            result = rewrite(node, editor)
+        except Undecided:
+            # The rule holds for some sizes only.
+            continue
+        if result is not None and _keeps_types(result := _by_value(node, result)):
             return rewrite.__name__, result
     return None
+
+
+def _by_value(node: Node, result: Replacement) -> Mapping[Value, Value]:
+    if isinstance(result, Mapping):
+        return result
+    return dict(zip(node.outputs, [result] if isinstance(result, Value) else result, strict=True))
+
+
+def _keeps_types(replacements: Mapping[Value, Value]) -> bool:
+    """Open sizes that only a guard makes equal may come out written another way, which readers would not expect."""
+    return all(old.type == new.type or not old.type.matches(new.type) for old, new in replacements.items())
 
 
 def _apply(editor: Editor, name: str, replacements: Mapping[Value, Value], log: Log | None) -> None:

@@ -90,8 +90,8 @@ class Editor:
         return sorted(removed, key=lambda node: node.outputs[0].serial), added
 
     def _canonical(self, value: Value) -> Value:
-        """The one constant that stands for all that are equal to this one. An empty value is a constant."""
-        if 0 in value.shape:
+        """The one constant that stands for all that equal this one. An empty value of a fixed shape is one."""
+        if 0 in value.shape and not value.type.is_open:
             return self._constants.setdefault(value.type, constant(np.empty(value.shape, value.dtype)))
         is_plain = value.is_constant and not value.is_weight and not value.is_opaque
         if is_plain and value not in self._readers and value.size <= _MERGE_UP_TO:

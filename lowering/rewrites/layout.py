@@ -12,6 +12,7 @@ from typing import Any
 from rabbet.frontend import composites as c
 from rabbet.graph import Kind, Node, Value, origin
 from rabbet.graph import primitives as p
+from rabbet.graph.dims import estimate
 from rabbet.lowering.rewrites.editor import Editor
 from rabbet.lowering.rewrites.movement import moves_nothing
 from rabbet.lowering.rewrites.reshapes import Axes, inverse, permuted, reshape_first, transpose_first
@@ -89,11 +90,11 @@ class _Patch:
         arriving = [node for x in self.inputs if (node := x.made_by(p.transpose))]
         leaving = [node for readers in self.outputs.values() for node in readers if node.op is p.transpose]
         own = [node for node in arriving if self.nodes.issuperset(self.editor.readers(node.output))]
-        present = [node.output.size for node in (*own, *leaving)]
+        present = [estimate(node.output.size) for node in (*own, *leaving)]
         sinking = dict.fromkeys(inverse(node.attrs.axes) for node in arriving)
         best, least = None, sum(present) + 1
         for order in {**sinking, **dict.fromkeys(node.attrs.axes for node in leaving)}:
-            sizes = list(self._transposed_sizes(order))
+            sizes = list(map(estimate, self._transposed_sizes(order)))
             if sum(sizes) < least and (order in sinking or len(sizes) < len(present)):
                 best, least = order, sum(sizes)
         return best

@@ -8,6 +8,7 @@ import numpy as np
 from rabbet.frontend.xp.operands import reshaped
 from rabbet.graph import Node, Shape, Value, attributes
 from rabbet.graph import primitives as p
+from rabbet.graph.dims import is_open
 from rabbet.graph.primitives.movement import replaced
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
@@ -101,21 +102,41 @@ def drop_empty_scatter(node: Node[attributes.Scatter], editor: Editor) -> Value 
 def gather_as_slice(node: Node[attributes.Axis], editor: Editor) -> Value | None:
     """Constant indices that are in range, and select elements that lie evenly spaced."""
     (x, *indices), axis = node.inputs, node.attrs.axis
-    positions = np.zeros((), np.int64)
+    positions, offset = np.zeros((), np.int64), 0
     for index, extent in zip(indices, x.shape[axis:], strict=False):
-        if (data := known(index)) is None or data.min() < -extent or data.max() >= extent:
+        if (data := known(index)) is None or int(data.min()) < -extent or int(data.max()) >= extent:
             return None
-        positions = positions * extent + data % extent
+        if not is_open(extent):
+            positions = positions * extent + data % extent
+        elif len(indices) == 1 and (data.min() >= 0 or data.max() < 0):
+            positions, offset = data, extent if data.max() < 0 else 0
+        else:
+            return None
     gaps = np.diff(positions.ravel())
     if not (step := int(gaps[0]) if gaps.size else 1) or (gaps != step).any():
         return None
     x = reshaped(x, (*x.shape[:axis], prod(x.shape[axis:][: len(indices)]), *x.shape[axis + len(indices) :]))
-    starts, steps = replaced((0,) * x.ndim, axis, int(positions.flat[0])), replaced((1,) * x.ndim, axis, step)
+    starts, steps = replaced((0,) * x.ndim, axis, offset + int(positions.flat[0])), replaced((1,) * x.ndim, axis, step)
     part = p.slice(x, starts=starts, steps=steps, shape=replaced(x.shape, axis, positions.size))
     return reshaped(part, node.output.shape)
 
 
+@rule(p.gather)
+def gather_of_everything(node: Node[attributes.Axis], editor: Editor) -> Value | None:
+    """Indices that count along their axes, each along a later one of its own, as models spell out a mask."""
+    (x, *indices), axis = node.inputs, node.attrs.axis
+    along = []
+    for index, extent in zip(indices, x.shape[axis:], strict=False):
+        iota = (reshape.inputs[0] if (reshape := index.made_by(p.reshape)) else index).made_by(p.iota)
+        is_line = iota is not None and iota.output.size == iota.output.shape[iota.attrs.axis] == extent
+        if not is_line or extent not in index.shape or index.size != extent:
+            return None
+        along.append(index.shape.index(extent))
+    return reshaped(x, node.output.shape) if along == sorted(set(along)) else None
+
+
 RULES = (
+    gather_of_everything,
     drop_idle_movement,
     merge_reshapes,
     merge_broadcasts,

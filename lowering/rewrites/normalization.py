@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from rabbet.frontend import nn
 from rabbet.frontend.array import Array
-from rabbet.graph import Node, Op, Shape, Value, dtypes
+from rabbet.graph import Node, Op, Shape, Value, dims, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.driver import rule
@@ -44,7 +44,8 @@ def _averaged_as_is(statistic: Value, shape: Shape) -> Value | None:
     if (found := scaling(_plain(statistic))) is None or (x := _reduced(found[0], "sum", shape)) is None:
         return None
     tolerance = 1e-7 if x.dtype.itemsize == 4 else 1e-15
-    return x if math.isclose(found[1] * x.size, statistic.size, rel_tol=tolerance) else None
+    count = dims.exact_quotient(x.size, statistic.size)
+    return x if count and math.isclose(found[1] * count, 1, rel_tol=tolerance) else None
 
 
 def _squared(value: Value | None) -> Value | None:

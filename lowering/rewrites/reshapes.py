@@ -28,16 +28,19 @@ def blocks(source: Shape, target: Shape) -> list[tuple[list[int], list[int]]]:
     Source axes of extent 1 are left out. Those of the target join the run before them; the first run has only those.
     """
     runs: list[tuple[list[int], list[int]]] = [([], [])]
-    remaining = (axis for axis, n in enumerate(source) if n != 1)
-    taken = given = 1
+    remaining = [axis for axis, n in enumerate(source) if n != 1]
+    # Open sizes have no order, so a run ends where the two sides have the same product so far.
+    ends = {prod(source[: axis + 1]): axis for axis in remaining}
+    given, is_closed = 1, True
     for axis, n in enumerate(target):
-        if n != 1 and taken == given:
+        if n != 1 and is_closed:
             runs.append(([], []))
         given *= n
         runs[-1][1].append(axis)
-        while taken < given:
-            runs[-1][0].append(next(remaining))
-            taken *= source[runs[-1][0][-1]]
+        if n != 1 and (is_closed := given in ends):
+            runs[-1][0].extend(x for x in remaining if x <= ends[given])
+            remaining = [x for x in remaining if x > ends[given]]
+    runs[-1][0].extend(remaining)
     return runs
 
 

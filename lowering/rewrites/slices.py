@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping
 from math import prod
 
 from rabbet.frontend import composites as c
+from rabbet.frontend.xp.operands import Span, windowed
 from rabbet.graph import Kind, Node, Op, Value, attributes
 from rabbet.graph import primitives as p
+from rabbet.graph.dims import estimate
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
 from rabbet.lowering.rewrites.reshapes import blocks
 
-Cuts = Mapping[int, range]
+Cuts = Mapping[int, Span]
 """The indices that are kept, along each axis that loses some."""
 
 _WORTH_IT = 4
@@ -19,9 +21,9 @@ _WORTH_IT = 4
 
 def _cut(value: Value, cuts: Cuts) -> Value:
     """A value sliced along those of the axes that it does not stretch along."""
-    kept = [cuts[axis] if axis in cuts and n > 1 else range(n) for axis, n in enumerate(value.shape)]
-    starts, steps = tuple(x.start for x in kept), tuple(x.step for x in kept)
-    return p.slice(value, starts=starts, steps=steps, shape=tuple(map(len, kept)))
+    return windowed(
+        value, [cuts[axis] if axis in cuts and n != 1 else Span(0, n) for axis, n in enumerate(value.shape)]
+    )
 
 
 def _by_element(node: Node, cuts: Cuts) -> Value | None:
@@ -48,7 +50,7 @@ def _reshape(node: Node, cuts: Cuts) -> Value | None:
     if not cuts.keys() <= sources.keys():
         return None
     part = _cut(x, {sources[axis]: kept for axis, kept in cuts.items()})
-    return node.rebuild([part], shape=tuple(len(cuts.get(axis, range(n))) for axis, n in enumerate(shape)))[0]
+    return node.rebuild([part], shape=tuple(cuts.get(axis, Span(0, n)).length for axis, n in enumerate(shape)))[0]
 
 
 # How a node is computed for only some rows. The last axis is never cut.
@@ -64,11 +66,15 @@ _PART_OF: dict[Op | Kind, Callable[[Node, Cuts], Value | None]] = {
 @rule(p.slice)
 def slice_before_computing(node: Node[attributes.Slice], editor: Editor) -> Value | None:
     (x,) = node.inputs
-    if x.node is None or len(x.node.outputs) > 1 or not editor.is_private(x) or node.output.size * _WORTH_IT > x.size:
+    if (
+        x.node is None
+        or len(x.node.outputs) > 1
+        or not editor.is_private(x)
+        or estimate(node.output.size) * _WORTH_IT > estimate(x.size)
+    ):
         return None
-    axes = zip(node.attrs.starts, node.attrs.steps, node.output.shape, strict=True)
-    kept = [range(start, start + step * n, step) for start, step, n in axes]
-    cuts = {axis: indices for axis, indices in enumerate(kept) if indices != range(x.shape[axis])}
+    kept = map(Span, node.attrs.starts, node.output.shape, node.attrs.steps)
+    cuts = {axis: indices for axis, indices in enumerate(kept) if indices != Span(0, x.shape[axis])}
     part_of = _PART_OF.get(x.node.op) or _PART_OF.get(x.node.op.kind)
     return part_of(x.node, cuts) if part_of and x.ndim - 1 not in cuts else None
 

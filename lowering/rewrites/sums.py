@@ -7,6 +7,7 @@ from rabbet.frontend.array import Array
 from rabbet.graph import Node, Shape, Value, attributes, constant, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.attributes import Padding
+from rabbet.graph.dims import estimate, is_open
 from rabbet.graph.primitives.movement import replaced
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
@@ -16,13 +17,16 @@ _DEEPEST, _PIECE, _LONGEST_WINDOW = 2**14, 2**11, 2**12
 
 @rule(p.matmul)
 def split_deep_matmul(node: Node, editor: Editor) -> Value | None:
-    """Kernels keep one running sum, which is 1% off after a million like terms. Reductions add up pieces accurately."""
+    """Kernels keep one running sum, which is 1% off after a million like terms. Reductions add up pieces accurately.
+
+    A kernel for an open depth takes pieces itself.
+    """
     x, y = map(Array, node.inputs)
     (rows, depth), columns = x.shape[-2:], y.shape[-1]
     # With pieces this long, their results take no more room than the larger operand.
-    length = max(_PIECE, min(rows, columns))
+    length = max(_PIECE, min(estimate(rows), estimate(columns)))
     pieces, rest = divmod(depth, length)
-    if x.dtype != dtypes.float32 or depth <= _DEEPEST or pieces < 2:
+    if x.dtype != dtypes.float32 or is_open(depth) or depth <= _DEEPEST or pieces < 2:
         return None
     whole = depth - rest
     left = xp.moveaxis(xp.reshape(x[..., :whole], (*x.shape[:-1], pieces, length)), -2, -3)

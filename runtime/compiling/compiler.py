@@ -1,45 +1,47 @@
 """Compiling a program: lowering it, having each backend build its regions, and planning the result."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeAlias
 
 from rabbet.backends import registry
 from rabbet.backends.base import Resources, Stack
 from rabbet.backends.threads import Batch, usable_cores
 from rabbet.graph import Error, Graph, InputError, Program, fingerprint
-from rabbet.lowering.backend import Choice, Kernel, View
-from rabbet.lowering.pipeline import Lowered, join, lower
-from rabbet.lowering.placement import Assignment, place
-from rabbet.lowering.plan import Launch, Plan
+from rabbet.graph import primitives as p
+from rabbet.lowering.backend import Backend, Choice, Kernel, View
+from rabbet.lowering.pipeline import lower
+from rabbet.lowering.placement import Assignment
+from rabbet.lowering.plan import Plan
 from rabbet.lowering.planner import Planner
-from rabbet.lowering.regions import Region, expand_in_place, form_regions
-from rabbet.runtime.arrays import Spaces
+from rabbet.lowering.regions import Control, Partition, Region, partition
 from rabbet.runtime.compiling.disk_cache import Cache
+from rabbet.runtime.compiling.per_shape import PerShape
 from rabbet.runtime.compiling.records import PlacementRecord, Records, stored_records
 from rabbet.runtime.compiling.settings import Settings
-from rabbet.runtime.running.workspace import Workspace
+from rabbet.runtime.memory.arrays import Spaces
+from rabbet.runtime.memory.workspace import Workspace
+
+Items: TypeAlias = Sequence[Kernel | View]
 
 
 @dataclass(frozen=True)
 class Compiled:
     """A plan, with the graphs that it came from. Those hold folded weights, so a model keeps only the plan."""
 
-    parts: Sequence[Program]
-    """As the network gave them: any stages, and the program that follows them."""
+    source: Program
+    """As the network gave it."""
     program: Program
     """After the rewrites."""
     regions: Sequence[Region]
     """As the backends' claims formed them, before any measurement moved one."""
     plan: Plan
-    kernels: Mapping[Launch, Kernel]
-
-    @property
-    def source(self) -> Program:
-        """What the network computes, in one graph."""
-        return self.parts[-1].whole
+    kernels: Sequence[Kernel]
+    """In the order of the plan's code."""
 
 
 class Compiler:
@@ -83,47 +85,74 @@ class Compiler:
     def workspace(self) -> Workspace:
         return Workspace(self.spaces, self.backends, self.settings.allocators)
 
-    def compile(self, *parts: Program) -> Compiled:
-        """One plan: for a program, or for all of a call's stages and the program that follows them."""
+    @cached_property
+    def keeps_sizes_open(self) -> bool:
+        """Whether a plan for open sizes would run where one for fixed sizes does, and about as fast."""
+        first = next(iter(self.backends.values()))
+        return first.takes_open_sizes and first.throughput > 0
+
+    def compile(self, source: Program) -> Compiled:
         backends, options = list(self.backends.values()), self.resources.options
-        each = [lower(part, backends, options, rewrite=self.settings.optimize) for part in parts]
-        lowered = join(each) if len(each) > 1 else each[0]
-        job, placements = _Job(self, lowered), self.records.placements
-        records = [placements.get(self.region_key(region)) if placements else None for region in lowered.regions]
-        with job.start_early([x for x, record in zip(lowered.regions, records, strict=True) if record is None]):
-            for region, record in zip(lowered.regions, records, strict=True):
-                if record is None:
-                    job.build(region)
-                else:
-                    job.build_as_measured(region, record)
+        program, split = lower(source, backends, options, rewrite=self.settings.optimize)
+        job = _Job(self, program, split)
+        with job.start_early():
+            job.add(split)
         plan = job.planner.finish(job.placement, job.problems)
-        return Compiled(parts, lowered.program, lowered.regions, plan, job.planner.kernels)
+        return Compiled(source, program, list(split.regions), plan, job.planner.kernels)
 
 
 class _Job:
     """The building of one program's regions, some of which may end up on another backend."""
 
-    def __init__(self, compiler: Compiler, lowered: Lowered) -> None:
+    def __init__(self, compiler: Compiler, program: Program, split: Partition) -> None:
         self._backends, self._may_fall_back = compiler.backends, compiler.settings.backends is None
-        self.placement = {node: lowered.placement[node] for x in lowered.regions for node in x.graph.nodes}
-        self.planner = Planner(lowered.program, compiler.spaces, {region.backend for region in lowered.regions})
+        self._regions, placements = list(split.regions), compiler.records.placements
+        self._records = {x: placements.get(compiler.region_key(x)) for x in self._regions} if placements else {}
+        self.placement = dict(split.placement)
+        self.planner = Planner(program, compiler.spaces, {x.backend for x in self.placement.values()})
         self.problems = list(compiler.missing)
-        self._early: dict[Graph, Future[Sequence[Kernel | View]]] = {}
+        self._early: dict[Region, tuple[Future[Sequence[Items]], int]] = {}
+        """What is being compiled on other threads, and which of those results is a region's."""
 
-    def start_early(self, regions: Sequence[Region]) -> Batch:
-        early = [x for x in regions if self._backends[x.backend.name].compiles_in_parallel]
-        for region in early:
-            self._backends[region.backend.name].start()
-        batch = Batch(lambda region: region.backend.compile(region.graph), early)
-        self._early = {region.graph: future for region, future in zip(early, batch.futures, strict=True)}
+    def start_early(self) -> Batch:
+        """Each region by itself where a backend gains by that, and else all of a backend's together."""
+        batches: defaultdict[object, list[Region]] = defaultdict(list)
+        for region in self._regions:
+            backend = self._backends[region.backend.name]
+            is_early = backend.compiles_in_parallel or type(backend).compile_all is not Backend.compile_all
+            if is_early and self._records.get(region) is None and not self._is_deferred(region):
+                backend.start()
+                batches[region if backend.compiles_in_parallel else backend].append(region)
+        batch = Batch(lambda regions: regions[0].backend.compile_all([x.graph for x in regions]), batches.values())
+        for regions, future in zip(batches.values(), batch.futures, strict=True):
+            self._early.update({region: (future, number) for number, region in enumerate(regions)})
         return batch
+
+    def add(self, split: Partition) -> None:
+        for part in split.parts:
+            if isinstance(part, Control):
+                self._add_control(part)
+            elif (record := self._records.get(part)) is None:
+                self.build(part)
+            else:
+                self.build_as_measured(part, record)
+
+    def _add_control(self, control: Control) -> None:
+        node, bodies = control.node, [(x.graph, partial(self.add, x)) for x in control.bodies]
+        if node.op is p.bind:
+            self.planner.add_bind(node)
+        elif not bodies:
+            self.planner.add_empty(node.output)
+        elif node.op is p.loop:
+            self.planner.add_loop(node, self.placement[node].backend, *bodies)
+        else:
+            self.planner.add_branch(node, self.placement[node].backend, *bodies)
 
     def build(self, region: Region) -> None:
         backend = self._backends[region.backend.name]
         backend.start()
         try:
-            early = self._early.pop(region.graph, None)
-            items = backend.compile(region.graph) if early is None else early.result()
+            items = self._items(region, backend)
         except MemoryError:
             raise
         except Exception as error:
@@ -131,6 +160,21 @@ class _Job:
         else:
             for item in items:
                 self.planner.add(item, backend)
+
+    def _is_deferred(self, region: Region) -> bool:
+        return not region.backend.takes_open_sizes and any(node.has_open_sizes for node in region.graph.nodes)
+
+    def _items(self, region: Region, backend: Stack) -> Items:
+        if self._is_deferred(region):
+            stacks = list(self._backends.values())
+            near = [x for x in stacks[stacks.index(backend) :] if x.space_name == backend.space_name]
+            near = [x for x in near if not x.leaves_control_flow]
+            return [Kernel(f"{backend.name} for each size", region.graph, PerShape(region.graph, near))]
+        future, number = self._early.pop(region, (None, 0))
+        # Of several regions that failed together, each is tried alone, as only some may be to blame.
+        if future is None or (future.exception() and not backend.compiles_in_parallel):
+            return backend.compile(region.graph)
+        return future.result()[number]
 
     def build_as_measured(self, region: Region, record: PlacementRecord) -> None:
         winner = self._backends.get(record.backend)
@@ -161,13 +205,13 @@ class _Job:
     def _move(self, region: Region, backends: Sequence[Stack], reasons: Mapping[str, str]) -> None:
         """Place and build a region anew, on these backends."""
         earlier = {name: why for node in region.graph.nodes for name, why in self.placement.pop(node).refused.items()}
-        graph, assignments = expand_in_place(region.graph, place(region.graph, backends))
-        for node in graph.nodes:
-            refused = {**earlier, **reasons, **assignments[node].refused}
-            refused.pop(assignments[node].backend.name, None)
-            self.placement[node] = Assignment(assignments[node].backend, refused)
-        for part in form_regions(graph, assignments):
-            self.build(part)
+        split = partition(region.graph, backends)
+        for node, assignment in split.placement.items():
+            refused = {**earlier, **reasons, **assignment.refused}
+            refused.pop(assignment.backend.name, None)
+            self.placement[node] = Assignment(assignment.backend, refused)
+        self.add(split)
+        graph = split.graph
         for old, new in zip(region.graph.outputs, graph.outputs, strict=True):
             if new is not old:
                 writer = self.placement[new.node].backend if new.node in graph.nodes else backends[-1]

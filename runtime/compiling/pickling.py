@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -12,9 +13,11 @@ from rabbet.backends.host import HOST
 from rabbet.backends.space import Space
 from rabbet.graph import Graph, NDArray, Node, TensorType, Value
 from rabbet.lowering.backend import Handle
-from rabbet.runtime.arrays import type_of
+from rabbet.lowering.plan import Domain, Plan
+from rabbet.lowering.plan_format import from_json, to_json
 from rabbet.runtime.compiling.compiler import Compiler
-from rabbet.runtime.running.workspace import Workspace
+from rabbet.runtime.memory.arrays import type_of
+from rabbet.runtime.memory.workspace import Workspace
 
 # Weights of up to this many bytes are stored inside each plan, and larger ones once, in entries of their own.
 _INLINE = 16 * 1024
@@ -31,7 +34,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Graph:
             return Graph, (obj.inputs, obj.outputs)
-        if type(obj) is Value and obj.node is not None:
+        if isinstance(obj, Value) and obj.node is not None:
             # The node's state holds this value, so the value is reached through the node, and not the other way.
             return _output, (self._earlier(obj.node), obj.node, obj.node.outputs.index(obj))
         if type(obj) is Node:
@@ -122,25 +125,34 @@ class _PlanUnpickler(pickle.Unpickler):
         return self._compiler.resources.weights.share(space, key, load)
 
 
-def save_plan(compiler: Compiler, key: str, plan: object, backends: set[str]) -> None:
-    """Store a plan, or something that holds one, with its weights. `backends` are those whose code it has."""
+def save_plan(compiler: Compiler, key: str, plan: Plan) -> None:
+    """Store a plan with its weights: its domain and then the rest as lines of JSON, and last its code."""
     file, workspace = io.BytesIO(), compiler.workspace()
-    pickle.dump(sorted(backends), file)
+    file.write(f"{to_json(plan.domain)}\n{to_json(plan)}\n".encode())
     try:
-        _PlanPickler(file, compiler, workspace).dump(plan)
+        _PlanPickler(file, compiler, workspace).dump(plan.code)
     finally:
         workspace.close()
     compiler.cache.write("plans", key, file.getbuffer())
 
 
-def load_plan(compiler: Compiler, key: str) -> Any:
-    """What `save_plan` stored; None if it, or anything that it needs, is missing or damaged."""
-    if (data := compiler.cache.read("plans", key)) is None:
-        return None
-    file = io.BytesIO(data.data)
-    for name in pickle.load(file):
-        compiler.backends[name].start()
-    try:
-        return _PlanUnpickler(file, compiler).load()
-    except Exception:
-        return None
+class StoredPlan:
+    """An entry of the cache, of which only the domain has been read."""
+
+    def __init__(self, compiler: Compiler, data: NDArray) -> None:
+        self._compiler, self._file = compiler, io.BytesIO(data.data)
+        self.domain: Domain = from_json(self._file.readline().decode())
+
+    def load(self) -> Plan | None:
+        """None if anything that it needs is missing or damaged."""
+        plan: Plan = from_json(self._file.readline().decode())
+        for name in plan.backends:
+            self._compiler.backends[name].start()
+        try:
+            return replace(plan, code=_PlanUnpickler(self._file, self._compiler).load())
+        except Exception:
+            return None
+
+
+def stored_plan(compiler: Compiler, key: str) -> StoredPlan | None:
+    return None if (data := compiler.cache.read("plans", key)) is None else StoredPlan(compiler, data)

@@ -1,191 +1,157 @@
-"""A model's plans: one for each set of input types, and for each outcome of the stages that decide its shapes."""
+"""A model's plans. Most networks need one; another is made for a call that the guards of all the others rule out."""
 
-import gc
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from dataclasses import replace
+from random import randrange
 from threading import Lock, RLock
 from typing import TypeAlias
 
 from rabbet.backends import forks
 from rabbet.frontend.network import Network
-from rabbet.frontend.tracing import Traced
-from rabbet.graph import Graph, InputError, NDArray, Program, TensorType
-from rabbet.lowering.plan import Plan
+from rabbet.frontend.specializing import Request, specialize
+from rabbet.graph import InputError, Program, TensorType
+from rabbet.lowering.plan import Domain, Plan
 from rabbet.runtime.compiling.compiler import Compiled, Compiler
-from rabbet.runtime.compiling.pickling import load_plan, save_plan
+from rabbet.runtime.compiling.per_shape import PerShape
+from rabbet.runtime.compiling.pickling import save_plan, stored_plan
 
 MOST_PLANS = 256
-
-
-@dataclass(frozen=True)
-class Stage:
-    """What must be known before a plan can be chosen: what `plan` gives first, or else the operand at `position`."""
-
-    plan: Plan | None
-    position: int = 0
-
+_MOST_STORED_OF_A_FAMILY = 32
+_MOST_UNPACKED_BYTES = 16 << 20
 
 Types: TypeAlias = Mapping[str, TensorType]
-Observe: TypeAlias = Callable[[Stage], NDArray]
-Path: TypeAlias = tuple[object, ...]
-"""A place in the decision tree: the input types, and then what each stage so far gave."""
 
 
 class PlanCache:
-    """The most recently used parts of the tree are in memory, and the rest in the cache on disk.
+    """Plans are found by *family*: the inputs' types or, where sizes are open, their dtypes and ranks.
 
-    There, a network with a key has its plans by path, so that it need not be traced; any other has them by graph.
+    The most recently used are in memory, and the rest in the cache on disk. There, a network with a key has them by
+    family, so that it need not be traced; any other has them by graph.
     """
 
-    def __init__(self, network: Network, compiler: Compiler) -> None:
-        self.network, self.compiler = network, compiler
-        self._tree: OrderedDict[Path, Plan | Stage] = OrderedDict()
+    def __init__(self, network: Network, compiler: Compiler, *, is_main: bool = True) -> None:
+        self.network, self.compiler, self._is_main = network, compiler, is_main
+        self.dtypes = {spec.name: spec.dtype for spec in (*network.inputs, *network.overridable)}
+        self._plans: OrderedDict[Plan, Hashable] = OrderedDict()
+        """Each with its family."""
+        self._signatures: dict[str, PlanCache] = {}
         self.after_fork()
         forks.watch(self)
 
     def after_fork(self) -> None:
-        self._tree_lock, self.compiling = Lock(), RLock()
+        self._lock, self.compiling = Lock(), RLock()
 
     def __iter__(self) -> Iterator[Plan]:
-        """Those in memory, the stages' too."""
-        with self._tree_lock:
-            return iter(list(filter(None, map(_plan_of, self._tree.values()))))
+        """Those in memory, of every signature."""
+        with self._lock:
+            return iter([*self._plans, *(plan for plans in self._signatures.values() for plan in plans)])
+
+    def of(self, signature: str | None) -> "PlanCache":
+        """The plans of one of the network's entry points."""
+        if signature is None:
+            return self
+        with self._lock:
+            if signature not in self._signatures:
+                if signature not in (signatures := self.network.signatures):
+                    listing = ", ".join(map(repr, signatures)) or "none"
+                    raise InputError(f"the model has no signature {signature!r}; it has {listing}")
+                self._signatures[signature] = plans = PlanCache(signatures[signature], self.compiler, is_main=False)
+                plans.compiling = self.compiling
+            return self._signatures[signature]
 
     def checked(self, types: Types) -> dict[str, TensorType]:
         """Input types that fit the network, in its order."""
         self.network.check_inputs(types)
         return {spec.name: types[spec.name] for spec in self.network.inputs if spec.name in types} | dict(types)
 
-    def find(self, types: Types, observe: Observe) -> tuple[Plan, list[NDArray]]:
-        """The plan for a call, and what its stages gave."""
-        seen: list[NDArray] = []
-        if (plan := _descend(types, seen, observe, self._recall)) is None:
-            with self.compiling, nullcontext() if isinstance(self.network, Traced) else _collector_paused():
-                if (plan := _descend(types, seen, observe, self._load)) is None:
-                    plan = self._plan(self._trace(types, seen, observe)[-1])
-                    self._store(_path(types, seen), plan)
-        return plan, seen
-
-    def recompile(self, types: Types, observe: Observe) -> Compiled:
-        """All that a call runs as one plan, made afresh so that it comes with its graphs."""
-        with self.compiling:
-            return self.compiler.compile(*self._trace(types, [], observe))
-
-    def clear(self) -> None:
-        with self._tree_lock:
-            self._tree.clear()
-
-    def _trace(self, types: Types, seen: list[NDArray], observe: Observe) -> list[Program]:
-        """Replay the recipe with the values that are `seen` already, and compile and run the stages after those."""
-        known = iter(list(seen))
-        parts: list[Program] = []
-
-        def run_stage(program: Program) -> NDArray:
-            if (value := next(known, None)) is None:
-                path = _path(types, seen)
-                if not isinstance(stage := self._load(path), Stage):
-                    self._store(path, stage := self._stage(program))
-                seen.append(value := observe(stage))
-            parts.append(program)
-            return value
-
-        settings = self.compiler.settings
-        program = self.network.specialize(types, run_stage, settings.keep)
-        if unknown := set(settings.float32_layers) - {x.name for part in (*parts, program) for x in part.graph.layers}:
-            raise InputError(f"float32_layers names {min(unknown)!r}, and the network runs no such layer")
-        return [*parts, _keeping(program, settings.keep)]
-
-    def _stage(self, program: Program) -> Stage:
-        wanted = program.graph.outputs[0]
-        return Stage(None, program.reads.index(wanted)) if wanted in program.reads else Stage(self._plan(program))
-
-    def _plan(self, program: Program) -> Plan:
-        if self.network.key is not None:
-            return self.compiler.compile(program).plan
-        names = [(node.layers, [x.name for x in node.outputs]) for node in program.graph.nodes]
-        ports = (program.input_names, program.output_names, program.state_names, program.structure, program.handed)
-        key = self.compiler.key(program.graph.key, ports, names)
-        plan: Plan | None = load_plan(self.compiler, key)
-        if plan is None:
-            self._save(key, plan := self.compiler.compile(program).plan)
+    def find(self, request: Request, tried: Collection[Plan] = ()) -> Plan:
+        """A plan that may be right for a call, other than those that have turned out not to be."""
+        if (plan := self._recall(request, tried)) is None:
+            with self.compiling:
+                plan = self._recall(request, tried) or self._load(request, tried) or self._make(request)
         return plan
 
-    def _load(self, path: Path) -> Plan | Stage | None:
-        if (found := self._recall(path)) is None and self.network.key is not None:
-            found = load_plan(self.compiler, self.compiler.key(self.network.key, path))
-            if found is not None:
-                self._remember(path, found)
-        return found
+    def recompile(self, request: Request) -> Compiled:
+        """A call's plan, made afresh so that it comes with its graphs."""
+        with self.compiling:
+            return self.compiler.compile(self._program(request))
 
-    def _store(self, path: Path, found: Plan | Stage) -> None:
-        self._remember(path, found)
-        if self.network.key is not None:
-            self._save(self.compiler.key(self.network.key, path), found)
+    def clear(self) -> None:
+        with self._lock:
+            self._plans.clear()
+            self._signatures.clear()
 
-    def _save(self, key: str, found: Plan | Stage) -> None:
-        # What made a backend fail may be gone by the next time.
-        if (plan := _plan_of(found)) is None or not plan.warnings:
-            save_plan(self.compiler, key, found, plan.backends if plan else set())
-
-    def _recall(self, path: Path) -> Plan | Stage | None:
-        with self._tree_lock:
-            if (found := self._tree.get(path)) is not None:
-                self._tree.move_to_end(path)
-            return found
-
-    def _remember(self, path: Path, found: Plan | Stage) -> None:
-        with self._tree_lock:
-            self._tree[path] = found
-            if len(self._tree) > MOST_PLANS:
-                self._tree.popitem(last=False)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning copies a graph several times, and copies that die young cost Python's collector far less.
-
-    A traced function is the user's code, which may count on the collector, so it does not run under this.
-    """
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-def _descend(
-    types: Types, seen: list[NDArray], observe: Observe, lookup: Callable[[Path], Plan | Stage | None]
-) -> Plan | None:
-    """Follow the tree as far as it is known, adding what each stage gives to `seen`."""
-    while isinstance(found := lookup(_path(types, seen)), Stage):
-        seen.append(observe(found))
-    return found
-
-
-def _path(types: Types, seen: list[NDArray]) -> Path:
-    return (tuple(types.items()), *(value.tobytes() for value in seen))
-
-
-def _plan_of(found: Plan | Stage) -> Plan | None:
-    return found.plan if isinstance(found, Stage) else found
-
-
-def _keeping(program: Program, names: tuple[str, ...]) -> Program:
-    """The program with some inner tensors, or the results of some layers, as further outputs."""
-    if not (extra := [name for name in names if name not in program.output_names]):
+    def _program(self, request: Request) -> Program:
+        settings, keeps_open = self.compiler.settings, self.compiler.keeps_sizes_open
+        keep = settings.keep if self._is_main else ()
+        program = specialize(self.network, replace(request, keeps_open=keeps_open, keep=keep))
+        if self._is_main and (unknown := set(settings.float32_layers) - {x.name for x in program.graph.layers}):
+            raise InputError(f"float32_layers names {min(unknown)!r}, and the network runs no such layer")
         return program
-    graph, count = program.graph, len(program.output_names)
-    tensors = {x.name: node.outputs[0] for node in program.whole.graph.nodes for x in node.layers} | {**program.tensors}
-    if unknown := [name for name in extra if name not in tensors]:
-        raise InputError(f"keep names {unknown[0]!r}, and the network has no such tensor or layer")
-    if inside := [name for name in extra if Graph(graph.inputs, (tensors[name],)).unbound]:
-        raise InputError(f"keep names {inside[0]!r}, which has another value in each pass of a loop")
-    outputs = (*graph.outputs[:count], *(tensors[name] for name in extra), *graph.outputs[count:])
-    return replace(
-        program, graph=Graph(graph.inputs, outputs), output_names=(*program.output_names, *extra), structure=None
-    )
+
+    def _make(self, request: Request) -> Plan:
+        program, plan = self._program(request), None
+        if self.network.key is None:
+            names = [(node.layers, [x.name for x in node.outputs]) for node in program.graph.nodes]
+            ports = (program.reads, program.gives, program.structure, program.extents, program.guards, program.caution)
+            key = self.compiler.key(program.graph.key, sorted(map(repr, program.graph.symbols)), ports, names)
+            plan = None if (stored := stored_plan(self.compiler, key)) is None else stored.load()
+        if plan is None:
+            plan = self.compiler.compile(program).plan
+            if _is_worth_storing(plan):
+                save_plan(self.compiler, key if self.network.key is None else self._free_key(request, plan), plan)
+        return self._remember(plan, request)
+
+    def _keys(self, family: Hashable) -> Iterator[str]:
+        return (
+            self.compiler.key(self.network.key, self._is_main, family, number)
+            for number in range(_MOST_STORED_OF_A_FAMILY)
+        )
+
+    def _free_key(self, request: Request, plan: Plan) -> str:
+        """The first of the family's that is not taken by another plan, or else any."""
+        keys = list(self._keys(_family(request, plan.domain.is_open)))
+        free = (x for x in keys if (stored := stored_plan(self.compiler, x)) is None or stored.domain == plan.domain)
+        return next(free, keys[randrange(len(keys))])
+
+    def _load(self, request: Request, tried: Collection[Plan]) -> Plan | None:
+        for is_open in () if self.network.key is None else (True, False):
+            for key in self._keys(_family(request, is_open)):
+                if (stored := stored_plan(self.compiler, key)) is None:
+                    break
+                is_new = all(stored.domain != x.domain for x in tried)
+                if is_new and _admits(stored.domain, request) and (plan := stored.load()) is not None:
+                    return self._remember(plan, request)
+        return None
+
+    def _recall(self, request: Request, tried: Collection[Plan]) -> Plan | None:
+        families = _family(request, True), _family(request, False)
+        with self._lock:
+            for plan, family in reversed(self._plans.items()):
+                if family in families and plan not in tried and _admits(plan.domain, request):
+                    self._plans.move_to_end(plan)
+                    return plan
+        return None
+
+    def _remember(self, plan: Plan, request: Request) -> Plan:
+        with self._lock:
+            self._plans[plan] = _family(request, plan.domain.is_open)
+            if len(self._plans) > MOST_PLANS:
+                self._plans.popitem(last=False)
+        return plan
+
+
+def _family(request: Request, is_open: bool) -> Hashable:
+    kinds = [(name, x.dtype.name, x.ndim if is_open else x.shape) for name, x in request.types.items()]
+    return request.caution.value, *kinds
+
+
+def _admits(domain: Domain, request: Request) -> bool:
+    return domain.admits({name: x.shape for name, x in request.types.items()}, request.known)
+
+
+def _is_worth_storing(plan: Plan) -> bool:
+    """What made a backend fail may be gone next time, and a region that waits for its sizes holds its weights."""
+    waiting = [x for code in plan.code if isinstance(code, PerShape) for x in code.graph.constants]
+    return not plan.warnings and sum(x.type.nbytes for x in waiting) <= _MOST_UNPACKED_BYTES

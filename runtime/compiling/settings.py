@@ -8,7 +8,7 @@ from typing import Any, get_args
 from rabbet.backends.threads import usable_cores
 from rabbet.graph import InputError
 from rabbet.lowering.options import Options, Precision
-from rabbet.runtime.running.workspace import Allocator
+from rabbet.runtime.memory.workspace import Allocator
 
 MOST_THREADS = 1024
 

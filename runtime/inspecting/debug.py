@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
-from rabbet.graph import Graph, Layer, NDArray, Value
+from rabbet.graph import Error, Graph, Layer, NDArray, Role, Value
+from rabbet.graph import primitives as p
 from rabbet.runtime.inspecting.stepper import Stepper
+from rabbet.runtime.running.call import Call
 from rabbet.runtime.running.context import Arrays, Context
+from rabbet.runtime.running.frame import GuardFailure
 from rabbet.runtime.running.io_policy import Mode
 
 Callback: TypeAlias = Callable[[Layer, NDArray], object]
@@ -15,17 +18,17 @@ Callback: TypeAlias = Callable[[Layer, NDArray], object]
 def debug(context: Context, inputs: Arrays, callback: Callback) -> None:
     """Run a plan of its own, in which every layer's outputs are the program's, so that none is fused away."""
     stepper = Stepper(context, inputs)
-    source = stepper.compiled.source
+    source, (arrays, state, _) = stepper.compiled.source, stepper.operands
     layers = _layer_outputs(source.graph)
-    names = tuple(layer.name for layer in layers.values())
-    reads = (*source.input_names, *source.state_names)
-    graph = Graph(source.graph.inputs, tuple(layers))
-    program = replace(source, graph=graph, input_names=reads, output_names=names, state_names=(), structure=None)
+    program = source.with_results(Role.STATE, []).with_results(Role.OUTPUT, [(str(n), x) for n, x in enumerate(layers)])
     with context.lock:
         with context.plans.compiling:
-            plan = context.plans.compiler.compile(program).plan
-        results = context.call(plan, stepper.operands, (), Mode.AUTO).runner(stepper.operands, ())
-    for layer, result in zip(layers.values(), results, strict=True):
+            plan = context.plans.compiler.compile(replace(program, structure=None)).plan
+        try:
+            results = Call(plan, context.workspace, stepper.operands, Mode.AUTO).run(arrays, state, {})
+        except GuardFailure:
+            raise Error("without fusion this call computes other sizes, so its layers cannot be shown") from None
+    for layer, result in zip(layers.values(), results.values(), strict=True):
         callback(layer, stepper.read(result))
 
 
@@ -36,5 +39,6 @@ def _layer_outputs(graph: Graph) -> dict[Value, Layer]:
         value: node.layers[-1]
         for node in graph.nodes
         for value in node.outputs
-        if value in outputs or any(reader.layers != node.layers for reader in graph.readers.get(value, ()))
+        if node.op is not p.bind
+        and (value in outputs or any(reader.layers != node.layers for reader in graph.readers.get(value, ())))
     }

@@ -1,9 +1,9 @@
 """Where a call's time goes. A profile takes a plan's steps itself, so ordinary calls carry no probes."""
 
 import json
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from statistics import median
@@ -11,18 +11,19 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from rabbet.backends.space import Stream
-from rabbet.graph import InputError, Kind
-from rabbet.lowering.backend import Kernel, Returns
+from rabbet.graph import InputError, Kind, dims
+from rabbet.graph.ir import Sizes
 from rabbet.lowering.cost import operations
 from rabbet.lowering.plan import HOST, Launch, Port
 from rabbet.runtime.inspecting.report import Report
-from rabbet.runtime.inspecting.report.flow import Station
+from rabbet.runtime.inspecting.report.flow import Flow, Station
 from rabbet.runtime.inspecting.report.page import Measurement, to_html
 from rabbet.runtime.inspecting.report.text import counted, duration, listing, rate, table
-from rabbet.runtime.inspecting.stepper import Stepper
+from rabbet.runtime.inspecting.stepper import Stepper, Stop
+from rabbet.runtime.memory.arrays import type_of
 from rabbet.runtime.running.context import Arrays, Context
 from rabbet.runtime.running.frame import Launcher
-from rabbet.runtime.running.io_policy import Mode, crossings
+from rabbet.runtime.running.io_policy import Mode, policies
 
 _MOST_ROWS = 15
 _WARM_UP_RUNS = 2
@@ -31,11 +32,13 @@ _WHOLE = "compiled whole, so its time cannot be split by layer"
 
 @dataclass(frozen=True)
 class Timing:
-    """A kernel, a transfer, or the copy of an input or an output."""
+    """A kernel, or a copy: inside the plan, or of an input or an output."""
 
     step: Station
     seconds: float
-    """The median over the runs."""
+    """The median over the runs. In a loop, this and what follows are totals over the passes."""
+    count: int
+    """How often it ran in a call."""
     operations: int
     bytes: int
     """Of the tensors and weights that it reads and writes, each once."""
@@ -63,7 +66,18 @@ class Timing:
         return self.bytes / self.seconds if self.seconds else 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        fields = ("name", "backend", "layers", "seconds", "operations", "bytes", "flops", "bytes_per_second", "whole")
+        fields = (
+            "name",
+            "backend",
+            "layers",
+            "seconds",
+            "count",
+            "operations",
+            "bytes",
+            "flops",
+            "bytes_per_second",
+            "whole",
+        )
         return {field: getattr(self, field) for field in fields}
 
 
@@ -109,7 +123,12 @@ class Profile:
             facts = {"Arithmetic": rate(x.flops, "FLOP"), "Traffic": rate(x.bytes_per_second, "B")}
             return Measurement(x.seconds, facts | ({"Note": _WHOLE} if x.whole else {}))
 
-        return to_html(self.report.plan, self.report.edges, title, {x.step: measurement(x) for x in self.timings})
+        return to_html(
+            Flow(self.report.plan, self.report.sizes),
+            self.report.edges,
+            title,
+            {x.step: measurement(x) for x in self.timings},
+        )
 
     def details(self) -> str:
         """Every step, in running order."""
@@ -129,7 +148,7 @@ class Profile:
                 rate(x.flops, "FLOP"),
                 rate(x.bytes_per_second, "B"),
                 x.backend,
-                x.name,
+                x.name if x.count == 1 else f"{x.name} ({x.count:,} times)",
                 listing(x.layers),
             )
             for x in shown
@@ -152,21 +171,23 @@ def profile(context: Context, inputs: Arrays, report: Report, runs: int) -> Prof
         raise InputError(f"runs must be a whole number above 0, not {runs!r}")
     stepper = Stepper(context, inputs)
     copies = list(_copies(context, stepper))
-    samples: defaultdict[Station, list[float]] = defaultdict(list)
-    calls = []
+    timings: dict[Station, Timing] = {
+        x.port: Timing(x.port, 0, 1, 0, 2 * x.nbytes, False) for x in copies if x.is_input
+    }
+    for stop in stepper.stops(keep_inputs=False):
+        timings[stop.step] = _counted(timings.get(stop.step), stop, stepper.sizes)
+    timings |= {x.port: Timing(x.port, 0, 1, 0, 2 * x.nbytes, False) for x in copies if not x.is_input}
+    samples, calls = list[Counter[Station]](), list[float]()
     for _ in range(_WARM_UP_RUNS + runs):
-        entering = [copy.time() for copy in copies if copy.is_input]
-        steps = [(stop.step, stop.seconds) for stop in stepper]
-        leaving = [copy.time() for copy in copies if not copy.is_input]
-        for station, seconds in (*entering, *steps, *leaving):
-            samples[station].append(seconds)
+        samples.append(seconds := Counter[Station]())
+        seconds.update(dict(copy.time() for copy in copies if copy.is_input))
+        for stop in stepper.stops(keep_inputs=False):
+            seconds[stop.step] += stop.seconds  # type: ignore[assignment]
+        seconds.update(dict(copy.time() for copy in copies if not copy.is_input))
         calls.append(_time_call(context, inputs, stepper))
-    kernels = stepper.compiled.kernels
-    timings = [
-        _timing(step, kernels[step] if isinstance(step, Launch) else None, median(seconds[_WARM_UP_RUNS:]))
-        for step, seconds in samples.items()
-    ]
-    return Profile(Report(stepper.compiled.plan, report.edges), timings, median(calls[_WARM_UP_RUNS:]), runs)
+    medians = [replace(x, seconds=median(run[x.step] for run in samples[_WARM_UP_RUNS:])) for x in timings.values()]
+    report = Report(stepper.compiled.plan, report.edges, stepper.sizes)
+    return Profile(report, medians, median(calls[_WARM_UP_RUNS:]), runs)
 
 
 class _PortCopy(NamedTuple):
@@ -174,6 +195,7 @@ class _PortCopy(NamedTuple):
 
     port: Port
     is_input: bool
+    nbytes: int
     stream: Stream
     launch: Launcher
 
@@ -184,13 +206,15 @@ class _PortCopy(NamedTuple):
 
 def _copies(context: Context, stepper: Stepper) -> Iterator[_PortCopy]:
     workspace = context.workspace
-    for x in crossings(stepper.compiled.plan, workspace.spaces, stepper.operands, (), Mode.AUTO):
-        if x.decide(stepper.operands, ()) is not None:
+    for x in policies(stepper.compiled.plan, workspace.spaces, stepper.operands, Mode.AUTO):
+        type, array = x.port.tensor.type.with_sizes(stepper.sizes), stepper.operands.of(x)
+        if type.size and x.copy_reason(array, stepper.operands.inputs) is not None:
             target, source = (x.home, x.space) if x.is_input else (x.space, x.home)
-            stream, type = workspace.stream(source if target.name == HOST else target), x.port.tensor.type
-            with stream:
-                handles = target.empty(type), stepper.operands[x.position] if x.is_input else source.empty(type)
-            yield _PortCopy(x.port, x.is_input, stream, partial(workspace.copier(target, source), *handles))
+            with (stream := workspace.stream(source if target.name == HOST else target)):
+                handles = target.empty(type), array if x.is_input else source.empty(type)
+            yield _PortCopy(
+                x.port, x.is_input, type.nbytes, stream, partial(workspace.copier(target, source), *handles)
+            )
 
 
 def _time_call(context: Context, inputs: Arrays, stepper: Stepper) -> float:
@@ -204,11 +228,13 @@ def _time_call(context: Context, inputs: Arrays, stepper: Stepper) -> float:
     return perf_counter() - start
 
 
-def _timing(step: Station, kernel: Kernel | None, seconds: float) -> Timing:
-    tensors = (step.tensor, step.tensor) if isinstance(step, Port) else (*step.inputs, *step.outputs)
-    moved = sum(x.type.nbytes for x in tensors)
-    if kernel is None:
-        return Timing(step, seconds, 0, moved, whole=False)
-    nodes, weights = kernel.graph.nodes, sum(x.type.nbytes for x in kernel.graph.constants)
-    whole = isinstance(kernel.code, Returns) and sum(node.op.kind is Kind.ANCHOR for node in nodes) > 1
-    return Timing(step, seconds, sum(map(operations, nodes)), moved + weights, whole)
+def _counted(before: Timing | None, stop: Stop, sizes: Sizes) -> Timing:
+    """A step's work so far, with that of one more run of it."""
+    moved, work, whole = sum(type_of(x).nbytes for x in (*stop.inputs, *stop.outputs)), 0, False
+    if (kernel := stop.kernel) is not None:
+        nodes = kernel.graph.nodes
+        moved += sum(x.type.nbytes for x in kernel.graph.constants)
+        work = dims.substitute(sum(map(operations, nodes)), sizes)
+        whole = kernel.code.allocates and sum(node.op.kind is Kind.ANCHOR for node in nodes) > 1
+    before = before or Timing(stop.step, 0, 0, 0, 0, whole)
+    return replace(before, count=before.count + 1, operations=before.operations + work, bytes=before.bytes + moved)

@@ -1,201 +1,205 @@
 """Calls: a plan made ready for arrays of one kind, with every choice that does not depend on them already made."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from rabbet.backends.host import HOST
-from rabbet.graph import InputError
+from rabbet.graph import InputError, Role, TensorType
 from rabbet.lowering.backend import Handle
-from rabbet.lowering.plan import Buffer, Plan
-from rabbet.runtime.running.frame import Binding
-from rabbet.runtime.running.io_policy import Crossing, Mode, crossings
-from rabbet.runtime.running.workspace import Workspace
+from rabbet.lowering.plan import Plan, Tensor
+from rabbet.runtime.memory.workspace import Workspace
+from rabbet.runtime.running.frame import ArenaGrew, Frame
+from rabbet.runtime.running.io_policy import Mode, Operands, Policy, Route, policies
+from rabbet.runtime.running.output_buffers import check_buffers, check_fit
+from rabbet.runtime.running.recordings import Recordings
 
-Handles: TypeAlias = Sequence[Handle]
-Runner: TypeAlias = Callable[[Handles, Handles], list[Handle]]
-"""Is given the inputs and the state, and the caller's output buffers if any. Gives the outputs and the next state."""
+Handles = Mapping[str, Handle]
+
+
+class _Port(NamedTuple):
+    """A policy, with what a run needs of it at hand."""
+
+    name: str
+    tensor: Tensor
+    role: Role
+    is_loose: bool
+    """Whether kernels use the array itself, unless there is an obstacle."""
+    copy: Callable[[Handle, Handle], None]
+    policy: Policy
 
 
 class Call:
-    """Runs a plan on arrays of the types and spaces of `inputs` and `outputs`; with `pin`, on those very arrays."""
+    """Runs a plan on arrays of the types and spaces of `operands`; with `pin`, on those very inputs and buffers."""
+
+    recordings: "Recordings[Call] | None" = None
 
     def __init__(
-        self, plan: Plan, workspace: Workspace, inputs: Handles, outputs: Handles, mode: Mode, *, pin: bool = False
+        self,
+        plan: Plan,
+        workspace: Workspace,
+        operands: Operands,
+        mode: Mode,
+        *,
+        pin: bool = False,
+        stepwise: bool = False,
     ) -> None:
         self.plan, self._workspace = plan, workspace
-        ports = list(crossings(plan, workspace.spaces, inputs, outputs, mode))
-        pinned: dict[Buffer, Handle] = {}
-        loose: set[Buffer] = set()
-        for crossing in ports:
-            tensor = crossing.port.tensor
-            if not tensor.type.size:
-                continue
-            if pin and crossing.given and crossing.mode is not Mode.AUTO and not crossing.is_lent:
-                if crossing.decide(inputs, outputs) is None:
-                    pinned[tensor.buffer] = crossing.pick(inputs, outputs)
-            elif (reason := crossing.copy_reason) is None:
-                loose.add(tensor.buffer)
-            else:
-                crossing.allow_copy(reason)
-        self.binding = Binding(plan, workspace, pinned, loose)
-        self._filled: dict[Buffer, Handle] = {}
-        """During a run, the arrays in which kernels write outputs."""
+        check_buffers(plan, operands.buffers)
+        for name in plan.backends:
+            workspace.backends[name].start()
+        self.policies = list(policies(plan, workspace.spaces, operands, mode))
+        self._pinned: dict[int, Handle] = {}
+        for policy in self.policies:
+            if policy.reason:
+                policy.allow_copy(policy.reason)
+            may_pin = pin and policy.given and policy.route is Route.IMPORT and policy.port.role is not Role.STATE
+            if may_pin and policy.copy_reason(operands.of(policy), operands.inputs) is None:
+                self._pinned[policy.port.tensor.buffer] = operands.of(policy)
+        ports = [self._port(policy) for policy in self.policies]
+        self.frame = Frame(
+            plan, workspace, self._pinned, [x.tensor.buffer for x in ports if x.is_loose], stepwise=stepwise
+        )
+        self._addresses = self.frame.addresses
+        self._entries = [x for x in ports if x.policy.is_input and x.tensor.type.size != 0 and not self._is_pinned(x)]
+        exits = [x for x in ports if not x.policy.is_input]
+        self._offered = [x for x in exits if x.is_loose or (self._is_pinned(x) and x.tensor.type.is_open)]
+        self._checks, self._outputs, self._updates = (
+            [x for x in exits if x.role is role] for role in (Role.CHECK, Role.OUTPUT, Role.STATE)
+        )
+        self._filled: dict[int, Handle] = {}
+        """During a run, the arrays in which kernels write results."""
         self._loans: list[Callable[[], None]] = []
         """During a run, what takes back each host array that a device was lent."""
 
-        moving = dict.fromkeys(x for x in ports if x.port.tensor.type.size and x.port.tensor.buffer not in pinned)
-        self._feeds = [(x.position, self._feeder(x)) for x in moving if x.is_input]
-        written = [x for x in moving if not x.is_input and not x.is_returned]
-        self._offers = [self._offerer(x) for x in written if x.port.tensor.buffer in loose]
-        self._takes = [self._taker(x, x in moving) for x in ports if not x.is_input]
+        callers = dict.fromkeys(x.space for x in self.policies if x.space is not HOST)
+        spaces = dict.fromkeys([*(workspace.spaces[name] for name in plan.arenas), *callers])
+        self._streams = [workspace.stream(space) for space in spaces if space is not HOST]
+        self._shared = [workspace.stream(space) for space in callers]
 
-        spaces = [*(workspace.spaces[name] for name in plan.arenas), *(x.space for x in ports)]
-        self.streams = [workspace.stream(space) for space in dict.fromkeys(spaces) if space is not HOST]
-        callers = [x.space for x in ports if x.space is not HOST]
-        self._shared = [workspace.stream(space) for space in dict.fromkeys(callers)]
-        with self.entered():
-            self._launchers = self.binding.launchers()
+    def _is_pinned(self, port: _Port) -> bool:
+        return port.tensor.buffer in self._pinned
 
-    @property
-    def runner(self) -> Runner:
-        if len(self.streams) > 1:
-            return self._run_on_devices
-        return self._run_on_device if self.streams else self._run
+    def _port(self, policy: Policy) -> _Port:
+        role, name, tensor, _ = policy.port
+        is_loose = policy.route in (Route.IMPORT, Route.LEND) and tensor.buffer not in self._pinned
+        ends = (policy.home, policy.space) if policy.is_input else (policy.space, policy.home)
+        return _Port(name, tensor, role, is_loose, self._workspace.copier(*ends), policy)
+
+    def run(self, inputs: Handles, state: dict[str, Handle], buffers: Handles) -> dict[str, Handle]:
+        """The outputs by name. `state` changes only if the call succeeds."""
+        if not self._streams:
+            return self._run(inputs, state, buffers)
+        if len(self._streams) > 1:
+            with self.entered():
+                return self._run(inputs, state, buffers)
+        # One device is the usual case, and an `ExitStack` costs microseconds.
+        with (stream := self._streams[0]):
+            if not self._shared:
+                return self._run(inputs, state, buffers)
+            stream.follow_caller()
+            try:
+                return self._run(inputs, state, buffers)
+            finally:
+                stream.lead_caller()
+
+    def _run(self, inputs: Handles, state: dict[str, Handle], buffers: Handles) -> dict[str, Handle]:
+        while True:
+            try:
+                self.feed(inputs, state, buffers)
+                self.frame.run()
+                if self._checks:
+                    self.raise_failed_checks()
+                outputs = {port.name: self._take(port, buffers) for port in self._outputs}
+                if self._updates:
+                    state.update({port.name: self._take(port, buffers) for port in self._updates})
+                return outputs
+            except ArenaGrew:
+                continue
+            finally:
+                self.release()
 
     def entered(self) -> ExitStack:
         """Make the streams current, and order them with the caller's, until the result is closed."""
         with ExitStack() as stack:
-            for stream in self.streams:
+            for stream in self._streams:
                 stack.enter_context(stream)
             for stream in self._shared:
                 stream.follow_caller()
                 stack.callback(stream.lead_caller)
             return stack.pop_all()
 
-    def feed(self, inputs: Handles) -> None:
-        """The first part of a run, for those who then take the steps themselves."""
-        for position, feed in self._feeds:
-            feed(inputs[position])
-        for offer in self._offers:
-            offer(inputs, ())
+    def feed(self, inputs: Handles, state: Handles, buffers: Handles) -> None:
+        """Put each input where kernels look for it, and find the arrays for them to write results in."""
+        addresses = self._addresses
+        self.frame.begin(inputs)
+        for name, tensor, role, is_loose, copy, policy in self._entries:
+            array = state[name] if role is Role.STATE else inputs[name]
+            if not (is_loose and self._import(policy, array, inputs)):
+                copy(addresses.handle(tensor), array)
+        for name, tensor, _, is_loose, _, policy in self._offered:
+            if not policy.given:
+                self._filled[tensor.buffer] = array = _allocate(policy, addresses.type_of(tensor))
+                self._place(policy, array)
+                continue
+            if tensor.type.is_open:
+                check_fit(name, buffers[name], addresses.type_of(tensor))
+            if is_loose and self._import(policy, buffers[name], inputs):
+                self._filled[tensor.buffer] = buffers[name]
+
+    def raise_failed_checks(self) -> None:
+        for name, tensor, *_ in self._checks:
+            if self.frame.is_set(tensor):
+                raise InputError(name)
 
     def release(self) -> None:
-        """The last part of a run: let go of the caller's arrays."""
+        """Let go of the caller's arrays."""
         while self._loans:
             self._loans.pop()()
-        self.binding.live.clear()
+        self._addresses.live.clear()
         self._filled.clear()
 
-    def _run(self, inputs: Handles, outputs: Handles) -> list[Handle]:
-        try:
-            for position, feed in self._feeds:
-                feed(inputs[position])
-            for offer in self._offers:
-                offer(inputs, outputs)
-            for launch in self._launchers:
-                launch()
-            results = [take(outputs) for take in self._takes]
-        finally:
-            self.release()
-        if checks := self.plan.checks:
-            for problem, failed in zip(checks, results[-len(checks) :], strict=True):
-                if failed:
-                    raise InputError(problem)
-            del results[-len(checks) :]
-        return results
+    def _import(self, policy: Policy, array: Handle, inputs: Handles) -> bool:
+        """Have kernels use one of the caller's arrays if they can, and else its place in the arena."""
+        if (reason := policy.obstacle(array, inputs)) is None:
+            self._place(policy, array)
+            return True
+        policy.allow_copy(reason)
+        self._addresses.place(policy.port.tensor.buffer, self._addresses.slot(policy.port.tensor))
+        return False
 
-    def _run_on_device(self, inputs: Handles, outputs: Handles) -> list[Handle]:
-        """`_run_on_devices` for the usual case of one, without the microseconds that an `ExitStack` costs."""
-        (stream,) = self.streams
-        with stream:
-            if not self._shared:
-                return self._run(inputs, outputs)
-            stream.follow_caller()
-            try:
-                return self._run(inputs, outputs)
-            finally:
-                stream.lead_caller()
+    def _place(self, policy: Policy, array: Handle) -> None:
+        if policy.route is Route.LEND:
+            stream = self._workspace.stream(policy.home)
+            array = stream.borrow(array)
+            self._loans.append(partial(stream.settle, array))
+        self._addresses.place(policy.port.tensor.buffer, array)
 
-    def _run_on_devices(self, inputs: Handles, outputs: Handles) -> list[Handle]:
-        with self.entered():
-            return self._run(inputs, outputs)
-
-    def _feeder(self, crossing: Crossing) -> Callable[[Handle], None]:
-        """A function that puts an input where kernels look for it."""
-        buffer, live = crossing.port.tensor.buffer, self.binding.live
-        slot, copy = self.binding.slot(crossing.port.tensor), self._workspace.copier(crossing.home, crossing.space)
-        if not self.binding.is_loose(buffer):
-            return partial(copy, slot)
-        place = self._placer(crossing)
-
-        def feed(array: Handle) -> None:
-            if (reason := crossing.obstacle(array, ())) is None:
-                place(array)
-            else:
-                crossing.allow_copy(reason)
-                copy(slot, array)
-                live[buffer] = slot
-
-        return feed
-
-    def _offerer(self, crossing: Crossing) -> Callable[[Handles, Handles], None]:
-        """A function that finds the buffer for kernels to write an output in."""
-        buffer, live, filled = crossing.port.tensor.buffer, self.binding.live, self._filled
-        slot, place, allocate = self.binding.slot(crossing.port.tensor), self._placer(crossing), _allocator(crossing)
-
-        def offer(inputs: Handles, outputs: Handles) -> None:
-            array = outputs[crossing.position] if crossing.given else allocate()
-            if crossing.given and (reason := crossing.obstacle(array, inputs)) is not None:
-                crossing.allow_copy(reason)
-                live[buffer] = slot
-            else:
-                filled[buffer] = array
-                place(array)
-
-        return offer
-
-    def _placer(self, crossing: Crossing) -> Callable[[Handle], None]:
-        """A function that has kernels use one of the caller's arrays in place."""
-        buffer, live, loans = crossing.port.tensor.buffer, self.binding.live, self._loans
-        if not crossing.is_lent:
-            return partial(live.__setitem__, buffer)
-        stream = self._workspace.stream(crossing.home)
-
-        def lend(array: Handle) -> None:
-            live[buffer] = handle = stream.borrow(array)
-            loans.append(partial(stream.settle, handle))
-
-        return lend
-
-    def _taker(self, crossing: Crossing, moves: bool) -> Callable[[Handles], Handle]:
-        """A function that gives an output, after the kernels have run."""
-        tensor, position, handle, filled = crossing.port.tensor, crossing.position, self.binding.handle, self._filled
-        allocate = _allocator(crossing)
-        if not moves:
-            return (lambda outputs: outputs[position]) if crossing.given else (lambda outputs: allocate())
-        if not crossing.given and crossing.space is crossing.home:
-            if crossing.is_returned:
-                return lambda outputs: handle(tensor)
-            if crossing.space is HOST and crossing.copy_reason is not None:
-                duplicate = handle(tensor).copy
-                return lambda outputs: duplicate()
-        copy = self._workspace.copier(crossing.space, crossing.home)
-
-        def take(outputs: Handles) -> Handle:
-            if (target := filled.get(tensor.buffer)) is None:
-                target = outputs[position] if crossing.given else allocate()
-                copy(target, handle(tensor))
+    def _take(self, port: _Port, buffers: Handles) -> Handle:
+        """A result, after the kernels have run."""
+        name, tensor, _, _, copy, policy = port
+        if (target := self._filled.get(tensor.buffer)) is not None:
             return target
+        if tensor.buffer in self._pinned:
+            return buffers[name]
+        source = self._addresses.handle(tensor)
+        if policy.route is Route.RETURN:
+            return source
+        if not policy.given:
+            if policy.space is HOST is policy.home:
+                return source.copy()
+            target = _allocate(policy, self._addresses.type_of(tensor))
+        elif (target := buffers[name]).shape != source.shape:
+            check_fit(name, target, self._addresses.type_of(tensor))
+        if source.size:
+            copy(target, source)
+        return target
 
-        return take
 
-
-def _allocator(crossing: Crossing) -> Callable[[], Handle]:
-    tensor = crossing.port.tensor
-    if crossing.space is HOST and (crossing.copy_reason is not None or tensor.buffer.alignment == 1):
-        return partial(np.empty, *tensor.type)
-    return partial(crossing.space.empty, tensor.type)
+def _allocate(policy: Policy, type: TensorType) -> Handle:
+    if policy.space is HOST and (policy.route is Route.COPY or policy.alignment == 1):
+        return np.empty(*type)
+    return policy.space.empty(type)

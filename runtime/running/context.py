@@ -1,43 +1,40 @@
 """Contexts: one caller's working memory, streams and state."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 from threading import RLock
-from typing import Any, NamedTuple, Self, cast
-from weakref import proxy
+from typing import Any, Self, TypeVar
+from weakref import WeakSet
 
 from numpy import ndarray
 
 from rabbet.backends import forks
 from rabbet.backends.bounded import Bounded
-from rabbet.backends.host import HOST
+from rabbet.frontend.specializing import Request
 from rabbet.graph import Error, InputError, NDArray, TensorType
+from rabbet.graph.program import Caution
 from rabbet.lowering.backend import Handle
 from rabbet.lowering.plan import Plan
-from rabbet.runtime.arrays import type_of
-from rabbet.runtime.compiling.plan_cache import PlanCache, Stage
-from rabbet.runtime.recordings import Recordings
-from rabbet.runtime.running.call import Call, Handles, Runner
-from rabbet.runtime.running.io_policy import Mode
-from rabbet.runtime.running.output_buffers import adopt_buffers, in_order
+from rabbet.runtime.compiling.plan_cache import PlanCache
+from rabbet.runtime.memory.arrays import type_of
+from rabbet.runtime.memory.workspace import Workspace
+from rabbet.runtime.running.call import Call, Handles
+from rabbet.runtime.running.frame import GuardFailure
+from rabbet.runtime.running.io_policy import Mode, Operands
+from rabbet.runtime.running.output_buffers import adopt_buffers
+from rabbet.runtime.running.recordings import Recordings
 
-MOST_CALLS = 64
+MOST_CALLS = 256
+_MOST_GUESSES = 8
+"""After so many plans whose guards on computed sizes fail in one call, the next fixes all those sizes."""
 
 Arrays = Mapping[str, Any]
+T = TypeVar("T")
 
+_NONE: Handles = {}
 _inherited: list[object] = []
 """A parent process's streams and bindings. Freeing them would wait for threads and devices that only it has."""
-
-
-class Resolved(NamedTuple):
-    """A call's plan, and its arrays in the plan's order."""
-
-    plan: Plan
-    operands: Handles
-    """The inputs, the state, and then what stages handed on."""
-    outputs: Handles
-    settled: bool
-    """Whether the arrays' types alone decide the plan."""
 
 
 class Context:
@@ -45,36 +42,41 @@ class Context:
 
     def __init__(self, plans: PlanCache) -> None:
         self.plans, self._network = plans, plans.network
-        self._dtypes = {spec.name: spec.dtype for spec in self._network.inputs}
-        self._state: Handles = list(self._network.initial_state.values())
+        self.handles: dict[str, Handle] = dict(self._network.initial_state)
+        """The state variables, in whichever space the last call left them."""
         self._closed = False
-        self._weak = cast(Context, proxy(self))
-        """For the functions that it holds. In a cycle, it would keep its memory until the next collection."""
+        self._bound: WeakSet[Bound] = WeakSet()
         self._start()
         forks.watch(self)
 
     def _start(self) -> None:
         self.workspace, self.lock = self.plans.compiler.workspace(), RLock()
-        self._shortcuts: Bounded[tuple[Plan, Runner]] = Bounded(MOST_CALLS)
-        """By all that a call's checks look at, so that a call like an earlier one is not checked again."""
-        self._runners: Bounded[Runner] = Bounded(MOST_CALLS)
-        self._bound: dict[Hashable, Callable[[], dict[str, Any]]] = {}
+        self._calls: Bounded[Call] = Bounded(MOST_CALLS)
+        """By the kinds of a call's arrays, with their shapes, their ranks or a plan. A call like an earlier one is not
+        checked again."""
 
     def after_fork(self) -> None:
-        _inherited.append((self.workspace, self._shortcuts, self._runners, self._bound))
+        _inherited.append((self.workspace, self._calls, [bound.call for bound in self._bound]))
         self._start()
+        self.forget()
 
-    def run(self, inputs: Arrays, *, out: Arrays | None = None, memory: str = "auto") -> dict[str, Any]:
+    def run(
+        self, inputs: Arrays, *, out: Arrays | None = None, memory: str = "auto", signature: str | None = None
+    ) -> dict[str, Any]:
         """As `Model.run`."""
-        return self.execute(inputs, out, memory)[1]
+        return self.execute(inputs, out, memory, signature)[1]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """As calling the model."""
-        return arrange(*self.execute(self._network.name_arguments(args, kwargs), None, "auto"))
+        return arrange(*self.execute(self._network.name_arguments(args, kwargs), None, "auto", None))
 
-    def bind(self, inputs: Arrays, outputs: Arrays | None = None, *, memory: str = "auto") -> "Bound":
+    def bind(
+        self, inputs: Arrays, outputs: Arrays | None = None, *, memory: str = "auto", signature: str | None = None
+    ) -> "Bound":
         """Check buffers once, for many runs. Each run reads what the inputs hold then, and fills the outputs."""
-        return Bound(self, self.adopt(inputs), {} if outputs is None else outputs, memory)
+        bound = Bound(self, inputs, {} if outputs is None else outputs, memory, signature)
+        self._bound.add(bound)
+        return bound
 
     def reset(self, state: Arrays | None = None) -> None:
         """Put the state back to its initial values, or to those that `state` gave earlier."""
@@ -85,19 +87,19 @@ class Context:
                 raise InputError(f"the model has no state variable {name!r} of type {type_of(value)}")
             values[name] = value
         with self.lock:
-            self._state = list(values.values())
+            self.handles = values
 
     @property
     def state(self) -> dict[str, NDArray]:
         """A copy of the state variables."""
         with self.lock:
             self._check_open()
-            return dict(zip(self._network.initial_state, map(self.workspace.to_host, self._state), strict=True))
+            return {name: self.workspace.to_host(x) for name, x in self.handles.items()}
 
     def close(self) -> None:
         """Free the working memory, after any call that is running."""
         with self.lock:
-            self._closed, self._state = True, []
+            self._closed, self.handles = True, {}
             self.forget()
             self.workspace.close()
 
@@ -107,153 +109,163 @@ class Context:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def execute(self, inputs: Arrays, out: Arrays | None, memory: str) -> tuple[Plan, dict[str, Any]]:
+    def execute(
+        self, inputs: Arrays, out: Arrays | None, memory: str, signature: str | None
+    ) -> tuple[Plan, dict[str, Any]]:
         """`run`, which also tells the plan. Every call comes through here, so each statement counts."""
-        inputs = self.adopt(inputs)
-        key: list[Any] = [memory]
+        plans = self.plans if signature is None else self.plans.of(signature)
+        inputs = self.adopt(inputs, plans)
+        buffers = _NONE if out is None else adopt_buffers(self.workspace.spaces, out, memory)
+        key: list[Any] = [memory, signature]
         for name, x in inputs.items():
-            key += (name, type(x), x.shape, x.dtype)
-        buffers = None if out is None else adopt_buffers(self.workspace.spaces, out, memory)
+            key += (name, type(x), x.dtype, x.shape)
         if buffers:
-            key.append(tuple([(name, type(x), x.shape, x.dtype) for name, x in buffers.items()]))
+            key.append(tuple([(name, type(x), x.dtype, x.shape) for name, x in buffers.items()]))
         with self.lock:
-            if self._state:
-                key += map(type, self._state)
-            plan, runner = self._shortcuts.get(tuple(key)) or self._prepare(tuple(key), inputs, buffers, memory)
-            outputs = [buffers.get(name) for name in plan.output_names] if buffers else ()
-            return plan, self._finish(plan, runner, [inputs[name] for name in plan.input_names], outputs, out)
+            if state := self.handles:
+                key += map(type, state.values())
+            call = self._calls.get(tuple(key)) or self._calls.get(_by_rank(memory, signature, inputs, state, buffers))
+            if call is None:
+                call, outputs = self._first_run(tuple(key), Operands(inputs, state, buffers), memory, signature)
+            else:
+                if call.recordings is not None:
+                    call = call.recordings.find(inputs, buffers) or call
+                try:
+                    outputs = call.run(inputs, state, buffers)
+                except GuardFailure as failure:
+                    operands = Operands(inputs, state, buffers)
+                    call, outputs = self._first_run(tuple(key), operands, memory, signature, failure)
+        if out:
+            outputs.update(out)
+        return call.plan, outputs
 
-    def adopt(self, inputs: Arrays) -> Arrays:
+    def adopt(self, inputs: Arrays, plans: PlanCache | None = None) -> Handles:
         """A call's inputs as handles, with defaults for those that are left out."""
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError(f"run takes a dict of arrays by input name, not {type(inputs).__name__}; or call model(x)")
-        if self._network.defaults:
-            inputs = {**self._network.defaults, **inputs}
+        network = self._network if plans is None else plans.network
+        if network.defaults:
+            inputs = {**network.defaults, **inputs}
         for x in inputs.values():
             if type(x) is not ndarray:
-                adopt = self.workspace.spaces.adopt
-                return {name: adopt(name, x, self._dtypes.get(name)) for name, x in inputs.items()}
+                adopt, dtypes = self.workspace.spaces.adopt, (plans or self.plans).dtypes
+                return {name: adopt(name, x, dtypes.get(name)) for name, x in inputs.items()}
         return inputs
 
-    def types(self, inputs: Arrays) -> dict[str, TensorType]:
+    def types(self, inputs: Handles, plans: PlanCache | None = None) -> dict[str, TensorType]:
         """The types of adopted inputs, checked, and in the network's order."""
         self._check_open()
-        return self.plans.checked({name: type_of(x) for name, x in inputs.items()})
+        return (plans or self.plans).checked({name: type_of(x) for name, x in inputs.items()})
 
-    def operands(self, inputs: Arrays) -> list[Handle]:
-        """What a plan reads: adopted inputs in the network's order, and then the state."""
-        return [*(inputs[name] for name in self.types(inputs)), *self._state]
+    def request(self, operands: Operands, plans: PlanCache | None = None) -> Request:
+        """What is known of a call before it runs."""
+        handles = {**operands.state, **operands.inputs}
+        return Request(self.types(operands.inputs, plans), values=lambda name: self.workspace.to_host(handles[name]))
 
-    def observe(self, operands: Handles, handed: list[Handle], stage: Stage, mode: Mode = Mode.AUTO) -> NDArray:
-        """What a stage gives for a call. `handed` has what those before it handed on, and gains what it does."""
-        if stage.plan is None:
-            return self.workspace.to_host(operands[stage.position])
-        operands = [*operands, *(handed[number] for number in stage.plan.handed)]
-        result, *more = self._runner(stage.plan, operands, (), mode if mode is Mode.COPY else Mode.AUTO)(operands, ())
-        handed += more
-        return self.workspace.to_host(result)
-
-    def resolve(self, inputs: Arrays, buffers: Arrays | None = None, mode: Mode = Mode.AUTO) -> Resolved:
-        """Find or compile the plan for adopted arrays, running its stages if it has any."""
-        with self.lock:
-            types = self.types(inputs)
-            operands = [*(inputs[name] for name in types), *self._state]
-            handed: list[Handle] = []
-            plan, seen = self.plans.find(types, partial(self.observe, operands, handed, mode=mode))
-        operands += (handed[number] for number in plan.handed)
-        return Resolved(plan, operands, in_order(plan, buffers) if buffers else (), not seen)
-
-    def call(self, plan: Plan, operands: Handles, outputs: Handles, mode: Mode, *, pin: bool = False) -> Call:
-        for name in plan.backends:
-            self.plans.compiler.backends[name].start()
-        if self.workspace.reserve(plan):
-            self.forget()
-        return Call(plan, self.workspace, operands, outputs, mode, pin=pin)
+    def search(
+        self, request: Request, attempt: Callable[[Request, list[Plan]], T], failure: GuardFailure | None = None
+    ) -> T:
+        """What the first `attempt` gives whose plan's guards hold. Each is told what those before it found."""
+        tried: list[Plan] = []
+        while len(tried) < 2 * _MOST_GUESSES:
+            if failure is not None:
+                tried.append(failure.plan)
+                caution = Caution.EXACT if len(tried) >= _MOST_GUESSES else failure.caution
+                request = replace(
+                    request, known=failure.computed if caution is request.caution else {}, caution=caution
+                )
+            try:
+                return attempt(request, tried)
+            except GuardFailure as error:
+                failure = error.with_traceback(None)
+        raise Error("no plan fits this call: the sizes that the model computes differ from one plan to the next")
 
     def forget(self) -> None:
-        """Drop all that is bound, because the plans or the arenas have changed."""
+        """Drop all that is bound, because the plans have changed."""
         with self.lock:
-            for calls in (self._shortcuts, self._runners, self._bound):
-                calls.clear()
+            self._calls.clear()
+            for bound in self._bound:
+                bound.call = None
+
+    def _first_run(
+        self, key: Hashable, operands: Operands, memory: str, signature: str | None, failure: GuardFailure | None = None
+    ) -> tuple[Call, dict[str, Handle]]:
+        """Check the arrays, find or compile their plan, and keep its call for the next like them."""
+        plans, mode, by_rank = self.plans.of(signature), Mode.named(memory), _by_rank(memory, signature, *operands)
+
+        def attempt(request: Request, tried: list[Plan]) -> tuple[Call, dict[str, Handle]]:
+            plan = plans.find(request, tried)
+            kinds = by_rank if plan.domain.is_open else key
+            call = self._calls.get((plan, kinds)) or _new_call(plan, self.workspace, operands, mode)
+            self._calls.add((plan, kinds), call)
+            # Were a more cautious plan tried first, the bits of a result would depend on the calls before it.
+            if plan.caution is Caution.NONE:
+                self._calls.add(kinds, call)
+            return call, call.run(*operands)
+
+        return self.search(self.request(operands, plans), attempt, failure)
 
     def _check_open(self) -> None:
         if self._closed:
             raise Error("this model or context was closed")
 
-    def _finish(
-        self, plan: Plan, runner: Runner, arrays: Handles, outputs: Handles, out: Arrays | None
-    ) -> dict[str, Any]:
-        if self._state:
-            results = runner([*arrays, *self._state], outputs)
-            self._state = results[len(plan.output_names) :]
-        else:
-            results = runner(arrays, outputs)
-        named = dict(zip(plan.output_names, results))  # noqa: B905 - the keyword would cost more than the rest
-        if out:
-            named.update(out)
-        return named
 
-    def _prepare(self, key: Hashable, inputs: Arrays, buffers: Arrays | None, memory: str) -> tuple[Plan, Runner]:
-        mode = Mode.named(memory)
-        plan, operands, outputs, settled = self.resolve(inputs, buffers, mode)
-        runner = self._runner(plan, operands, outputs, mode)
-        if not settled:
-            return plan, lambda _, outputs: runner(operands, outputs)
-        spaces = {self.workspace.spaces.of(x) for x in (*inputs.values(), *(buffers or {}).values())}
-        if len(spaces) == 1 and (space := spaces.pop()).records and space.name in plan.arenas and mode is not Mode.COPY:
-            record = partial(Context._record, self._weak, plan, Mode.BOUND if mode is Mode.AUTO else mode)
-            runner = Recordings(space, len(plan.input_names), runner, record)
-        return self._shortcuts.add(key, (plan, runner))
+def _by_rank(memory: str, signature: str | None, inputs: Handles, state: Handles, buffers: Handles) -> Hashable:
+    """The key of a call whose plan has open sizes."""
+    key: list[Any] = [memory, signature, len(inputs)]
+    for name, x in (*inputs.items(), *buffers.items()):
+        key += (name, type(x), x.dtype, x.ndim)
+    return (*key, *map(type, state.values()))
 
-    def _runner(self, plan: Plan, operands: Handles, outputs: Handles, mode: Mode) -> Runner:
-        key = (plan, mode, *map(type, operands), *map(type, outputs))
-        return self._runners.get(key) or self._runners.add(key, self.call(plan, operands, outputs, mode).runner)
 
-    def _record(self, plan: Plan, mode: Mode, operands: Handles, outputs: Handles) -> Runner:
-        return self.call(plan, operands, outputs, mode, pin=True).runner
+def _new_call(plan: Plan, workspace: Workspace, operands: Operands, mode: Mode) -> Call:
+    call = Call(plan, workspace, operands, mode)
+    spaces = {workspace.spaces.of(x) for x in (*operands.inputs.values(), *operands.buffers.values())}
+    may_record = len(spaces) == 1 and mode is not Mode.COPY and not plan.domain.is_open
+    if may_record and (space := spaces.pop()).records and space.name in plan.arenas:
+        pinning = Mode.BOUND if mode is Mode.AUTO else mode
+        call.recordings = Recordings(space, partial(_pinned_call, plan, workspace, dict(operands.state), pinning))
+    return call
 
-    def _pin(self, inputs: Arrays, out: Arrays, memory: str) -> Callable[[], dict[str, Any]]:
-        """A function that runs on these very arrays."""
-        mode = Mode.BOUND if memory == "auto" else Mode.named(memory)
-        buffers = adopt_buffers(self.workspace.spaces, out, memory)
-        plan, operands, outputs, settled = self.resolve(inputs, buffers, mode)
-        runner = self._record(plan, mode, operands, outputs)
-        if not settled or (plan.state_names and plan.arenas.keys() != {HOST.name}):
-            # The inputs' values decide the plan, or the state moves to a device: each run must look again.
-            return partial(Context.run, self._weak, inputs, out=out, memory=memory)
-        if not plan.state_names and out.keys() == set(plan.output_names):
-            named = {name: out[name] for name in plan.output_names}
-            return partial(_run_into, runner, operands, outputs, named)
-        return partial(Context._finish, self._weak, plan, runner, operands[: len(plan.input_names)], outputs, out)
+
+def _pinned_call(
+    plan: Plan, workspace: Workspace, state: dict[str, Handle], mode: Mode, inputs: Handles, buffers: Handles
+) -> Call:
+    return Call(plan, workspace, Operands(inputs, state, buffers), mode, pin=True)
 
 
 class Bound:
     """Buffers that were checked once, for many runs in one context. It keeps them alive."""
 
-    def __init__(self, context: Context, inputs: Arrays, out: Arrays, memory: str) -> None:
-        # The context holds the binding, so that it can drop it when it is closed or its memory moves.
-        self._context, self._ticket = context, object()
-        self._pin = partial(context._pin, dict(inputs), dict(out) if isinstance(out, Mapping) else out, memory)
+    def __init__(self, context: Context, inputs: Arrays, out: Arrays, memory: str, signature: str | None) -> None:
+        self._context, self._memory, self._signature = context, memory, signature
+        self._inputs = dict(context.adopt(inputs, context.plans.of(signature)))
+        self._buffers, self._out = adopt_buffers(context.workspace.spaces, out, memory), dict(out)
         with context.lock:
-            context._bound[self._ticket] = self._pin()
+            self.call: Call | None = self._pin()
+            """None once the context has dropped it."""
 
     def run(self) -> dict[str, Any]:
         """Run once. Outputs that were not bound are new arrays."""
         context = self._context
         with context.lock:
-            if (run := context._bound.get(self._ticket)) is None:
-                run = context._bound[self._ticket] = self._pin()
-            return run()
+            state, call = context.handles, self.call
+            if call is None or (state and self._state_kinds != [*map(type, state.values())]):
+                self.call = call = self._pin()
+            try:
+                return call.run(self._inputs, state, self._buffers) | self._out
+            except GuardFailure:
+                return context.run(self._inputs, out=self._out, memory=self._memory, signature=self._signature)
 
     __call__ = run
 
-    def __del__(self) -> None:
-        self._context._bound.pop(self._ticket, None)
-
-
-def _run_into(runner: Runner, inputs: Handles, outputs: Handles, named: dict[str, Any]) -> dict[str, Any]:
-    runner(inputs, outputs)
-    return named.copy()
+    def _pin(self) -> Call:
+        context, mode = self._context, Mode.BOUND if self._memory == "auto" else Mode.named(self._memory)
+        plans, operands = context.plans.of(self._signature), Operands(self._inputs, context.handles, self._buffers)
+        call = Call(plans.find(context.request(operands, plans)), context.workspace, operands, mode, pin=True)
+        call.frame.begin(self._inputs)
+        self._state_kinds = [*map(type, context.handles.values())]
+        return call
 
 
 def arrange(plan: Plan, outputs: dict[str, Any]) -> Any:

@@ -1,17 +1,17 @@
 """Whether each of a call's inputs and outputs is imported or copied, and why."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from enum import Enum
-from functools import partial
+from enum import Enum, auto
+from typing import NamedTuple
 
 from rabbet.backends.host import HOST
 from rabbet.backends.space import Space
-from rabbet.graph import InputError, MemoryImportError
+from rabbet.graph import InputError, MemoryImportError, dims
+from rabbet.graph.program import Role
 from rabbet.lowering.backend import Handle
-from rabbet.lowering.plan import Edge, Plan, Port, Strategy
-from rabbet.lowering.planner import CALLER
-from rabbet.runtime.arrays import Spaces, overlap
+from rabbet.lowering.plan import CALLER, Buffer, Edge, Plan, Port, Storage, Strategy
+from rabbet.runtime.memory.arrays import Spaces, overlap
 
 # Up to this many bytes, a copy is quicker than binding a kernel to a new address.
 SMALL = 64 * 1024
@@ -33,13 +33,24 @@ class Mode(Enum):
         return Mode(memory)
 
 
+class Route(Enum):
+    """How a port's tensor gets between the caller and the kernels."""
+
+    COPY = auto()
+    """Through its place in the arena."""
+    IMPORT = auto()
+    """Kernels use the caller's array itself, or a new one that becomes the caller's."""
+    LEND = auto()
+    """As `IMPORT`, where a device's kernels use host memory."""
+    RETURN = auto()
+    """The caller gets the array that the kernel allocated."""
+
+
 @dataclass(frozen=True, eq=False)
-class Crossing:
-    """One port of a plan, as some calls use it."""
+class Policy:
+    """What is decided about one port of a plan, for all calls on arrays of one kind."""
 
     port: Port
-    position: int
-    """Among the tensors that the plan reads, or among those that it gives."""
     is_input: bool
     given: bool
     """False for an output for which the caller has no buffer."""
@@ -48,62 +59,27 @@ class Crossing:
     home: Space
     """Where the plan has it."""
     mode: Mode
+    alignment: int
+    route: Route
+    reason: str
+    """Why the route is `COPY`."""
 
-    @property
-    def is_lent(self) -> bool:
-        """Whether a device's kernels may use the caller's host memory."""
-        if self.space is not HOST or not self.home.shares_host or self.is_returned:
-            return False
-        large = self.port.tensor.type.nbytes > SMALL_FOR_DEVICE
-        return self.mode is Mode.IMPORT or (large and self.mode is not Mode.COPY)
-
-    @property
-    def is_returned(self) -> bool:
-        """Whether the kernel that writes it allocates it."""
-        return self.port.tensor.buffer.slot is None
-
-    @property
-    def copy_reason(self) -> str | None:
-        """Why it is copied, whatever the array."""
-        tensor, backend = self.port.tensor, self.port.backend
-        if not tensor.type.size or self.is_lent:
-            return None
-        if self.space is not self.home:
-            return f"the caller's is in {self.space.name} memory, and {backend} works in {tensor.space} memory"
-        if self.is_returned:
-            return f"{backend} allocates its own outputs" if self.given else None
-        if self.mode is Mode.COPY and self.given:
-            return "memory='copy' was asked for"
-        if self.mode is Mode.IMPORT or (self.mode is Mode.BOUND and self.given):
-            return None
-        if self.space is not HOST:
-            until = ", until a call brings the same address again" if self.given and self.space.records else ""
-            return f"the launches are bound to fixed buffers{until}"
-        if tensor.buffer.bound and tensor.type.nbytes <= SMALL:
-            return "it is so small that a copy is quicker than binding kernels to it"
-        return None
-
-    def obstacle(self, array: Handle, inputs: Sequence[Handle]) -> str | None:
-        """Why this array is copied, where `copy_reason` gives no reason."""
+    def obstacle(self, array: Handle, inputs: Mapping[str, Handle]) -> str | None:
+        """Why this one array is copied, though the route is not."""
         if not array.size:
             return None
-        reason = self.space.obstacle(array, self.port.tensor.buffer.alignment, writable=not self.is_input)
+        reason = self.space.obstacle(array, self.alignment, writable=not self.is_input)
         if reason is not None or self.is_input:
             return reason
-        shared = any(type(x) is type(array) and overlap(self.space, x, array) for x in inputs)
+        shared = any(type(x) is type(array) and overlap(self.space, x, array) for x in inputs.values())
         return "it overlaps an input" if shared else None
 
-    def decide(self, inputs: Sequence[Handle], outputs: Sequence[Handle]) -> str | None:
-        """Why it is copied in a call on these arrays; None if it is not."""
-        reason = self.copy_reason
-        if reason is None and self.given:
-            reason = self.obstacle(self.pick(inputs, outputs), inputs)
+    def copy_reason(self, array: Handle | None, inputs: Mapping[str, Handle]) -> str | None:
+        """Why it is copied in a call on this array; None if it is not."""
+        reason = self.reason or (None if array is None else self.obstacle(array, inputs))
         if reason is not None:
             self.allow_copy(reason)
         return reason
-
-    def pick(self, inputs: Sequence[Handle], outputs: Sequence[Handle]) -> Handle:
-        return (inputs if self.is_input else outputs)[self.position]
 
     def allow_copy(self, reason: str) -> None:
         if self.mode is Mode.IMPORT:
@@ -112,9 +88,9 @@ class Crossing:
                 "Use memory='auto' to copy it, or rb.empty for a buffer that kernels can use in place"
             )
 
-    def edge(self, inputs: Sequence[Handle], outputs: Sequence[Handle]) -> Edge:
+    def edge(self, array: Handle | None, inputs: Mapping[str, Handle]) -> Edge:
         ends = (CALLER, self.port.backend) if self.is_input else (self.port.backend, CALLER)
-        if (reason := self.decide(inputs, outputs)) is not None:
+        if (reason := self.copy_reason(array, inputs)) is not None:
             strategy = Strategy.COPY
         elif self.given:
             strategy, reason = Strategy.IMPORT, "kernels use the caller's buffer in place"
@@ -123,26 +99,68 @@ class Crossing:
         return Edge(self.port.name, *ends, strategy, self.port.tensor.type.nbytes, reason)
 
 
-def crossings(
-    plan: Plan, spaces: Spaces, inputs: Sequence[Handle], outputs: Sequence[Handle], mode: Mode
-) -> Iterator[Crossing]:
-    """The plan's ports, in calls on arrays like these. `inputs` has all that it reads; `outputs` may have gaps.
+class Operands(NamedTuple):
+    """A call's arrays, as handles by name."""
 
-    The state, the checks and what stages hand on are not the caller's memory, so `mode` does not apply to them.
-    """
-    origins = [spaces.of(array) for array in inputs]
-    callers = len(plan.input_names)
-    for position, ports in enumerate(plan.entries):
-        for port in ports:
-            own = mode if position < callers else Mode.AUTO
-            yield Crossing(port, position, True, True, origins[position], spaces[port.tensor.space], own)
-    destination = next((space for space in origins[:callers] if space is not HOST), HOST)
-    for position, port in enumerate(plan.exits):
-        leaving, home = partial(Crossing, port, position, False), spaces[port.tensor.space]
-        if position >= len(plan.output_names):
-            is_check = position >= len(plan.exits) - len(plan.checks)
-            yield leaving(False, HOST if is_check else home, home, Mode.AUTO)
-        elif outputs and outputs[position] is not None:
-            yield leaving(True, spaces.of(outputs[position]), home, mode)
+    inputs: Mapping[str, Handle]
+    state: dict[str, Handle]
+    """A call that succeeds puts the next values here."""
+    buffers: Mapping[str, Handle]
+    """Those that the caller gave for outputs."""
+
+    def of(self, policy: Policy) -> Handle | None:
+        port = policy.port
+        if policy.is_input:
+            return (self.state if port.role is Role.STATE else self.inputs)[port.name]
+        return self.buffers[port.name] if policy.given else None
+
+
+def policies(plan: Plan, spaces: Spaces, operands: Operands, mode: Mode) -> Iterator[Policy]:
+    """For each of a plan's ports, in calls on arrays like these. `mode` applies only to the caller's own memory."""
+    computed = {symbol for bind in plan.binds[1:] for symbol in bind.symbols}
+
+    def policy(port: Port, is_input: bool, given: bool, space: Space) -> Policy:
+        buffer, home = plan.buffers[port.tensor.buffer], spaces[port.tensor.space]
+        own = mode if port.role in (Role.INPUT, Role.OUTPUT) else Mode.AUTO
+        if buffer.storage is Storage.ARENA and computed & dims.symbols_in(port.tensor.type.shape):
+            route, reason = Route.COPY, "its size is known only when the call is under way"
+            own = own if given else Mode.AUTO
         else:
-            yield leaving(False, destination, home, mode)
+            route, reason = _route(port, buffer, given, space, home, own)
+        return Policy(port, is_input, given, space, home, own, buffer.alignment, route, reason)
+
+    for port in plan.entries:
+        array = (operands.state if port.role is Role.STATE else operands.inputs)[port.name]
+        yield policy(port, True, True, spaces.of(array))
+    destination = next(
+        (space for name in plan.extents if (space := spaces.of(operands.inputs[name])) is not HOST), HOST
+    )
+    for port in plan.exits:
+        if port.role is Role.OUTPUT and port.name in operands.buffers:
+            yield policy(port, False, True, spaces.of(operands.buffers[port.name]))
+        else:
+            wanted = {Role.OUTPUT: destination, Role.CHECK: HOST}.get(port.role, spaces[port.tensor.space])
+            yield policy(port, False, False, wanted)
+
+
+def _route(port: Port, buffer: Buffer, given: bool, space: Space, home: Space, mode: Mode) -> tuple[Route, str]:
+    nbytes, is_returned = dims.estimate(buffer.nbytes), buffer.storage is Storage.KERNEL
+    if buffer.nbytes == 0:
+        return Route.COPY, ""
+    wants_loan = mode is Mode.IMPORT or (nbytes > SMALL_FOR_DEVICE and mode is not Mode.COPY)
+    if wants_loan and space is HOST and home.shares_host and not is_returned:
+        return Route.LEND, ""
+    if space is not home:
+        return Route.COPY, f"the caller's is in {space.name} memory, and {port.backend} works in {home.name} memory"
+    if is_returned:
+        return (Route.COPY, f"{port.backend} allocates its own outputs") if given else (Route.RETURN, "")
+    if mode is Mode.COPY and given:
+        return Route.COPY, "memory='copy' was asked for"
+    if mode is Mode.IMPORT or (mode is Mode.BOUND and given) or port.tensor.type.is_open:
+        return Route.IMPORT, ""
+    if space is not HOST:
+        until = ", until a call brings the same address again" if given and space.records else ""
+        return Route.COPY, f"the launches are bound to fixed buffers{until}"
+    if buffer.is_bound and nbytes <= SMALL:
+        return Route.COPY, "it is so small that a copy is quicker than binding kernels to it"
+    return Route.IMPORT, ""

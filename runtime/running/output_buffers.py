@@ -6,10 +6,11 @@ from typing import Any
 
 from numpy import ndarray
 
-from rabbet.graph import InputError, MemoryImportError
+from rabbet.graph import InputError, MemoryImportError, TensorType
+from rabbet.graph.program import Role
 from rabbet.lowering.backend import Handle
 from rabbet.lowering.plan import Plan
-from rabbet.runtime.arrays import Spaces, overlap, type_of
+from rabbet.runtime.memory.arrays import Spaces, overlap, type_of
 
 
 def adopt_buffers(spaces: Spaces, out: Mapping[str, Any], memory: str) -> dict[str, Handle]:
@@ -39,12 +40,15 @@ def _unwritable(buffer: Handle, given: object) -> str | None:
     return None
 
 
-def in_order(plan: Plan, buffers: Mapping[str, Handle]) -> list[Handle]:
-    """A buffer that fits, or None, for each of the plan's outputs."""
-    types = {name: port.tensor.type for name, port in zip(plan.output_names, plan.exits, strict=False)}
+def check_buffers(plan: Plan, buffers: Mapping[str, Handle]) -> None:
+    """Raise unless each is for one of the plan's outputs, and fits it as far as its type is fixed."""
+    types = {port.name: port.tensor.type for port in plan.exits if port.role is Role.OUTPUT}
     for name, buffer in buffers.items():
         if name not in types:
             raise InputError(f"the model has no output {name!r}; it gives {', '.join(map(repr, types))}")
-        if type_of(buffer) != types[name]:
-            raise InputError(f"the buffer for output {name!r} is {type_of(buffer)}, and the output is {types[name]}")
-    return [buffers.get(name) for name in plan.output_names]
+        check_fit(name, buffer, types[name])
+
+
+def check_fit(name: str, buffer: Handle, type: TensorType) -> None:
+    if not type_of(buffer).matches(type):
+        raise InputError(f"the buffer for output {name!r} is {type_of(buffer)}, and the output is {type}")

@@ -26,6 +26,8 @@ def agrees(got: Sequence[NDArray], want: Sequence[NDArray], precision: str) -> b
 
 
 def _agrees(got: NDArray, want: NDArray, precision: str) -> bool:
+    if got.shape != want.shape:
+        return False
     if dtypes.category(want.dtype) not in dtypes.Category.INEXACT:
         return got.tobytes() == want.tobytes()
     tolerance = max(_TOLERANCES[precision], _TOLERANCES.get(want.dtype.name, 0.0))

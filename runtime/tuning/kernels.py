@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from rabbet.backends.host import HOST
-from rabbet.graph import NDArray, fingerprint
-from rabbet.lowering.backend import Choice, Fills, Kernel
+from rabbet.graph import NDArray, dims, fingerprint
+from rabbet.lowering.backend import Choice, Fills, Kernel, Open
 from rabbet.lowering.plan import Launch
 from rabbet.runtime.compiling.records import KernelRecord
 from rabbet.runtime.inspecting.stepper import Stepper, Stop
@@ -48,6 +48,7 @@ class Task:
         self.level, self.latest = level, math.inf
         self._name, self._backend = kernel.name, compiler.backends[stop.step.backend]
         self._workspace, self._stream = context.workspace, stop.stream
+        self._sizes = dict(stepper.sizes)
         self._precision = compiler.resources.options.precision
         self._inputs = {
             value: self._backend.space.store(stepper.read(handle))
@@ -55,7 +56,10 @@ class Task:
         }
         self._expected = dict(zip(kernel.graph.outputs, map(stepper.read, stop.outputs), strict=True))
         self._variants: Iterator[tuple[Choice, Kernel]] = self._backend.variants(kernel, self)
-        weights, operands = (sum(x.type.nbytes for x in xs) for xs in (kernel.graph.constants, kernel.graph.inputs))
+        weights, operands = (
+            sum(x.type.with_sizes(self._sizes).nbytes for x in xs)
+            for xs in (kernel.graph.constants, kernel.graph.inputs)
+        )
         self._sweep = sweep if self._backend.space is HOST and weights > operands else None
         launch, _ = self._run(kernel)
         (once,) = race(self._timer(launch, 1))
@@ -106,12 +110,13 @@ class Task:
     def _run(self, kernel: Kernel) -> tuple[Callable[[], object], list[NDArray]]:
         """Launch a kernel once, on memory of its own. Gives a way to do that again, and the outputs."""
         space, stream = self._backend.space, self._stream
-        assert isinstance(kernel.code, Fills), "only a kernel that fills its outputs has variants"
+        code = kernel.code.at(self._sizes) if isinstance(kernel.code, Open) else kernel.code
+        assert isinstance(code, Fills), "only a kernel that fills its outputs has variants"
         with stream:
             # Every byte starts out wrong, so an element that the kernel leaves unwritten shows.
             outputs = [space.store(_inverted(self._expected[x])) for x in kernel.graph.outputs]
-            scratch = space.allocate(kernel.scratch + space.alignment)
-            launch = kernel.code.bind([self._inputs[x] for x in kernel.graph.inputs], outputs, scratch, stream)
+            scratch = space.allocate(dims.substitute(kernel.scratch, self._sizes) + space.alignment)
+            launch = code.bind([self._inputs[x] for x in kernel.graph.inputs], outputs, scratch, stream)
             launch()
         return partial(_launch_holding, launch, (outputs, scratch)), [self._workspace.to_host(x) for x in outputs]
 
@@ -142,7 +147,7 @@ def find_tasks(context: Context, stepper: Stepper, level: str) -> list[Task]:
     sweep = np.ones(min(weights, _SWEEP), np.uint8) if weights > _CACHED_WEIGHTS else None
     tasks: dict[str, Task] = {}
     for stop in stepper:
-        if stop.kernel is not None and (key := stop.kernel.tuning_key) is not None:
+        if stop.kernel is not None and (key := stop.kernel.tuning_key) is not None and stop.outputs[0].size:
             if key not in tasks:
                 tasks[key] = Task(context, stop, stepper, level, sweep)
             tasks[key].launches += 1

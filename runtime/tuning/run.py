@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from rabbet.backends.base import Stack
 from rabbet.frontend.network import Network
-from rabbet.graph import Error, InputError, NDArray
+from rabbet.graph import Error, InputError, NDArray, dims
 from rabbet.lowering.cost import operations
 from rabbet.lowering.plan import Plan
 from rabbet.lowering.regions import Region
@@ -20,7 +20,9 @@ from rabbet.runtime.compiling.records import PlacementRecord, Records, store, st
 from rabbet.runtime.inspecting.report.text import duration, table
 from rabbet.runtime.inspecting.stepper import Stepper
 from rabbet.runtime.model import Model, compile
+from rabbet.runtime.running.call import Call
 from rabbet.runtime.running.context import Arrays, Context
+from rabbet.runtime.running.frame import GuardFailure
 from rabbet.runtime.running.io_policy import Mode
 from rabbet.runtime.tuning.judging import Timer, agrees, challenge, race, settle
 from rabbet.runtime.tuning.kernels import Task, TunedKernel, find_tasks
@@ -113,7 +115,7 @@ class _Run:
 
     def search(self, inputs: Arrays, level: str) -> None:
         stepper = Stepper(self._context, inputs)
-        self._parts, self._operands = stepper.compiled.parts, stepper.operands
+        self._source, self._operands = stepper.compiled.source, stepper.operands
         original, self._expected = self._bind(stepper.compiled.plan)
         (self.before,) = race(original)
         self.tasks = find_tasks(self._context, stepper, level)
@@ -155,7 +157,9 @@ class _Run:
                 self.save()
 
     def _rivals(self, region: Region) -> list[Stack]:
-        """The other backends that are meant to be fast, and can run all of a region."""
+        """The other backends that are meant to be fast, and can run all of a region as it is."""
+        if any(node.has_open_sizes for node in region.graph.nodes):
+            return []
         others = (x for x in self._compiler.backends.values() if x is not region.backend and x.throughput)
         return [x for x in others if not any(map(x.deep_refusal, region.graph.nodes))]
 
@@ -164,7 +168,7 @@ class _Run:
 
         def rank(region: Region) -> tuple[bool, int]:
             measured = self._compiler.region_key(region) in self._compiler.records.placements
-            return measured, -sum(map(operations, region.graph.nodes))
+            return measured, -dims.estimate(sum(map(operations, region.graph.nodes)))
 
         return (x for x in sorted(regions, key=rank) if self._spent < 1 and self._rivals(x))
 
@@ -178,7 +182,7 @@ class _Run:
             try:
                 plan = self._compile({key: PlacementRecord(name, {name: 0.0})}).plan
                 timer, outputs = self._bind(plan)
-            except Error:
+            except (Error, GuardFailure):
                 continue
             if plan.warnings or not agrees(outputs, self._expected, self._compiler.resources.options.precision):
                 continue
@@ -195,18 +199,21 @@ class _Run:
         kernels = known.kernels | {task.key: task.record for task in self.tasks}
         self._compiler.follow(Records(kernels, known.placements | self.placements | (trial or {})))
         try:
-            return self._compiler.compile(*self._parts)
+            return self._compiler.compile(self._source)
         finally:
             self._compiler.follow(known)
 
     def _bind(self, plan: Plan) -> tuple[Timer, list[NDArray]]:
         """A timer for a whole call, and the call's outputs."""
         workspace, operands = self._context.workspace, self._operands
-        runner = self._context.call(plan, operands, (), Mode.AUTO).runner
+        call = Call(plan, workspace, operands, Mode.AUTO)
+
+        def run() -> Arrays:
+            return call.run(operands.inputs, dict(operands.state), {})
 
         def once() -> float:
             start = time.perf_counter()
-            runner(operands, ())
+            run()
             workspace.synchronize()
             return time.perf_counter() - start
 
@@ -215,4 +222,4 @@ class _Run:
             settle()
             return min(once(), once())
 
-        return timer, [workspace.to_host(x) for x in runner(operands, ())]
+        return timer, [workspace.to_host(x) for x in run().values()]

@@ -2,15 +2,19 @@
 
 import math
 from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 from rabbet.frontend.network import Network
 from rabbet.graph import Graph, InputError, NDArray, dtypes
+from rabbet.graph.ir import evaluating_at
+from rabbet.graph.primitives.control import compute
 from rabbet.lowering.groups import form_groups
 from rabbet.lowering.options import Precision
-from rabbet.lowering.plan import Launch
+from rabbet.lowering.plan import Launch, Step
 from rabbet.lowering.rewrites import Log, optimize
 from rabbet.runtime.compiling.settings import Settings
 from rabbet.runtime.inspecting.stepper import Stepper
@@ -52,21 +56,27 @@ def verify(
     def limits(precision: str) -> Limits:
         return _LIMITS[precision] if tolerance is None else replace(_LIMITS[precision], tolerance=tolerance)
 
-    settings, inputs = model.settings, model.example_inputs() if inputs is None else inputs
+    inputs = model.example_inputs() if inputs is None else inputs
     with model.context() as context:
         stepper = Stepper(context, inputs)
-        whole = Excerpt(stepper.compiled.source.graph, [stepper.read(x) for x in stepper.operands])
-        oracle = Oracle(*whole, limits("float32"))
-        log = Log()
-        rewritten = optimize(whole.graph, log) if settings.optimize else whole.graph
-        fault = _wrong_rewrite(oracle, rewritten, log) or _wrong_kernel(stepper, settings, limits(settings.precision))
-        try:
-            outputs = {name: stepper.read(x) for name, x in context.run(inputs).items()}
-        except InputError:
-            # The reference found every index in range, so it is the fault that put one outside.
-            if fault is None:
-                raise
-            outputs = {}
+        with evaluating_at(dict(stepper.sizes)):
+            return _verdict(stepper, lambda: context.run(inputs), model.settings, limits)
+
+
+def _verdict(
+    stepper: Stepper, run: Callable[[], Arrays], settings: Settings, limits: Callable[[str], Limits]
+) -> Verdict:
+    whole = Excerpt(stepper.compiled.source.graph, stepper.arguments)
+    oracle, log = Oracle(*whole, limits("float32")), Log()
+    rewritten = optimize(whole.graph, log) if settings.optimize else whole.graph
+    fault = _wrong_rewrite(oracle, rewritten, log) or _wrong_kernel(stepper, settings, limits(settings.precision))
+    try:
+        outputs = {name: stepper.read(x) for name, x in run().items()}
+    except InputError:
+        # The reference found every index in range, so it is the fault that put one outside.
+        if fault is None:
+            raise
+        outputs = {}
 
     got = list(outputs.values())
     if settings.precision != "float32":
@@ -84,9 +94,9 @@ def _wrong_rewrite(oracle: Oracle, rewritten: Graph, log: Log) -> Fault | None:
     """Bisect for the first rewrite after which the graph computes something else."""
 
     def error(judge: Oracle, count: int | None) -> float | None:
-        return judge.fault(optimize(judge.graph, Log(limit=count)).interpret(judge.inputs))
+        return judge.fault(compute(optimize(judge.graph, Log(limit=count)), judge.inputs))
 
-    if not log.steps or oracle.fault(rewritten.interpret(oracle.inputs)) is None:
+    if not log.steps or oracle.fault(compute(rewritten, oracle.inputs)) is None:
         return None
     position = bisect_left(range(1, len(log.steps)), True, key=lambda count: error(oracle, count) is not None)
     step, whole = log.steps[position], Excerpt(oracle.graph, oracle.inputs)
@@ -98,10 +108,16 @@ def _wrong_rewrite(oracle: Oracle, rewritten: Graph, log: Log) -> Fault | None:
 
 
 def _wrong_kernel(stepper: Stepper, settings: Settings, limits: Limits) -> Fault | None:
+    runs: Counter[Step] = Counter()
     for stop in stepper:
-        if stop.kernel is None or not isinstance(stop.step, Launch):
+        runs[stop.step] += 1
+        # In a loop, ever fewer of the passes are checked: the first, the second, the fourth, and so on.
+        if stop.kernel is None or not isinstance(stop.step, Launch) or runs[stop.step].bit_count() > 1:
             continue
-        kernel = Excerpt(stop.kernel.graph, [stepper.read(x) for x in stop.inputs])
+        graph = stop.kernel.graph
+        kernel = Excerpt(
+            graph.with_sizes({x: stepper.sizes[x] for x in graph.symbols}), [stepper.read(x) for x in stop.inputs]
+        )
         if (error := _error(kernel, [stepper.read(x) for x in stop.outputs], limits)) is not None:
             backend = stop.step.backend
             part, error = _narrowed(kernel, backend, settings, limits) or (kernel, error)

@@ -7,8 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from rabbet.graph import Graph, InputError, Kind, Layer, NDArray, Node, dtypes
+from rabbet.graph import Error, Graph, Kind, Layer, NDArray, Node, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.primitives.control import compute
 from rabbet.lowering.transform import expand_layers
 
 # Rounding is blamed for up to this many times the error that the simulated rounding causes.
@@ -33,7 +34,7 @@ class Oracle:
 
     def __init__(self, graph: Graph, inputs: Sequence[NDArray], limits: Limits) -> None:
         self.graph, self.inputs, self.limits = graph, inputs, limits
-        self.outputs: list[NDArray] = graph.interpret(inputs)
+        self.outputs: list[NDArray] = compute(graph, inputs)
 
     def errors(self, got: Sequence[NDArray]) -> list[float]:
         """The relative error of each of the first outputs."""
@@ -84,13 +85,16 @@ class Oracle:
 
         try:
             with np.errstate(all="ignore"):
-                return self.errors(graph.interpret(self.inputs, run))
-        except InputError:
+                return self.errors(compute(graph, self.inputs, run))
+        except (Error, ValueError, IndexError):
+            # Rounding has moved an index out of its range, or changed a size that a guard relies on.
             return [math.inf] * len(self.outputs)
 
 
 def relative_error(got: NDArray, want: NDArray) -> float:
     """`norm(got - want) / norm(want)`. A NaN or an infinity that only one side has makes it infinite."""
+    if got.shape != want.shape:
+        return math.inf
     wide = dtypes.complex128 if want.dtype.kind == "c" else dtypes.float64
     a, b = got.astype(wide), want.astype(wide)
     differs = (got != want) & ~(np.isnan(a) & np.isnan(b))

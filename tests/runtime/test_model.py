@@ -9,7 +9,7 @@ from rabbet import xp
 from rabbet.backends.base import Status
 from rabbet.backends.reference import Reference
 from rabbet.frontend.network import Built
-from rabbet.frontend.stages import concrete
+from rabbet.frontend.sizes import concrete
 from rabbet.runtime.compiling import plan_cache as plans
 from tests.runtime.doubles import Watched
 from tests.support import random

@@ -5,12 +5,14 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from rabbet.backends.base import Status
+from rabbet.backends.base import Addresses, Native, Status
+from rabbet.backends.space import Stream
 from rabbet.backends.tvm.cpu.machine import host_machine
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
 from rabbet.frontend import composites as c
 from rabbet.graph import Node, Op
 from rabbet.lowering.backend import Choice, Kernel, Trials
+from rabbet.lowering.plan import Plan, Step
 from rabbet.lowering.sketches import Sketch
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 class TvmCpu(FusingBackend):
     name = "tvm-cpu"
     throughput = 5e10
-    survives_fork = True
+    survives_fork = takes_open_sizes = leaves_control_flow = True
 
     @classmethod
     def status(cls) -> Status:
@@ -56,7 +58,12 @@ class TvmCpu(FusingBackend):
     def variants(self, kernel: Kernel, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
         return self._compiler.variants(Sketch(kernel.graph), trials)
 
-    def chain(self, launches: Sequence[Any]) -> Callable[[], object]:
-        from rabbet.backends.tvm.cpu.native.code import Launch
+    def runs_natively(self, step: Step, plan: Plan) -> bool:
+        from rabbet.backends.tvm.cpu.native.code import is_native
 
-        return Launch.chain(launches)
+        return is_native(step, plan.code)
+
+    def assemble(self, steps: Sequence[Step], addresses: Addresses, stream: Stream) -> Callable[[], Native]:
+        from rabbet.backends.tvm.cpu.native.code import Assembler
+
+        return Assembler(steps, addresses, stream).finish

@@ -10,13 +10,16 @@ from rabbet.backends.host import HOST
 from rabbet.backends.tvm.cpu.codegen import llvm
 from rabbet.backends.tvm.cpu.codegen.driver import driver_functions
 from rabbet.backends.tvm.cpu.codegen.writer import Packing, Writer
-from rabbet.backends.tvm.cpu.kernel_cache import Blueprint, Blueprints, Sizes, zero_points
+from rabbet.backends.tvm.cpu.kernel_cache import KernelCache, Template, zero_points
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.native.code import CpuCode
 from rabbet.backends.tvm.cpu.native.thread_pool import Driver, load_driver
+from rabbet.backends.tvm.cpu.schedules.sequential import updated_in_place
 from rabbet.backends.tvm.cpu.schedules.table import write_kernel
 from rabbet.backends.tvm.search import TRIALS
-from rabbet.graph import fingerprint
+from rabbet.backends.tvm.symbols import generalized
+from rabbet.graph import dims, fingerprint
+from rabbet.graph.ir import Sizes
 from rabbet.lowering.backend import Choice, Kernel, Trials
 from rabbet.lowering.sketches import Sketch
 
@@ -25,25 +28,26 @@ class KernelCompiler:
     def __init__(self, resources: Resources, machine: Machine) -> None:
         self._resources, self._machine, self._threads = resources, machine, resources.options.threads
         self._driver = _driver(machine, resources.cache)
-        self._written = Blueprints()
+        self._cache = KernelCache(self._write)
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
-        tuned = self._resources.tuned
-        drafts = [self._written.find(x, self._write, tuned.get(self._key(x)) if tuned else None) for x in sketches]
-        self._compile([blueprint for blueprint, _ in drafts])
+        tuned, general = self._resources.tuned, [generalized(sketch) for sketch in sketches]
+        templates = [self._cache.find(x, tuned.get(self._key(x), {}) if tuned else {}) for x, _ in general]
+        self._compile(templates)
         # The largest weights are packed first, so that their temporary copies do not come on top of all the others.
         order = sorted(range(len(sketches)), key=lambda i: -sum(x.type.nbytes for x in sketches[i].weights))
-        kernels = {i: self._kernel(sketches[i], *drafts[i]) for i in order}
+        kernels = {i: self._kernel(sketches[i], templates[i], *general[i]) for i in order}
         return [kernels[i] for i in range(len(sketches))]
 
     def variants(self, sketch: Sketch, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
-        seen = {repr(self._write(sketch, trials.best).settings)}
-        for choice in self._choices(sketch, trials):
-            writer = self._write(sketch, choice)
+        general, sizes = generalized(sketch)
+        seen = {repr(self._write(general, trials.best).settings)}
+        for choice in self._choices(general, trials):
+            writer = self._write(general, choice)
             if (settings := repr(writer.settings)) not in seen:
                 seen.add(settings)
-                self._compile([blueprint := Blueprint(writer)])
-                yield writer.settings, self._kernel(sketch, blueprint)
+                self._compile([template := Template(writer)])
+                yield writer.settings, self._kernel(sketch, template, general, sizes)
 
     def _choices(self, sketch: Sketch, trials: Trials) -> Iterator[Choice]:
         """Each knob is turned in the best kernel so far. At the exhaustive level every combination follows."""
@@ -72,18 +76,22 @@ class KernelCompiler:
     def _write(self, sketch: Sketch, choice: Choice) -> Writer:
         return write_kernel(sketch, self._machine, self._threads, choice)
 
-    def _compile(self, blueprints: Sequence[Blueprint]) -> None:
-        new = [x for x in dict.fromkeys(blueprints) if x.functions]
+    def _compile(self, templates: Sequence[Template]) -> None:
+        new = [x for x in dict.fromkeys(templates) if x.functions]
         functions = [function for x in new for function in x.functions]
         routines = iter(llvm.routines(functions, self._machine, self._resources.cache))
-        for blueprint in new:
-            blueprint.routines, blueprint.functions = [next(routines) for _ in blueprint.functions], []
+        for template in new:
+            template.routines, template.functions = [next(routines) for _ in template.functions], []
 
-    def _kernel(self, sketch: Sketch, blueprint: Blueprint, sizes: Sizes = lambda size: size) -> Kernel:
-        weights = [self._weight(sketch, packing) for packing in blueprint.packings]
-        code = CpuCode(blueprint.stages(sizes), weights, self._driver, self._threads)
-        tuning_key = self._key(sketch) if blueprint.has_knobs else None
-        return Kernel(sketch.name, sketch.graph, code, sizes(blueprint.scratch), tuning_key)
+    def _kernel(self, sketch: Sketch, template: Template, general: Sketch, sizes: Sizes) -> Kernel:
+        weights = [self._weight(sketch, packing) for packing in template.packings]
+        # The kernel takes it that its output has elements.
+        wanted = dims.minimum(*sketch.output.shape, 1)
+        invocations = [x._replace(items=x.items * wanted) for x in template.invocations(sizes)]
+        code = CpuCode(invocations, weights, self._driver, self._threads)
+        tuning_key = self._key(general) if template.has_knobs else None
+        scratch = dims.maximum(dims.substitute(template.scratch, sizes), 0)
+        return Kernel(sketch.name, sketch.graph, code, scratch, tuning_key, updated_in_place(sketch))
 
     def _weight(self, sketch: Sketch, packing: Packing) -> Weight:
         constants = [sketch.graph.nodes[node].inputs[position] for node, position in packing.sources]

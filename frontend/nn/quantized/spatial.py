@@ -11,7 +11,10 @@ from rabbet.graph import NDArray, dtypes
 
 def average_pool(stored: Array, pooling: Pooling) -> Array:
     """The mean of each window as int32, with halves taken away from zero."""
-    sums, counts = pooling.reduce(xp.astype(stored, dtypes.int32), "sum"), pooling.counts(False).astype(np.int32)
+    sums, counts = (
+        pooling.reduce(xp.astype(stored, dtypes.int32), "sum"),
+        xp.astype(pooling.counts(False), dtypes.int32),
+    )
     means = (xp.abs(sums) + counts // 2) // counts
     return xp.where(sums < 0, -means, means)
 

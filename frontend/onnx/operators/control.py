@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.onnx.bodies import Subgraph
-from rabbet.frontend.onnx.registry import number, numbers, operator
-from rabbet.frontend.stages import holding, staged_by
-from rabbet.graph import Error, Spec, UnsupportedError, dtypes, require
+from rabbet.frontend.onnx.registry import number, numbers, operator, size
+from rabbet.frontend.sizes import size_of
+from rabbet.graph import Error, Spec, UnsupportedError, dims, dtypes, require
+from rabbet.graph.conditions import assume
 from rabbet.graph.limits import MOST_PASSES
 
 MOST_UNROLLED = 10_000
@@ -38,7 +40,7 @@ def _tensors(results: Sequence[Any]) -> tuple[Array, ...]:
 def branch(condition: Array, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
     if not condition.value.is_constant:
         # Either branch may be meant for other shapes than these, and then fails to build or disagrees with the other.
-        with suppress(Error), staged_by(None):
+        with suppress(Error):
             return tuple(nn.cond(condition, lambda: _tensors(then_branch()), lambda: _tensors(else_branch())))
     return tuple((then_branch if number(condition) else else_branch)())
 
@@ -73,14 +75,14 @@ def scan(
         _directed(xp.moveaxis(x, axis, 0), backwards)
         for x, axis, backwards in _settings(scanned, scan_input_axes, scan_input_directions)
     ]
-    require(len(set(map(len, sequences))) == 1, "the scanned inputs differ in length")
+    require(assume(*[x.shape[0] == sequences[0].shape[0] for x in sequences]), "the scanned inputs differ in length")
 
     def advance(index: Array, state: Sequence[Any]) -> Iteration:
         results = body(*state, *[x[index] for x in sequences], iteration=index)
         return Iteration(as_array(True), results[: len(state)], results[len(state) :])
 
     results = _repeat(
-        advance, initial, as_array(len(sequences[0])), as_array(True), body.declared.outputs[len(initial) :]
+        advance, initial, as_array(sequences[0].shape[0]), as_array(True), body.declared.outputs[len(initial) :]
     )
     stacks = _settings(results[len(initial) :], scan_output_axes, scan_output_directions)
     return *results[: len(initial)], *(xp.moveaxis(_directed(x, backwards), 0, axis) for x, axis, backwards in stacks)
@@ -130,15 +132,18 @@ def _repeat(
 
     try:
         start = _tensors([as_array(0), first, *initial])
-        count, _, *final = nn.while_loop(lambda index, again, *_: again & (index < limit), step, start)
+        passes, _, *final = nn.while_loop(lambda index, again, *_: again & (index < limit), step, start)
     except Error:
         check_passes()
         return _unrolled(advance, initial, limit, first, items)
     if not items:
         return tuple(final)
     # The stacks' length is a shape. Unless only the limit ends the loop, a first run without them finds it.
-    length = max(0, number(limit if is_counted() else count))
-    state, stacks = nn.scan(lambda state, index: advance(index, state)[1:], initial, xp.arange(length))
+    length = dims.maximum(size(limit), 0) if is_counted() else size_of(passes, 0, MOST_PASSES)
+    try:
+        state, stacks = nn.scan(lambda state, index: advance(index, state)[1:], initial, xp.arange(length))
+    except Error:
+        return _unrolled(advance, initial, limit, first, items)
     return *state, *stacks
 
 
@@ -147,16 +152,15 @@ def _unrolled(
 ) -> tuple[Any, ...]:
     """For a body whose shapes change from one pass to the next, or that carries sequences."""
     rows: list[Sequence[Array]] = []
-    with holding(lambda: state):
-        for index in range(number(limit)):
-            if not number(again):
-                break
-            if index == MOST_UNROLLED:
-                raise UnsupportedError(
-                    f"its shapes change as it runs, so it is unrolled, to {MOST_UNROLLED:,} passes at most"
-                )
-            again, state, row = advance(as_array(index), state)
-            rows.append(row)
+    for index in count():
+        if not number(again & (index < limit)):
+            break
+        if index == MOST_UNROLLED:
+            raise UnsupportedError(
+                f"its shapes change as it runs, so it is unrolled, to {MOST_UNROLLED:,} passes at most"
+            )
+        again, state, row = advance(as_array(index), state)
+        rows.append(row)
     return *state, *(map(xp.stack, zip(*rows, strict=True)) if rows else map(_no_items, items))
 
 

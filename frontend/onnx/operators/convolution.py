@@ -13,8 +13,9 @@ from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.pooling import Pooling
 from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
-from rabbet.frontend.onnx.registry import Operator, choose, numbers, operator
+from rabbet.frontend.onnx.registry import Operator, choose, numbers, operator, sizes
 from rabbet.graph import NDArray, Shape, UnsupportedError, dtypes, require
+from rabbet.graph.conditions import assume
 from rabbet.graph.limits import admit_table
 from rabbet.graph.primitives.products import window_positions
 
@@ -80,7 +81,7 @@ def conv_transpose(
     options, extras = window_options(rank, auto_pad, pads, strides, dilations), output_padding or (0,) * rank
     if output_shape:
         spans = (np.array(window) - 1) * options["dilation"] + 1
-        totals = (np.array(x.shape[2:]) - 1) * options["stride"] + spans + extras - output_shape[-rank:]
+        totals = (np.array(list(map(int, x.shape[2:]))) - 1) * options["stride"] + spans + extras - output_shape[-rank:]
         # An output that is larger than the full result grows at its end.
         lows = np.maximum(totals // 2 if auto_pad == "SAME_UPPER" else totals - totals // 2, 0)
         options["padding"] = tuple(zip(lows.tolist(), (totals - lows).tolist(), strict=True))
@@ -111,7 +112,7 @@ def pooling_of(
     axes = zip(pooling.shape, pooling.window, pooling.strides, pooling.dilation, pooling.reach, strict=True)
     for n, size, step, gap, (low, high) in axes:
         excess = (size - 1) * gap + 1 - (low + n + high)
-        reach.append((low, high + excess if n and 0 < excess < step else high))
+        reach.append((low, high if assume(excess <= 0) or not n or excess >= step else high + excess))
     return replace(pooling, reach=tuple(reach))
 
 
@@ -139,8 +140,10 @@ def max_pool(
     peaks = xp.reshape(y, (*y.shape[:2], 1, places.shape[1]))
     tap = xp.argmax(((windows == peaks) | (windows != windows)) & inside, axis=2)
     if storage_order:
-        places = np.ravel_multi_index(np.unravel_index(places, pooling.shape), pooling.shape, order="F")
-    planes = np.arange(prod(x.shape[:2])).reshape(*x.shape[:2], 1) * area
+        places = np.ravel_multi_index(
+            np.unravel_index(places, shape := tuple(map(int, pooling.shape))), shape, order="F"
+        )
+    planes = xp.reshape(xp.arange(prod(x.shape[:2])), (*x.shape[:2], 1)) * area
     return y, xp.reshape(as_array(places)[tap, np.arange(places.shape[1])] + planes, y.shape)
 
 
@@ -148,6 +151,7 @@ def _window_places(
     shape: Shape, window: Shape, strides: Shape, padding: Any, dilation: Shape
 ) -> tuple[NDArray, NDArray]:
     """The flat index of each element of each window, `[taps, windows]`, and whether it is inside the padding."""
+    shape, padding = tuple(map(int, shape)), tuple((int(low), int(high)) for low, high in padding)
     positions = window_positions(shape, window, strides, padding, dilation)
     admit_table(*positions, *window, len(shape))
     starts = np.indices(positions).reshape(len(shape), -1).T * strides - [low for low, _ in padding]
@@ -233,8 +237,9 @@ def max_unpool(
     strides: Ints = None,
 ) -> Array:
     options = window_options(x.ndim - 2, pads=pads, strides=strides)
-    extents = (np.array(x.shape[2:]) - 1) * options["stride"] + kernel_shape - np.sum(options["padding"], axis=1)
-    shape = (*x.shape[:2], *extents.tolist()) if output_shape is None else tuple(numbers(output_shape))
+    axes = zip(x.shape[2:], options["stride"], kernel_shape, options["padding"], strict=True)
+    extents = [(n - 1) * step + window - sum(ends) for n, step, window, ends in axes]
+    shape = (*x.shape[:2], *extents) if output_shape is None else tuple(sizes(output_shape))
     return xp.reshape(scatter(xp.zeros(prod(shape), dtype=x.dtype), [indices], x, "update"), shape)
 
 
@@ -245,7 +250,7 @@ def columns_to_image(
     shape, window = tuple(numbers(image_shape)), tuple(numbers(block_shape))
     options = window_options(len(shape), pads=pads, strides=strides, dilations=dilations)
     places, inside = _window_places(shape, window, options["stride"], options["padding"], options["dilation"])
-    batch, channels = len(x), x.shape[1] // prod(window)
+    batch, channels = x.shape[0], x.shape[1] // prod(window)
     columns = xp.permute_dims(xp.reshape(x, (batch, channels, *places.shape)), (2, 3, 0, 1))
     # What falls on the padding is summed into one spare pixel.
     image = xp.zeros((prod(shape) + 1, batch, channels), dtype=x.dtype)

@@ -2,7 +2,8 @@
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.onnx.registry import number, operator
+from rabbet.frontend.onnx.registry import operator, size
+from rabbet.graph import dims
 
 
 @operator("NonMaxSuppression")
@@ -18,7 +19,7 @@ def non_max_suppression(
     """A row of image, class and box for each box that is kept."""
     if center_point_box:
         boxes = xp.concat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], axis=-1)
-    limit = 0 if most is None else max(0, min(number(most), boxes.shape[1]))
+    limit = 0 if most is None else dims.clamp(size(most), 0, boxes.shape[1])
     selection = nn.non_max_suppression(
         boxes[:, None],
         scores,

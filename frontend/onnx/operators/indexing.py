@@ -3,13 +3,11 @@
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.selecting import Combine, scatter
-from rabbet.frontend.onnx.registry import choose, number, operator
-from rabbet.frontend.xp.operands import axis_of
+from rabbet.frontend.onnx.registry import choose, operator, size
+from rabbet.frontend.xp.operands import axis_of, counted
 from rabbet.graph import dtypes, require
 
 _REDUCTIONS: dict[str, Combine] = {
@@ -32,7 +30,7 @@ def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
 def _places(x: Array, indices: Array, axis: int) -> list[Any]:
     """For each element of `indices`, its own coordinates, but with its value along `axis`."""
     require(indices.ndim == x.ndim, f"indices of shape {indices.shape} do not fit the shape {x.shape}")
-    places: list[Any] = list(np.indices(indices.shape, sparse=True))
+    places: list[Any] = [Array(counted(n, x.ndim, i)) for i, n in enumerate(indices.shape)]
     places[axis_of(x, axis)] = indices
     return places
 
@@ -60,19 +58,19 @@ def tensor_scatter(
     places = xp.arange(new.shape[1])[None] + (0 if starts is None else starts[:, None])
     if choose(mode, {"linear": False, "circular": True}):
         places = places % past.shape[1]
-    return xp.moveaxis(scatter(past, [xp.arange(len(past))[:, None], places], new, "update"), 1, axis)
+    return xp.moveaxis(scatter(past, [xp.arange(past.shape[0])[:, None], places], new, "update"), 1, axis)
 
 
 @operator("OneHot")
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
-    count, indices = int(number(depth)), xp.astype(indices, dtypes.int64)
+    count, indices = size(xp.astype(depth, dtypes.int64)), xp.astype(indices, dtypes.int64)
     off, on = values
     return nn.one_hot(xp.where(indices < 0, indices + count, indices), count, on, off, axis=axis)
 
 
 @operator("TopK")
 def top_k(x: Array, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
-    return nn.top_k(x, number(k), axis=axis, largest=bool(largest))
+    return nn.top_k(x, size(k), axis=axis, largest=bool(largest))
 
 
 @operator("NonZero")
@@ -108,8 +106,8 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
 
 def _ranks(x: Array) -> Array:
     """For each slice along the first axis, a number that orders the slices as a dictionary would."""
-    ranks = xp.zeros(len(x), dtype=dtypes.int64)
-    for column in xp.unstack(xp.reshape(x, (len(x), prod(x.shape[1:]))), axis=1):
-        keys = ranks * (len(x) + 1) + xp.searchsorted(xp.sort(column), column)
+    ranks = xp.zeros(x.shape[0], dtype=dtypes.int64)
+    for column in xp.unstack(xp.reshape(x, (x.shape[0], prod(x.shape[1:]))), axis=1):
+        keys = ranks * (x.shape[0] + 1) + xp.searchsorted(xp.sort(column), column)
         ranks = xp.searchsorted(xp.sort(keys), keys)
     return ranks

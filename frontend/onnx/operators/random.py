@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from rabbet.frontend import nn, xp
+from rabbet.frontend import xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.noise import Noise
 from rabbet.frontend.onnx.registry import operator
 from rabbet.frontend.onnx.tensors import dtype_of
@@ -56,6 +55,4 @@ def bernoulli(chances: Array, *, dtype: int | None = None, seed: float | None = 
 def multinomial(
     logits: Array, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None, noise: Noise
 ) -> Array:
-    totals = xp.cumulative_sum(nn.softmax(widen(logits)), axis=1)[:, None]
-    draws = noise.seeded(seed).uniform((len(logits), sample_size, 1), dtypes.float32) * totals[..., -1:]
-    return xp.astype(xp.count_nonzero(totals[..., :-1] <= draws, axis=2), dtype_of(dtype))
+    return xp.astype(noise.seeded(seed).categorical(logits, sample_size), dtype_of(dtype))

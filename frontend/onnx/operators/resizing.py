@@ -1,18 +1,22 @@
 """Resize, and the operators that it replaced."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
 import numpy as np
 
-from rabbet.frontend import nn
+from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.resizing import Interpolation
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import choose, numbers, operator
+from rabbet.frontend.onnx.registry import sizes as sizes_in
+from rabbet.frontend.sizes import size_of
 from rabbet.frontend.xp.operands import axis_of
-from rabbet.graph import require
+from rabbet.graph import dims, dtypes, require
 
+_PLAIN_FACTOR = 1024
 _MODES: dict[str, Interpolation] = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
 
 
@@ -34,7 +38,7 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Array:
     along = [axis_of(x, axis) for axis in axes or range(x.ndim)]
-    size, factors = _target([x.shape[axis] for axis in along], scales, sizes, keep_aspect_ratio_policy)
+    wanted, factors = _target([x.shape[axis] for axis in along], scales, sizes, keep_aspect_ratio_policy)
     region = None
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None and roi.size:
         ends = numbers(roi)
@@ -43,7 +47,7 @@ def resize(
     is_image = x.ndim >= 3
     y = nn.resize(
         to_channels_last(x) if is_image else x,
-        size,
+        wanted,
         choose(mode, _MODES),
         axes=[(0, -1, *range(1, x.ndim - 1))[axis] for axis in along] if is_image else along,
         coordinates=coordinate_transformation_mode,
@@ -58,19 +62,32 @@ def resize(
     return to_channels_first(y) if is_image else y
 
 
-def _target(extents: list[int], scales: Any, sizes: Array | None, policy: str) -> tuple[list[int], list[float] | None]:
+def _target(extents: list[int], scales: Any, sizes: Array | None, policy: str) -> tuple[list[int], list[Any] | None]:
     """The size of the result, and the scales if they are not simply the ratios of the sizes."""
     if sizes is None or not sizes.size:
         factors = [] if scales is None else numbers(scales)
         require(
             len(factors) == len(extents) and min(factors) > 0, f"the scales {factors} do not fit {len(extents)} axes"
         )
-        return [int(np.float32(factor) * np.float32(n)) for factor, n in zip(factors, extents, strict=True)], factors
-    size = numbers(sizes)
+        return list(map(_scaled, extents, factors)), factors
+    wanted = sizes_in(sizes)
     if policy == "stretch":
-        return size, None
-    factor = choose(policy, {"not_larger": min, "not_smaller": max})(m / n for m, n in zip(size, extents, strict=True))
+        return wanted, None
+    factor = choose(policy, {"not_larger": min, "not_smaller": max})(
+        m / n for m, n in zip(wanted, extents, strict=True)
+    )
     return [int(factor * n + 0.5) for n in extents], [factor] * len(extents)
+
+
+def _scaled(extent: int, factor: float) -> int:
+    """The product is rounded to float32, which changes nothing for a factor such as 2 or 0.25."""
+    if not dims.is_open(extent):
+        return int(np.float32(factor) * np.float32(extent))
+    numerator, denominator = float(factor).as_integer_ratio()
+    if numerator <= _PLAIN_FACTOR:
+        return extent * numerator // denominator
+    product = xp.astype(extent, dtypes.float32) * np.float32(factor)
+    return size_of(xp.astype(product, dtypes.int64), 0, extent * (ceil(factor) + 1))
 
 
 @operator("Upsample", since=7)

@@ -14,9 +14,13 @@ from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.resizing import cubic_kernel
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.operators.convolution import Ints, window_options
-from rabbet.frontend.onnx.registry import choose, numbers, operator
-from rabbet.graph import dtypes, require
+from rabbet.frontend.onnx.registry import choose, operator, sizes
+from rabbet.frontend.xp.operands import counted
+from rabbet.graph import dims, dtypes, require, shape_arithmetic
+from rabbet.graph.conditions import assume, assume_equal
 from rabbet.graph.limits import admit_table
+
+_MOST_UNROLLED_SAMPLES = 2
 
 
 class Tap(NamedTuple):
@@ -59,7 +63,7 @@ def grid_sample(
     kernel = choose(mode.removeprefix("bi"), {"nearest": _nearest, "linear": linear_taps, "cubic": _cubic})
 
     def mirrored(place: Array, extent: int) -> Array:
-        place = place % max(1, 2 * (extent - align_corners))
+        place = place % dims.maximum(1, 2 * (extent - align_corners))
         return xp.where(place < extent, place, 2 * extent - 1 - align_corners - place)
 
     paddings: dict[str, Callable[[Array, int], Array]] = {
@@ -71,20 +75,22 @@ def grid_sample(
     for share, extent in zip(xp.unstack(widen(grid), axis=-1)[::-1], x.shape[2:], strict=True):
         position = (share + 1) / 2 * (extent - 1) if align_corners else ((share + 1) * extent - 1) / 2
         taps.append([Tap(padded(tap.place, extent), tap.weight) for tap in kernel(position)])
-    batch = np.arange(len(x)).reshape(len(x), *[1] * (x.ndim - 2))
+    batch = Array(counted(x.shape[0], x.ndim - 1))
     return to_channels_first(xp.astype(reduce(xp.add, corners(to_channels_last(x), [batch], taps)), x.dtype))
 
 
 @operator("AffineGrid", since=20)
 def affine_grid(theta: Array, size: Array, *, align_corners: int = 0) -> Array:
     """ONNX's own function fails on a batch of one, and gives NaN for an aligned axis of one pixel, which is at 0."""
-    batch, _, *extents = sizes = numbers(size)
+    batch, _, *extents = shape = sizes(size)
     rank = len(extents)
-    fits = theta.shape == (batch, rank, rank + 1) and rank in (2, 3) and min(extents) >= 0
-    require(fits, f"matrices of shape {theta.shape} do not fit images of {tuple(sizes)}")
+    fits = assume_equal(theta.shape, (batch, rank, rank + 1)) and rank in (2, 3) and assume(*[n >= 0 for n in extents])
+    require(fits, f"matrices of shape {theta.shape} do not fit images of {tuple(shape)}")
     *columns, grid = xp.unstack(xp.reshape(widen(theta), (batch, *[1] * rank, rank, rank + 1)), axis=-1)
     for place, (column, extent) in enumerate(zip(columns, extents[::-1], strict=True)):
-        centres = (2 * xp.arange(extent, dtype=grid.dtype) + (1 - extent)) / max(1, extent - bool(align_corners))
+        centres = (2 * xp.arange(extent, dtype=grid.dtype) + (1 - extent)) / dims.maximum(
+            1, extent - bool(align_corners)
+        )
         grid = grid + column * xp.reshape(centres, (extent, *[1] * (place + 1)))
     return xp.astype(grid, theta.dtype)
 
@@ -114,7 +120,7 @@ def deform_conv(
     places = xp.unstack(moves + regular.astype(moves.dtype), axis=-1)
 
     image = xp.moveaxis(xp.reshape(x, (batch, offset_group, channels // offset_group, *shape)), 2, -1)
-    leading = np.indices((batch, offset_group, 1, 1), sparse=True)[:2]
+    leading = [Array(counted(n, 4, axis)) for axis, n in enumerate((batch, offset_group))]
     samples = reduce(xp.add, corners(image, leading, [linear_taps(place) for place in places]))
     if mask is not None:
         samples = samples * xp.reshape(mask, (batch, offset_group, taps, count, 1))
@@ -140,25 +146,33 @@ def roi_align(
     shift = choose(coordinate_transformation_mode, {"half_pixel": 0.5, "output_half_pixel": 0.0})
     combine = choose(mode.lower(), {"avg": xp.add, "max": xp.maximum})
     image, ends = widen(to_channels_last(x)), widen(rois)[:, None, None] * spatial_scale - shift
-    starts, sizes = ends[..., 1::-1], ends[..., :1:-1] - ends[..., 1::-1]
-    bins = (sizes if shift else xp.maximum(sizes, 1)) / xp.asarray([output_height, output_width], dtype=image.dtype)
+    starts, spans = ends[..., 1::-1], ends[..., :1:-1] - ends[..., 1::-1]
+    bins = (spans if shift else xp.maximum(spans, 1)) / xp.asarray([output_height, output_width], dtype=image.dtype)
     counts = xp.full_like(bins, sampling_ratio) if sampling_ratio > 0 else xp.maximum(xp.ceil(bins), 0)
     admit_table(output_height, output_width)
     grid = np.moveaxis(np.indices((output_height, output_width)), 0, -1).astype(image.dtype)
-    extents = np.array(x.shape[2:], image.dtype)
-    rows, columns = xp.unstack(xp.astype(xp.max(counts, axis=(0, 1, 2)), dtypes.int64))
+    extents = Array(shape_arithmetic.from_sizes(x.shape[2:], image.dtype))
+    # There may be no regions, and the greatest of no counts is not defined.
+    most = xp.max(nn.pad(counts, [(0, 1), (0, 0), (0, 0), (0, 0)]), axis=(0, 1, 2))
+    rows, columns = xp.unstack(xp.astype(xp.full(2, sampling_ratio) if sampling_ratio > 0 else most, dtypes.int64))
 
-    def add_sample(step: Array, total: Array) -> tuple[Array, Array]:
+    def sampled(step: Array) -> tuple[Array, Array]:
+        """One sample of every bin, and whether the bin has so many."""
         sample = xp.astype(xp.stack([step // columns, step % columns]), image.dtype)
         place = starts + grid * bins + (sample + 0.5) * bins / counts
         near = xp.all((place >= -1) & (place <= extents), axis=-1, keepdims=True)
         taps = [linear_taps(along) for along in xp.unstack(xp.clip(place, 0, extents - 1), axis=-1)]
         value = xp.where(near, reduce(combine, corners(image, [images[:, None, None]], taps)), 0)
-        combined = xp.where(step == 0, value, combine(total, value))
-        return step + 1, xp.where(xp.all(sample < counts, axis=-1, keepdims=True), combined, total)
+        return value, xp.all(sample < counts, axis=-1, keepdims=True)
 
-    total = xp.zeros((len(rois), output_height, output_width, x.shape[1]), dtype=image.dtype)
-    if len(rois):
+    def add_sample(step: Array, total: Array) -> tuple[Array, Array]:
+        value, counts_for_bin = sampled(step)
+        return step + 1, xp.where(counts_for_bin, xp.where(step == 0, value, combine(total, value)), total)
+
+    total = xp.zeros((rois.shape[0], output_height, output_width, x.shape[1]), dtype=image.dtype)
+    if 0 < sampling_ratio <= _MOST_UNROLLED_SAMPLES:
+        total = reduce(combine, (sampled(as_array(step))[0] for step in range(sampling_ratio**2)))
+    elif not dims.same(rois.shape[0], 0):
         _, total = nn.while_loop(lambda step, _: step < rows * columns, add_sample, (as_array(0), total))
     y = total / xp.maximum(xp.prod(counts, axis=-1, keepdims=True), 1) if combine is xp.add else total
     return to_channels_first(xp.astype(y, x.dtype))

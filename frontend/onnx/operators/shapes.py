@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from math import ceil, prod
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.rearranging import PadMode
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
-from rabbet.frontend.onnx.registry import choose, number, numbers, operator
+from rabbet.frontend.onnx.registry import choose, numbers, operator, size, sizes
 from rabbet.frontend.onnx.tensors import dtype_of
-from rabbet.frontend.xp.operands import axis_of
-from rabbet.graph import dtypes, require
+from rabbet.frontend.xp.operands import Span, axis_of, windowed
+from rabbet.graph import dims, dtypes, require, shape_arithmetic
+from rabbet.graph.conditions import assume
 
 _BLOCKS_FIRST = {"DCR": True, "CRD": False}
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
@@ -29,40 +30,43 @@ def identity(x: Any) -> Any:
 
 @operator("Shape")
 def shape_of(x: Array, *, start: int = 0, end: int | None = None) -> Array:
-    return as_array(np.array(x.shape[start:end], np.int64))
+    return Array(shape_arithmetic.from_sizes(x.shape[start:end]))
 
 
 @operator("Size")
 def size_of(x: Array) -> Array:
-    return as_array(np.int64(x.size))
+    return Array(shape_arithmetic.from_sizes(x.size))
 
 
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
-    return xp.full(numbers(shape), np.float32(0) if value is None else xp.reshape(value, ()))
+    return xp.full(sizes(shape), np.float32(0) if value is None else xp.reshape(value, ()))
 
 
 @operator("EyeLike")
 def eye_like(x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
     rows, columns = x.shape
-    diagonal = xp.arange(columns) == xp.arange(rows)[:, None] + min(max(k, -rows), columns)
+    diagonal = xp.arange(columns) == xp.arange(rows)[:, None] + dims.clamp(k, -rows, columns)
     return xp.astype(diagonal, x.dtype if dtype is None else dtype_of(dtype))
 
 
 @operator("Range")
 def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
-    """Only the length is revealed, so a range that moves from call to call keeps its plan."""
     first, end, step = (xp.reshape(widen(x), ()) for x in (start, limit, delta))
     if dtypes.is_integer(start.dtype):
-        count = number(-((xp.astype(first, dtypes.int64) - end) // step))
+        count = size(-((xp.astype(first, dtypes.int64) - end) // step))
     else:
-        count = int(number(xp.ceil((xp.astype(end, dtypes.float64) - first) / step)))
-    return xp.astype(first + xp.arange(max(count, 0), dtype=first.dtype) * step, start.dtype)
+        count = size(xp.astype(xp.ceil((xp.astype(end, dtypes.float64) - first) / step), dtypes.int64))
+    return xp.astype(first + xp.arange(dims.maximum(count, 0), dtype=first.dtype) * step, start.dtype)
 
 
 @operator("Reshape")
 def reshape(x: Array, shape: Any, *, allowzero: int = 0) -> Array:
-    return xp.reshape(x, [n if n or allowzero else x.shape[axis] for axis, n in enumerate(numbers(shape))])
+    def extent(axis: int, n: int) -> int:
+        """A 0 stands for the input's extent."""
+        return n if allowzero or dims.same(x.shape[axis : axis + 1], (n,)) or assume(n != 0) else x.shape[axis]
+
+    return xp.reshape(x, [extent(axis, n) for axis, n in enumerate(sizes(shape))])
 
 
 @operator("Flatten")
@@ -89,68 +93,73 @@ def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
 
 @operator("Expand")
 def expand(x: Array, shape: Array) -> Array:
-    return xp.broadcast_to(x, xp.broadcast_shapes(x.shape, numbers(shape)))
+    return xp.broadcast_to(x, xp.broadcast_shapes(x.shape, sizes(shape)))
 
 
 @operator("Tile", since=6)
 def tile(x: Array, repeats: Array) -> Array:
     require(repeats.size == x.ndim, f"{repeats.size} repeats do not fit the shape {x.shape}")
-    return xp.tile(x, numbers(repeats))
+    return xp.tile(x, sizes(repeats))
 
 
 @operator("Concat")
 def concat(*parts: Array, axis: int = 1) -> Array:
     # PyTorch lets an empty vector join tensors of any shape.
-    return xp.concat([x for x in parts if x.shape != (0,)] or parts, axis=axis)
+    return xp.concat([x for x in parts if not dims.same(x.shape, (0,))] or parts, axis=axis)
 
 
-def pieces(x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
+def pieces(x: Array, lengths: Sequence[int], axis: int) -> list[Array]:
     """`x` cut into consecutive parts along an axis."""
     axis = axis_of(x, axis)
-    fits = sum(sizes) == x.shape[axis] and all(n >= 0 for n in sizes)
-    require(fits, f"axis {axis} of the shape {x.shape} does not split into {list(sizes)}")
-    return [x[*[slice(None)] * axis, end - n : end] for n, end in zip(sizes, accumulate(sizes), strict=True)]
+    fits = assume(sum(lengths) == x.shape[axis], *[n >= 0 for n in lengths])
+    require(fits, f"axis {axis} of the shape {x.shape} does not split into {list(lengths)}")
+    spans = [Span(end - n, n) for n, end in zip(lengths, accumulate(lengths), strict=True)]
+    return [
+        Array(windowed(x.value, [part if i == axis else Span(0, n) for i, n in enumerate(x.shape)])) for part in spans
+    ]
 
 
 @operator("Split")
 def split(x: Array, split: Any = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> tuple[Array, ...]:
-    if split is not None and (sizes := numbers(split)):
-        return tuple(pieces(x, sizes, axis))
+    if split is not None and (lengths := sizes(split)):
+        return tuple(pieces(x, lengths, axis))
     extent, count = x.shape[axis], num_outputs or outputs
-    require(count <= max(extent, outputs), f"an axis of size {extent} does not split into {count}")
-    size = ceil(extent / count)
-    return tuple(pieces(x, [max(0, min(size, extent - i * size)) for i in range(count)], axis))
+    require(count <= dims.maximum(extent, outputs), f"an axis of size {extent} does not split into {count}")
+    each = dims.ceil_divide(extent, count)
+    return tuple(pieces(x, [dims.clamp(extent - i * each, 0, each) for i in range(count)], axis))
 
 
 @operator("Slice")
 def slice_(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
-    firsts = numbers(starts)
+    firsts = sizes(starts)
     along = range(len(firsts)) if axes is None else numbers(axes)
     strides = [1] * len(firsts) if steps is None else numbers(steps)
     parts = [slice(None)] * x.ndim
-    for axis, first, end, step in zip(along, firsts, numbers(ends), strides, strict=True):
+    for axis, first, end, step in zip(along, firsts, sizes(ends), strides, strict=True):
         axis = axis_of(x, axis)
         # Python gives nothing when it steps back from before the start, where ONNX begins at the first element.
-        parts[axis] = slice(max(first, -x.shape[axis]), None if step < 0 and end in _OPEN_ENDS else end, step)
+        first = dims.maximum(first, -x.shape[axis]) if step < 0 else first
+        parts[axis] = slice(first, None if not dims.is_open(end) and end in _OPEN_ENDS[step > 0 :] else end, step)
     return x[*parts]
 
 
 @operator("Pad", since=2)
 def pad(x: Array, pads: Any, value: Any = None, axes: Array | None = None, *, mode: PadMode = "constant") -> Array:
-    along, sizes = range(x.ndim) if axes is None else numbers(axes), numbers(pads)
-    require(len(sizes) == 2 * len(along), f"the pads {sizes} do not fit {len(along)} axes")
+    along, widths = range(x.ndim) if axes is None else numbers(axes), sizes(pads)
+    require(len(widths) == 2 * len(along), f"the pads {widths} do not fit {len(along)} axes")
     amounts = [(0, 0)] * x.ndim
     for place, axis in enumerate(along):
-        amounts[axis_of(x, axis)] = sizes[place], sizes[place + len(along)]
+        amounts[axis_of(x, axis)] = widths[place], widths[place + len(along)]
     return nn.pad(x, amounts, mode, 0 if value is None or not as_array(value).size else value)
 
 
 @operator("CenterCropPad")
 def center_crop_pad(x: Array, shape: Array, *, axes: Sequence[int] | None = None) -> Array:
     amounts = [(0, 0)] * x.ndim
-    for axis, size in zip(range(x.ndim) if axes is None else axes, numbers(shape), strict=True):
-        change = size - x.shape[axis]
-        amounts[axis] = int(change / 2), change - int(change / 2)
+    for axis, wanted in zip(range(x.ndim) if axes is None else axes, sizes(shape), strict=True):
+        change = wanted - x.shape[axis]
+        before = change // 2 if change >= 0 else -(-change // 2)
+        amounts[axis] = before, change - before
     return nn.pad(x, amounts)
 
 

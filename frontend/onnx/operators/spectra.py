@@ -9,7 +9,7 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.onnx.registry import number, operator
 from rabbet.frontend.onnx.tensors import dtype_of
-from rabbet.graph import require
+from rabbet.graph import dims, require
 from rabbet.graph.limits import admit_table
 
 
@@ -24,7 +24,7 @@ def _transform(x: Array, length: int | None, axis: int, inverse: int, onesided: 
     count, imaginary = y.shape[axis], xp.imag(y)
     if x.shape[-1] == 1:
         # A real signal's first and middle bins are real. Left to rounding, their phases would flip between pi and -pi.
-        bins = np.arange(count).reshape(count, *[1] * (y.ndim - 1 - axis))
+        bins = xp.reshape(xp.arange(count), (count, *[1] * (y.ndim - 1 - axis)))
         imaginary = xp.where(2 * bins % count == 0, 0, imaginary)
     parts = xp.astype(xp.stack([xp.real(y), imaginary], axis=-1), x.dtype)
     return parts[*[slice(None)] * axis, : count // 2 + 1] if onesided else parts
@@ -50,8 +50,9 @@ def stft(
 ) -> Array:
     x = x[..., None] if x.ndim == 2 else x
     size = number(length) if length is not None else x.shape[1] if window is None else len(window)
-    admit_table(max(1, (x.shape[1] - size) / number(step)), size)
-    samples = np.arange(0, x.shape[1] - size + 1, number(step))[:, None] + np.arange(size)
+    count = dims.maximum((x.shape[1] - size) // number(step) + 1, 0)
+    admit_table(max(1, dims.lower_bound(count)), dims.lower_bound(size))
+    samples = xp.arange(count)[:, None] * number(step) + xp.arange(size)
     # In float32 a faint bin can cancel to exactly zero, and vocoders take the phase as atan(imaginary / real).
     frames = xp.take(xp.astype(x, xp.float64), samples, axis=1)
     return xp.astype(_transform(frames if window is None else frames * window[:, None], None, 2, 0, onesided), x.dtype)

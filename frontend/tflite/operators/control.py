@@ -10,7 +10,7 @@ from typing import Any
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.stages import concrete, holding
+from rabbet.frontend.sizes import concrete
 from rabbet.frontend.tflite.table import Call, operator
 from rabbet.frontend.tflite.variables import variable_name
 from rabbet.graph import ModelError, UnsupportedError, dtypes, require
@@ -96,11 +96,10 @@ def while_(call: Call, *operands: Array) -> Sequence[Array]:
         final = nn.while_loop(again, body, start)
     except (ModelError, UnsupportedError):
         final, rounds = start, 0
-        with holding(lambda: final):
-            while concrete(again(*final)).item():
-                final, rounds = body(*final), rounds + 1
-                if rounds > _MAX_UNROLLED:
-                    raise UnsupportedError(f"its shapes change, and it runs more than {_MAX_UNROLLED} times") from None
+        while concrete(again(*final)).item():
+            final, rounds = body(*final), rounds + 1
+            if rounds > _MAX_UNROLLED:
+                raise UnsupportedError(f"its shapes change, and it runs more than {_MAX_UNROLLED} times") from None
     return [handles.get(position, x) for position, x in enumerate(_keep_state(call, final))]
 
 

@@ -9,7 +9,7 @@ from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.quantized import Quantized, tables
 from rabbet.frontend.nn.quantized.encoding import round_away, to_float32_precision
-from rabbet.frontend.stages import concrete
+from rabbet.frontend.sizes import concrete
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding
 from rabbet.frontend.tflite.table import Call, integer, integers, operator, quantized
 from rabbet.frontend.xp.operands import axis_of

@@ -1,12 +1,17 @@
 """What `explain` gives: where each layer runs, in which kernel, and how tensors get from one to the next."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from rabbet.lowering.plan import Edge, Launch, Plan, Strategy, Tensor
+from rabbet.graph import dims
+from rabbet.graph.ir import Sizes
+from rabbet.lowering.plan import Bind, Branch, Copy, Edge, Launch, Loop, Plan, Step, Strategy, Tensor
 from rabbet.runtime.inspecting.report.dot import to_dot
+from rabbet.runtime.inspecting.report.flow import Flow
 from rabbet.runtime.inspecting.report.page import to_html
 from rabbet.runtime.inspecting.report.text import counted, listing, printable, printable_lines, size, table
 
@@ -21,6 +26,13 @@ class Region(NamedTuple):
     layers: list[str]
 
 
+class OpenSize(NamedTuple):
+    name: str
+    value: int
+    """In the call that is explained."""
+    source: str
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """Prints as a summary. `details` and `sources` say more, and the `to_` methods give it in other forms."""
@@ -28,11 +40,27 @@ class Report:
     plan: Plan
     edges: tuple[Edge, ...]
     """The plan's, between those of the call's own inputs and outputs."""
+    sizes: Sizes = field(default_factory=dict)
+    """The values of the plan's symbols in the call."""
+
+    @cached_property
+    def _flow(self) -> Flow:
+        return Flow(self.plan, self.sizes)
 
     @property
     def regions(self) -> list[Region]:
         runs = [(backend, list(run)) for backend, run in groupby(self.plan.launches, lambda kernel: kernel.backend)]
         return [Region(backend, len(run), _layer_names(*run)) for backend, run in runs]
+
+    @property
+    def symbols(self) -> list[OpenSize]:
+        """The sizes that the plan leaves to each call."""
+        axes = {x: f"axis {n} of {name}" for name, shape in self.plan.extents.items() for n, x in enumerate(shape)}
+        return [
+            OpenSize(x.name, self._flow.number(x.dim), axes.get(x.dim) or f"computed by {listing(_layer_names(bind))}")
+            for bind in self.plan.binds
+            for x in bind.symbols
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -42,31 +70,46 @@ class Report:
                     "name": kernel.name,
                     "backend": kernel.backend,
                     "layers": _layer_names(kernel),
-                    "inputs": list(map(_tensor, kernel.inputs)),
-                    "outputs": list(map(_tensor, kernel.outputs)),
+                    "inputs": list(map(self._tensor, kernel.inputs)),
+                    "outputs": list(map(self._tensor, kernel.outputs)),
                 }
                 for kernel in self.plan.launches
             ],
             "edges": [edge._asdict() | {"strategy": edge.strategy.value} for edge in self.edges],
             "regions": [region._asdict() for region in self.regions],
-            "memory": {space: {"arena": x.size, "peak": x.peak} for space, x in self.plan.arenas.items()},
+            "memory": {
+                space: dict(zip(("arena", "peak"), self._flow.arena(space), strict=True)) for space in self.plan.arenas
+            },
+            "symbols": [x._asdict() for x in self.symbols],
+            "guards": [
+                {"condition": dims.describe(x.condition), "layer": x.layer and x.layer.name}
+                for x in self.plan.domain.guards
+            ],
+            "notes": list(self.plan.notes),
             "warnings": list(self.plan.warnings),
         }
 
     def to_dot(self) -> str:
         """The kernels and copies, as a graph for Graphviz."""
-        return to_dot(self.plan)
+        return to_dot(self._flow)
 
     def to_html(self, title: str = "Model") -> str:
         """One self-contained page: the graph, the order of the kernels, and the arena's layout."""
-        return to_html(self.plan, self.edges, title)
+        return to_html(self._flow, self.edges, title)
 
     def details(self) -> str:
         """The summary with nothing left out, then every region, kernel and layer."""
         regions = [(x.backend, x.kernels, len(x.layers), listing(x.layers)) for x in self.regions]
+        numbers: dict[Step, int] = {launch: number for number, launch in enumerate(self.plan.launches)}
         kernels = [
-            (number, x.name, x.backend, ", ".join(str(y.type) for y in x.outputs), listing(_layer_names(x), 12))
-            for number, x in enumerate(self.plan.launches)
+            (
+                numbers.get(x, "-"),
+                "  " * depth + name,
+                x.backend if isinstance(x, Launch) else "",
+                ", ".join(str(y.type) for y in x.writes),
+                listing(_layer_names(x), 12),
+            )
+            for depth, name, x in _nested(self.plan.steps, 0)
         ]
         layers = [
             (x.name, x.op, x.backend, "; ".join(f"not {name}: {reason}" for name, reason in x.refused.items()))
@@ -88,7 +131,7 @@ class Report:
 
         def show(kernel: Launch) -> str:
             title = f"=== {printable(kernel.name)} on {kernel.backend}: {listing(_layer_names(kernel), 12)}"
-            return f"{title}\n{printable_lines(kernel.code.source() or '(no generated source)')}"
+            return f"{title}\n{printable_lines(self.plan.code[kernel.code].source() or '(no generated source)')}"
 
         return _sections(*map(show, self.kernels_of(layer)))
 
@@ -105,16 +148,36 @@ class Report:
         backends = [(name, layers[name], kernels[name], spans[name]) for name in kernels | layers]
         memory = [
             f"Working memory ({space}): {size(arena.size)}, for at most {size(arena.peak)} in use at once"
-            for space, arena in plan.arenas.items()
+            for space, arena in zip(plan.arenas, map(self._flow.arena, plan.arenas), strict=True)
         ]
         return _sections(
             f"{totals[0]} in {totals[1]} and {counted(len(regions), 'region')}",
             *(f"warning: {printable(warning)}" for warning in plan.warnings),
             table(["backend", "layers", "kernels", "regions"], backends),
+            self._open_sizes(most),
             self._refusals(most),
-            self._crossings(most),
+            self._edges(most),
             "\n".join(memory),
         )
+
+    def _open_sizes(self, most: int | None) -> str:
+        symbols = [f"  {x.name} = {x.value}: {x.source}" for x in self.symbols]
+        guards = [
+            f"  {dims.describe(condition)}: " + (f"for layer {layer.name} ({layer.op})" if layer else "for the network")
+            for condition, layer in self.plan.domain.guards
+        ]
+        return _sections(
+            _titled("Open sizes, with their values in this call", list(map(printable, symbols)), most),
+            _titled("Guards: a call that fails one gets another plan", list(map(printable, guards)), most),
+            *(f"note: {printable(note)}" for note in self.plan.notes),
+        )
+
+    def _tensor(self, tensor: Tensor) -> dict[str, Any]:
+        shape = list(map(self._flow.number, tensor.type.shape))
+        written = (
+            {"open_shape": [str(n) if dims.is_open(n) else n for n in tensor.type.shape]} if tensor.type.is_open else {}
+        )
+        return {"name": tensor.name, "shape": shape, "dtype": tensor.type.dtype.name, **written}
 
     def _refusals(self, most: int | None) -> str:
         refused = defaultdict(list)
@@ -127,7 +190,7 @@ class Report:
         ]
         return _titled("Refusals", lines, most) or "No backend refused a layer."
 
-    def _crossings(self, most: int | None) -> str:
+    def _edges(self, most: int | None) -> str:
         crossings = [edge for edge in self.edges if edge.strategy is not Strategy.DIRECT]
         lines = [
             f"  {x.strategy} {printable(x.tensor)} ({size(x.bytes)}), {x.source} -> {x.target}: {printable(x.reason)}"
@@ -136,12 +199,19 @@ class Report:
         return _titled("Copies and imports", lines, most)
 
 
-def _layer_names(*kernels: Launch) -> list[str]:
-    return list(dict.fromkeys(layer.name for kernel in kernels for layer in kernel.layers))
+def _layer_names(*steps: Launch | Bind | Loop | Branch) -> list[str]:
+    return list(dict.fromkeys(layer.name for step in steps for layer in step.layers))
 
 
-def _tensor(tensor: Tensor) -> dict[str, Any]:
-    return {"name": tensor.name, "shape": list(tensor.type.shape), "dtype": tensor.type.dtype.name}
+def _nested(steps: Sequence[Step], depth: int) -> Iterator[tuple[int, str, Launch | Bind | Loop | Branch]]:
+    """All steps but copies, each with its depth and its name. A branch is listed before each of its sides."""
+    for step in steps:
+        if isinstance(step, Launch | Bind):
+            yield depth, step.name, step
+        elif not isinstance(step, Copy):
+            for name, body in zip(["loop"] if isinstance(step, Loop) else ["if", "else"], step.bodies, strict=True):
+                yield depth, name, step
+                yield from _nested(body, depth + 1)
 
 
 def _titled(title: str, lines: list[str], most: int | None) -> str:

@@ -8,10 +8,10 @@ from importlib.resources import files
 from string import Template
 from typing import Any, NamedTuple
 
-from rabbet.lowering.plan import Edge, Launch, Plan, Port, Tensor
+from rabbet.lowering.plan import Bind, Branch, Copy, Edge, Launch, Loop, Port, Tensor, flattened
 from rabbet.runtime.inspecting.report.colours import COPY, colours
 from rabbet.runtime.inspecting.report.flow import Flow, Station
-from rabbet.runtime.inspecting.report.text import printable
+from rabbet.runtime.inspecting.report.text import counted, printable
 
 _LONGEST_SOURCE = 20_000
 
@@ -24,9 +24,9 @@ class Measurement(NamedTuple):
 
 
 def to_html(
-    plan: Plan, edges: Sequence[Edge], title: str, measured: Mapping[Station, Measurement] | None = None
+    flow: Flow, edges: Sequence[Edge], title: str, measured: Mapping[Station, Measurement] | None = None
 ) -> str:
-    flow = Flow(plan)
+    plan = flow.plan
     data = {
         "title": printable(title),
         "colours": colours(plan),
@@ -34,7 +34,7 @@ def to_html(
         "stations": [_station(flow, position, measured or {}) for position in range(len(flow.stations))],
         "arrows": [arrow[:2] for arrow in flow.arrows()],
         "slots": [slot._replace(tensor=printable(slot.tensor))._asdict() for slot in flow.slots()],
-        "arenas": {space: {"size": arena.size, "peak": arena.peak} for space, arena in plan.arenas.items()},
+        "arenas": {space: flow.arena(space)._asdict() for space in plan.arenas},
         "layers": [layer._replace(name=printable(layer.name))._asdict() for layer in plan.layers],
         "edges": [edge._replace(tensor=printable(edge.tensor))._asdict() for edge in edges],
         "warnings": plan.warnings,
@@ -50,22 +50,32 @@ def _station(flow: Flow, position: int, measured: Mapping[Station, Measurement])
     station = flow.stations[position]
     common: dict[str, Any] = {
         "name": printable(station.name),
-        "reads": list(map(_tensor, flow.reads(position))),
-        "writes": list(map(_tensor, flow.writes(position))),
+        "reads": [_tensor(flow, x) for x in flow.reads(position)],
+        "writes": [_tensor(flow, x) for x in flow.writes(position)],
         "layers": [],
     }
     if station in measured:
         common |= measured[station]._asdict()
     if isinstance(station, Port):
-        return common | {"kind": "input" if position < len(flow.entries) else "output"}
+        return common | {"kind": "input" if position < len(flow.plan.entries) else "output"}
     if not isinstance(station, Launch):
-        return common | {"kind": "copy", "reason": station.reason}
-    source = station.code.source() or ""
+        return common | {"kind": "copy", "reason": station.reason if isinstance(station, Copy) else _purpose(station)}
+    source = flow.plan.code[station.code].source() or ""
     if len(source) > _LONGEST_SOURCE:
         source = f"{source[:_LONGEST_SOURCE]}\n... (`rabbet explain --source` prints it all)"
     layers = [{"name": printable(layer.name), "op": printable(layer.op)} for layer in station.layers]
     return common | {"kind": "kernel", "backend": station.backend, "layers": layers, "source": source}
 
 
-def _tensor(tensor: Tensor) -> dict[str, Any]:
-    return {"name": printable(tensor.name), "type": str(tensor.type), "bytes": tensor.type.nbytes}
+def _purpose(step: Bind | Loop | Branch) -> str:
+    if isinstance(step, Bind):
+        return "it reads sizes that were computed"
+    return f"it holds the next {counted(sum(1 for body in step.bodies for _ in flattened(body)), 'step')}"
+
+
+def _tensor(flow: Flow, tensor: Tensor) -> dict[str, Any]:
+    return {
+        "name": printable(tensor.name),
+        "type": printable(str(tensor.type)),
+        "bytes": flow.number(tensor.type.nbytes),
+    }

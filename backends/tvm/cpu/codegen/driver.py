@@ -1,17 +1,19 @@
-"""Writing the native loops that run a job. `team.py` describes their memory."""
+"""Writing the native driver: the interpreter of `native/job.py`'s instructions, and the workers' loop."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
-from rabbet.backends.tvm.builder import Buffer, Builder, pointer
+from rabbet.backends.tvm.builder import Buffer, Builder
 from rabbet.backends.tvm.cpu.codegen.writer import importing
 from rabbet.backends.tvm.cpu.machine import Machine
-from rabbet.backends.tvm.cpu.native.thread_pool import LINE, State, Step
-from rabbet.backends.tvm.expr import Expr, Operand, literal
+from rabbet.backends.tvm.cpu.native.job import Launch, Op
+from rabbet.backends.tvm.cpu.native.thread_pool import LINE, SHARES_A_THREAD, SHARES_BITS, WORK_A_SHARE, State
+from rabbet.backends.tvm.expr import Expr, Operand, literal, select
 from rabbet.backends.tvm.index import Index, IndexLike
 from rabbet.backends.tvm.stack import tirx
+from rabbet.lowering.registers import SATURATION, Opcode
 
 # About 0.2 ms of spinning keeps workers awake between back-to-back calls, and disturbs other thread pools little.
 _SPINS_BEFORE_SLEEP = 8000
@@ -19,147 +21,226 @@ _SPINS_BEFORE_YIELD = 2000
 
 
 def driver_functions(machine: Machine) -> dict[str, Any]:
-    """`alone(team, job)` ignores the team, `lead(team, job)` uses it, and `serve(team, thread)` is a worker's life."""
-    bodies: dict[str, Callable[[_Driver], None]] = {
-        "alone": _Driver.alone,
-        "lead": _Driver.lead,
-        "serve": _Driver.serve,
-    }
-    atomics = files(__package__).joinpath("atomics.ll").read_text()
-    functions: dict[str, Any] = {}
-    for name, write in bodies.items():
-        write(driver := _Driver(machine))
-        # The functions share a module, which imports the atomics once.
-        body = importing([] if functions else [atomics], driver.builder.body())
-        functions[name] = tirx.PrimFunc([driver.first, driver.second.tir], body)
-    return functions
+    """`run(pool, job, registers)`, for a pool that may be 0, and `serve(pool, thread)`, which is a worker's life."""
+    interpreter, worker = _Interpreter(machine), _Worker(machine)
+    # The functions share a module, which imports the helpers once.
+    helpers = files(__package__).joinpath("driver.ll").read_text()
+    return {"run": interpreter.function([helpers]), "serve": worker.function([])}
 
 
-class _Driver:
-    def __init__(self, machine: Machine) -> None:
+def _number(x: int) -> Expr:
+    return literal(x, "int64")
+
+
+class _Function:
+    """What the caller's thread and the workers have in common."""
+
+    def __init__(self, machine: Machine, *parameters: str) -> None:
         self.machine, self.builder = machine, Builder("int64")
-        self.first, self.second = pointer("team", "int64"), Expr(tirx.Var("argument", "int64"), "int64")
-        self.team = self.builder.declare(self.first, "int64", 8)
+        self.parameters = [Expr(tirx.Var(name, "int64"), "int64") for name in ("pool", *parameters)]
+        self.pool = self.builder.at_address(self.parameters[0], "int64", "pool")
 
-    def alone(self) -> None:
-        with self.steps(self.second) as step:
-            self.run(step, 0, self.builder.load(step, Step.ITEMS), 0)
+    def function(self, modules: list[str]) -> Any:
+        return tirx.PrimFunc([x.tir for x in self.parameters], importing(modules, self.builder.body()))
 
-    def lead(self) -> None:
-        self.atomic("exchange", State.DONE_BEFORE, self.atomic("load", State.DONE))
-        self.atomic("exchange", State.JOB, self.second)
-        self.atomic("add", State.JOBS, 1)
-        self.work(self.second, thread=None)
-        self.atomic("exchange", State.JOB, 0)
-        self.wait_until(lambda: self.atomic("load", State.ACTIVE).equals(0))
+    def take_shares(self, ticket: Expr, thread: Expr) -> None:
+        """Start with the thread's own part, which it probably has in its cache, and go on to what others left.
 
-    def serve(self) -> None:
+        A claim succeeds only while its launch is unfinished, so the launch is not looked at before.
+        """
         b = self.builder
-        alive, seen, spins = b.cell("int64", initial=1), b.cell("int64", initial=0), b.cell("int64", initial=0)
-
-        def join() -> None:
-            seen.set(jobs)
-            self.atomic("add", State.ACTIVE, 1)
-            job = self.atomic("load", State.JOB)
-            with b.when(job.astype("bool")):
-                self.work(job, thread=self.second)
-            self.atomic("add", State.ACTIVE, -1)
-            spins.set(literal(0, "int64"))
-
-        def idle() -> None:
-            self.pause()
-            spins.set(spins.get() + 1)
-            with b.when(spins.get() > _SPINS_BEFORE_SLEEP):
-                self.atomic("add", State.SLEEPERS, 1)
-                self.call("sem_wait", b.address_of(self.team, State.SEMAPHORE))
-                spins.set(literal(0, "int64"))
-
-        with b.repeat(alive):
-            jobs = self.atomic("load", State.JOBS)
-            b.branch(jobs.equals(seen.get()), idle, join)
-            alive.set(1 - self.atomic("load", State.STOP))
-
-    def work(self, job: Expr, thread: Expr | None) -> None:
-        """Go through a job's steps, as a worker or as the leader, who also does those not worth sharing."""
-        b = self.builder
-        goal = b.cell("int64", initial=self.atomic("load", State.DONE_BEFORE))
-        with self.steps(job) as step:
-            items, shares = b.load(step, Step.ITEMS), b.load(step, Step.SHARES)
-            goal.set(goal.get() + shares)
-            target = goal.get()
-
-            def whole() -> None:
-                if thread is None:
-                    self.run(step, 0, items, 0)
-                    self.atomic("add", State.DONE, 1)
-
-            def shared() -> None:
-                if thread is None:
-                    self.wake_sleepers()
-                self.take_shares(step, items, shares, target, literal(0, "int64") if thread is None else thread)
-
-            b.branch(shares.equals(1), whole, shared)
-            self.wait_until(lambda: self.atomic("load", State.DONE) >= target)
-
-    def take_shares(self, step: Buffer, items: Expr, shares: Expr, target: Expr, thread: Expr) -> None:
-        """Start with the thread's own part, which it probably has in its cache, and go on to what others left."""
-        b = self.builder
-        own = b.let(thread * shares / b.load(self.team, State.THREADS))
+        goal, shares = b.let(ticket >> SHARES_BITS), b.let(ticket & (2**SHARES_BITS - 1))
+        own = b.let(thread * shares / b.load(self.pool, State.THREADS))
         finished = b.cell("int64", initial=0)
         with b.loop(self.index(shares)) as turn:
             share = b.let((own + b.render(turn)) % shares)
             claim = self.index(share) * LINE + State.CLAIMS
-            with b.when(self.atomic("load", claim) < target), b.when(self.atomic("raise", claim, target) < target):
-                self.run(step, items * share / shares, items * (share + 1) / shares, thread)
+            with b.when(self.atomic("load", claim) < goal), b.when(self.atomic("raise", claim, goal) < goal):
+                launch, items = (
+                    b.at_address(self.atomic("load", State.LAUNCH), "int64", "launch"),
+                    self.atomic("load", State.ITEMS),
+                )
+                self.invoke(launch, items * share / shares, items * (share + 1) / shares, thread)
                 finished.set(finished.get() + 1)
         with b.when(finished.get() > 0):
             self.atomic("add", State.DONE, finished.get())
 
-    def wake_sleepers(self) -> None:
+    def invoke(self, launch: Buffer, first: Operand, end: Expr, thread: Operand) -> None:
         b = self.builder
-        with (
-            b.when(self.atomic("load", State.SLEEPERS) > 0),
-            b.loop(self.index(self.atomic("exchange", State.SLEEPERS, 0))),
-        ):
-            self.call("sem_post", b.address_of(self.team, State.SEMAPHORE))
+        self.call(
+            "rabbet_call", b.load(launch, Launch.ROUTINE), b.address_of(launch, Launch.ARGUMENTS), first, end, thread
+        )
 
-    @contextmanager
-    def steps(self, job: Expr) -> Iterator[Buffer]:
-        b = self.builder
-        at, more = b.cell("int64", initial=job), b.cell("int64", initial=1)
-        with b.repeat(more):
-            step = b.at_address(at.get(), "int64", "step")
-            yield step
-            length = b.load(step, Step.LENGTH)
-            more.set(b.load(step, self.index(length)))
-            at.set(at.get() + length * 8)
+    def wait(self, spins: Expr) -> None:
+        def pause() -> None:
+            hint = ("llvm.x86.sse2.pause",) if self.machine.is_x86 else ("llvm.aarch64.hint", literal(1, "int32").tir)
+            self.builder.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", *hint)))
 
-    def run(self, step: Buffer, first: Operand, end: Expr, thread: Operand) -> None:
-        b = self.builder
-        self.call("rabbet_call", b.load(step, Step.ROUTINE), b.address_of(step, Step.ARGUMENTS), first, end, thread)
-
-    def wait_until(self, condition: Callable[[], Expr]) -> None:
-        b = self.builder
-        spins = b.cell("int64", initial=1)
-
-        def spin() -> None:
-            b.branch(spins.get() < _SPINS_BEFORE_YIELD, self.pause, lambda: self.call("sched_yield"))
-            spins.set(spins.get() + 1)
-
-        with b.repeat(spins):
-            b.branch(condition(), lambda: spins.set(literal(0, "int64")), spin)
-
-    def pause(self) -> None:
-        hint = ("llvm.x86.sse2.pause",) if self.machine.is_x86 else ("llvm.aarch64.hint", literal(1, "int32").tir)
-        self.builder.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", *hint)))
+        self.builder.branch(spins < _SPINS_BEFORE_YIELD, pause, lambda: self.call("sched_yield"))
 
     def atomic(self, operation: str, word: IndexLike, *operands: Operand) -> Expr:
-        return self.call(f"rabbet_{operation}", self.builder.address_of(self.team, word), *operands)
+        return self.call(f"rabbet_{operation}", self.builder.address_of(self.pool, word), *operands)
 
     def call(self, name: str, *arguments: Any) -> Expr:
-        values = [literal(x, "int64") if isinstance(x, int) else x for x in arguments]
+        values = [_number(x) if isinstance(x, int) else x for x in arguments]
         result = tirx.call_extern("int64", name, *(x.tir if isinstance(x, Expr) else x for x in values))
         return self.builder.let(Expr(result, "int64"))
 
     def index(self, count: Expr) -> Index:
         return self.builder.variable(count, 0, 2**31)
+
+
+class _Worker(_Function):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine, "thread")
+        b = self.builder
+        alive, seen, spins = b.cell("int64", initial=1), b.cell("int64", initial=0), b.cell("int64", initial=0)
+
+        def work() -> None:
+            seen.set(ticket)
+            self.take_shares(ticket, self.parameters[1])
+            spins.set(_number(0))
+
+        def idle() -> None:
+            spins.set(spins.get() + 1)
+            b.branch(self.atomic("load", State.RUNNING) > 0, lambda: self.wait(spins.get()), doze)
+
+        def doze() -> None:
+            self.wait(_number(0))
+            with b.when(spins.get() > _SPINS_BEFORE_SLEEP):
+                self.atomic("add", State.SLEEPERS, 1)
+                self.call("sem_wait", b.address_of(self.pool, State.SEMAPHORE))
+                spins.set(_number(0))
+
+        with b.repeat(alive):
+            ticket = self.atomic("load", State.TICKET)
+            b.branch(ticket.equals(seen.get()), idle, work)
+            alive.set(1 - self.atomic("load", State.STOP))
+
+
+class _Interpreter(_Function):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine, "job", "registers")
+        b, (pool, self.job, registers) = self.builder, self.parameters
+        self.has_pool, self.registers = b.let(pool.astype("bool")), b.at_address(registers, "int64", "registers")
+        self.at, self.more = (b.cell("int64", initial=n) for n in (0, 1))
+        with b.when(self.has_pool):
+            self.atomic("exchange", State.RUNNING, 1)
+        with b.repeat(self.more):
+            self.address = b.let(self.job + self.at.get() * 8)
+            self.words = b.at_address(self.address, "int64", "instruction")
+            arithmetic = {opcode: partial(self.compute, meaning) for opcode, meaning in self.meanings().items()}
+            others = {
+                Op.LOAD: self.load,
+                Op.JUMP: lambda: self.at.set(self.word(1)),
+                Op.JUMP_UNLESS: self.jump_unless,
+                Op.HALT_IF: self.halt_if,
+                Op.COPY: self.copy,
+                Op.LAUNCH: self.launch,
+                Op.END: lambda: self.more.set(_number(0)),
+            }
+            self.switch(self.word(0), [*arithmetic.items(), *others.items()])
+        with b.when(self.has_pool):
+            self.atomic("exchange", State.RUNNING, 0)
+
+    def switch(self, opcode: Expr, cases: list[tuple[Any, Callable[[], object]]]) -> None:
+        (value, write), *others = cases
+        self.builder.branch(opcode.equals(int(value)) if others else True, write, lambda: self.switch(opcode, others))
+
+    def word(self, number: IndexLike) -> Expr:
+        return self.builder.load(self.words, number)
+
+    def register(self, word: IndexLike) -> Expr:
+        return self.builder.load(self.registers, self.index(self.word(word)))
+
+    def sum(self, word: IndexLike) -> Expr:
+        """Of the registers that two words name."""
+        return self.builder.let(self.register(word) + self.register(Index.of(word) + 1))
+
+    def advance(self, words: Operand) -> None:
+        self.at.set(self.at.get() + words)
+
+    def meanings(self) -> Mapping[int, Callable[[Expr, Expr], Expr]]:
+        let = self.builder.let
+
+        def saturated(name: str, x: Expr, y: Expr) -> Expr:
+            return let(self.call(name, x, y).at_least(-SATURATION)).at_most(SATURATION)
+
+        def divide(x: Expr, y: Expr) -> Expr:
+            quotient = let(x / let(y.at_least(1)))
+            return select(y > 0, quotient - (quotient * y > x).astype("int64"), 0)
+
+        return {
+            Opcode.ADD: partial(saturated, "rabbet_sum"),
+            Opcode.MULTIPLY: partial(saturated, "rabbet_product"),
+            Opcode.DIVIDE: divide,
+            Opcode.MINIMUM: Expr.at_most,
+            Opcode.MAXIMUM: Expr.at_least,
+            Opcode.EQUAL: lambda x, y: x.equals(y).astype("int64"),
+            Opcode.LESS: lambda x, y: (x < y).astype("int64"),
+        }
+
+    def compute(self, meaning: Callable[[Expr, Expr], Expr]) -> None:
+        self.builder.store(self.registers, self.index(self.word(1)), meaning(self.register(2), self.register(3)))
+        self.advance(4)
+
+    def load(self) -> None:
+        b = self.builder
+        b.store(self.registers, self.index(self.word(1)), b.load(b.at_address(self.sum(2), "int64", "size"), 0))
+        self.advance(4)
+
+    def jump_unless(self) -> None:
+        flag = self.builder.load(self.builder.at_address(self.sum(2), "uint8", "flag"), 0)
+        self.at.set(select(flag.equals(0), self.word(1), self.at.get() + 4))
+
+    def halt_if(self) -> None:
+        with self.builder.when(self.register(3).astype("bool")):
+            self.builder.store(self.registers, self.index(self.word(1)), self.word(2))
+            self.more.set(_number(0))
+        self.advance(4)
+
+    def copy(self) -> None:
+        self.call("rabbet_copy", self.sum(2), self.sum(4), self.register(1))
+        self.advance(6)
+
+    def launch(self) -> None:
+        b = self.builder
+        items, patches = self.register(Launch.ITEMS), self.index(self.word(Launch.PATCHES_COUNT))
+        first = self.index(self.word(Launch.ARGUMENTS_COUNT)) + Launch.ARGUMENTS
+        with b.when(items > 0):
+            with b.loop(patches) as number:
+                argument, value = (
+                    self.index(self.word(first + number * 3)) + Launch.ARGUMENTS,
+                    self.sum(first + number * 3 + 1),
+                )
+                # Left as it is, the word stays in the workers' caches.
+                with b.when(self.word(argument).equals(value).negated()):
+                    b.store(self.words, argument, value)
+            work = self.register(Launch.WORK)
+            is_shared = self.has_pool & (items > 1) & (work >= 2 * WORK_A_SHARE)
+            b.branch(is_shared, lambda: self.share(items, work), lambda: self.invoke(self.words, 0, items, 0))
+        self.advance(b.render(first + patches * 3))
+
+    def share(self, items: Expr, work: Expr) -> None:
+        b = self.builder
+        threads, most = b.load(self.pool, State.THREADS), b.let(work / WORK_A_SHARE)
+        each = b.let(b.let(most / (threads * SHARES_A_THREAD)).at_least(1)).at_most(SHARES_A_THREAD)
+        shares = b.let(b.let(b.let(threads * each).at_most(items)).at_most(most))
+        goal = b.let((b.load(self.pool, State.TICKET) >> SHARES_BITS) + shares)
+        b.store(self.pool, State.LAUNCH, self.address)
+        b.store(self.pool, State.ITEMS, items)
+        self.atomic("exchange", State.TICKET, ticket := b.let((goal << SHARES_BITS) | shares))
+        with (
+            b.when(self.atomic("load", State.SLEEPERS) > 0),
+            b.loop(self.index(self.atomic("exchange", State.SLEEPERS, 0))),
+        ):
+            self.call("sem_post", b.address_of(self.pool, State.SEMAPHORE))
+        self.take_shares(ticket, _number(0))
+        spins = b.cell("int64", initial=1)
+
+        def spin() -> None:
+            self.wait(spins.get())
+            spins.set(spins.get() + 1)
+
+        with b.repeat(spins):
+            b.branch(self.atomic("load", State.DONE) >= goal, lambda: spins.set(_number(0)), spin)

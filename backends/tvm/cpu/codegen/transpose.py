@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from rabbet.backends.tvm.builder import Buffer, Builder
 from rabbet.backends.tvm.expr import Expr, shuffle
 from rabbet.backends.tvm.index import Division, Index, IndexLike, Lane, Variable, lane
-from rabbet.backends.tvm.sizes import surely
 
 
 class TransposingBuilder(Builder):
@@ -50,7 +49,7 @@ class TransposingBuilder(Builder):
             lanes != count
             or count not in (2, 4, 8, 16)
             or depth != len(self._blocks)
-            or surely(step == 1)
+            or step == 1
             or not known.issuperset(_variables(corner))
         ):
             return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from rabbet.backends.tvm.arithmetic import stored_as
@@ -15,9 +15,10 @@ from rabbet.backends.tvm.elements import Elements
 from rabbet.backends.tvm.expr import Expr, bits
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Variable, lane
 from rabbet.backends.tvm.search import Nest
-from rabbet.backends.tvm.sizes import is_open, surely
 from rabbet.backends.tvm.stack import ir, tirx
-from rabbet.graph import NDArray, Node, Value
+from rabbet.graph import NDArray, Node, Value, dims
+from rabbet.graph.conditions import provably
+from rabbet.graph.dims import is_open
 from rabbet.lowering.backend import Choice
 from rabbet.lowering.sketches import Sketch
 
@@ -57,6 +58,9 @@ class Written:
     work: int
     arguments: Sequence[int | Pointer]
 
+    def only_if(self, indicator: int) -> "Written":
+        return replace(self, items=self.items * indicator)
+
 
 class Writer:
     """Collects the kernel for one sketch. Its phases run one after another, each shared among the threads."""
@@ -66,6 +70,9 @@ class Writer:
         self.phases: list[Written] = []
         self.packings: list[Packing] = []
         self.scratch_bytes = 0
+        self.wanted: dict[int, int] = {}
+        """The open sizes that `least` took to be large, each with how large."""
+        self.is_narrow = False
         self.knobs: dict[str, Sequence[Any]] = {}
         self.settings: dict[str, Any] = {}
         self.nest: Nest | None = None
@@ -83,14 +90,48 @@ class Writer:
     def lanes(self, dtype: str) -> int:
         return self.machine.vector_bytes * 8 // bits(dtype)
 
+    def least(self, size: int, enough: int) -> int:
+        """What to fit tiles to: a fixed size as it is, and for an open one `enough`.
+
+        If a call could make that size smaller, the kernel is written again for such calls, with its lower bound.
+        """
+        if not is_open(size):
+            return size
+        if provably(size >= enough) or dims.upper_bound(size) < enough or self.is_narrow:
+            return max(1, min(enough, dims.lower_bound(size))) if not provably(size >= enough) else enough
+        self.wanted[size] = max(enough, self.wanted.get(size, 0))
+        return enough
+
+    def write(self, schedule: Callable[["Writer"], None]) -> None:
+        """The kernel, with a second set of phases for small sizes if it needs one. A call runs one of the two."""
+        schedule(self)
+        if self.wanted:
+            wide, scratch = self.phases, self.scratch_bytes
+            self.phases, self.scratch_bytes, self.is_narrow = [], 0, True
+            schedule(self)
+            fits = dims.minimum(*(dims.indicator(size >= enough) for size, enough in self.wanted.items()))
+            self.phases = [*(x.only_if(fits) for x in wide), *(x.only_if(1 - fits) for x in self.phases)]
+            self.scratch_bytes = dims.maximum(scratch, self.scratch_bytes)
+
+    @contextmanager
+    def only_if(self, condition: object) -> Iterator[None]:
+        """The phases that are written inside run in the calls whose sizes meet a condition."""
+        count = len(self.phases)
+        yield
+        self.phases[count:] = [x.only_if(dims.indicator(condition)) for x in self.phases[count:]]
+
     def knob(self, name: str, settings: Sequence[Setting]) -> Setting:
         """A choice that tuning may make among settings, which are JSON data. Untuned, it is the first."""
+        if self.is_narrow:
+            return settings[0]
         self.knobs[name] = settings
         self.settings[name] = chosen = next((x for x in settings if x == self._choice.get(name)), settings[0])
         return chosen
 
     def searched(self, nest: Nest) -> Any | None:
         """The loops that a search found for a nest, if tuning chose any."""
+        if is_open(*vars(nest).values()):
+            return None
         self.nest = nest
         if (decisions := self._choice.get("search")) is None:
             return None
@@ -101,7 +142,7 @@ class Writer:
         return loops
 
     def scratch(self, name: str, dtype: str, size: int, *, per_thread: bool = False) -> Memory:
-        nbytes = -(-size * bits(dtype) // 8 // _CACHE_LINE) * _CACHE_LINE
+        nbytes = dims.ceil_divide(size * (bits(dtype) // 8), _CACHE_LINE) * _CACHE_LINE
         memory = Memory(name, dtype, Pointer(self._scratch, self.scratch_bytes), nbytes if per_thread else 0)
         self.scratch_bytes += nbytes * (self.threads if per_thread else 1)
         return memory
@@ -143,7 +184,7 @@ class _PhaseBuilder(TransposingBuilder):
         """Where the bound can only fall between two vectors, the first lane answers for all."""
         first, step, lanes = Index.of(left).as_ramp() or (ZERO, 0, 1)
         gap = Index.of(right) - first
-        is_whole = surely(step == 1) and all(surely(k % lanes == 0) for k in (gap.offset, *gap.terms.values()))
+        is_whole = step == 1 and all(dims.known_divisor(k) % lanes == 0 for k in (gap.offset, *gap.terms.values()))
         return super().less(first if is_whole and not gap.varies_by_lane else left, right)
 
     def let(self, value: Expr) -> Expr:
@@ -164,7 +205,7 @@ class Phase:
     item: Index
 
     def __init__(self, writer: Writer) -> None:
-        self.writer, self.builder = writer, _PhaseBuilder(self._argument)
+        self.writer, self.builder = writer, _PhaseBuilder(self.argument)
         self.math = VectorMath(self.builder)
         self.elements = Elements(writer.sketch, self.builder, self.math, lambda x: self.buffer(writer.stored(x)))
         self.arguments: list[int | Pointer] = []
@@ -189,16 +230,16 @@ class Phase:
         with self.builder.loop(first, end) as self.item:
             yield
 
-    def _argument(self, value: int | Pointer) -> Expr:
+    def argument(self, value: int | Pointer) -> Expr:
         self.arguments.append(value)
         with self.builder.at_head():
             return self.builder.load(self._table, len(self.arguments) - 1)
 
     def buffer(self, memory: Memory) -> Buffer:
         if memory not in self._buffers:
-            address = self._argument(memory.pointer)
+            address = self.argument(memory.pointer)
             if memory.thread_stride:
-                address = address + self._thread * self._argument(memory.thread_stride)
+                address = address + self._thread * self.argument(memory.thread_stride)
             with self.builder.at_head():
                 self._buffers[memory] = self.builder.at_address(address, memory.dtype, memory.name)
         return self._buffers[memory]
@@ -249,17 +290,31 @@ class Phase:
         self.builder.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
 
     def block_start(self, block: Index, size: int, extent: int) -> Index:
-        """Where a block of `size` starts. The last is moved back to end with the extent, and repeats a little work."""
+        """Where a block of `size` starts. The last is moved back to end with the extent, and repeats a little work.
+
+        The extent is no less than `size`.
+        """
         if not is_open(extent) and extent % size == 0:
             return self.builder.clamp(block, 0, extent // size - 1) * size
-        return self.builder.clamp(block * size, 0, extent - size)
+        b = self.builder
+        if is_open(extent):
+            return b.variable(b.let(b.render(block * size)).at_most(b.size(extent - size)), 0, extent - size)
+        return b.clamp(block * size, 0, extent - size)
+
+    def block(self, number: Index, size: int, extent: int) -> "Block":
+        """One of the blocks that cover an extent, however short that is."""
+        if provably(extent >= size):
+            return Block(self, self.block_start(number, size, extent), size)
+        start = self.builder.variable(self.builder.render(number * size), 0, extent - 1)
+        count = self.builder.let(self.builder.render(extent - start)).at_most(size)
+        return Block(self, start, self.builder.variable(count, 1, size), extent)
 
     @contextmanager
     def part(self, number: Index, size: int, total: int) -> Iterator[tuple[Index, Index]]:
         """A loop over one part of `range(total)`, for parts of `size`. Gives the part's start, and the counter."""
-        b, length = self.builder, self._argument(size)
+        b, length = self.builder, self.argument(size)
         first = b.variable(b.render(number) * length, 0, total)
-        end = b.variable(b.let(b.render(first) + length).at_most(self._argument(total)), 0, total)
+        end = b.variable(b.let(b.render(first) + length).at_most(self.argument(total)), 0, total)
         with b.loop(first, end) as counter:
             yield first, counter
 
@@ -277,6 +332,34 @@ class Phase:
                 yield element
         elif count:
             yield lane(count) + start
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some neighbours along an axis. Where the block overhangs the extent, the last stands in for the missing."""
+
+    phase: Phase
+    start: Index
+    count: IndexLike
+    """How many of them there are."""
+    extent: int | None = None
+    """None if it never overhangs."""
+
+    def __getitem__(self, number: IndexLike) -> Index:
+        """For reading, with any number within the block's size."""
+        if self.extent is None or Index.of(number) == ZERO:
+            return self.start + number
+        b = self.phase.builder
+        return b.variable(b.let(b.render(self.start + number)).at_most(b.size(self.extent - 1)), 0, self.extent - 1)
+
+    def existing(self, number: Index) -> Index:
+        """For a number below `count`."""
+        b = self.phase.builder
+        return (
+            self.start + number
+            if self.extent is None
+            else b.variable(b.render(self.start + number), 0, self.extent - 1)
+        )
 
 
 def importing(modules: Sequence[str], body: Any) -> Any:

@@ -1,98 +1,170 @@
-"""A compiled kernel, and binding it to memory."""
+"""A compiled kernel, and assembling a plan's steps into a job."""
 
-from array import array
-from collections.abc import Sequence
-from ctypes import c_void_p
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-from rabbet.backends.base import Weight
+from rabbet.backends.base import Addresses, Native, Weight
 from rabbet.backends.host import HOST
+from rabbet.backends.tvm.cpu.native.job import Address, Job, Op
 from rabbet.backends.tvm.cpu.native.library import Routine
-from rabbet.backends.tvm.cpu.native.thread_pool import SHARES_A_THREAD, Driver, Step, Team, team_of
-from rabbet.lowering.backend import Fills, Handle
+from rabbet.backends.tvm.cpu.native.thread_pool import WORK_A_SHARE, Driver, ThreadPool, pool_of
+from rabbet.graph import dims
+from rabbet.graph.dims import Symbol
+from rabbet.lowering.backend import Fills, Handle, Open
+from rabbet.lowering.plan import Bind, Copy, Launch, Loop, Step
+from rabbet.lowering.registers import Registers
 
-# Handing work to another core takes some tenths of a microsecond, as long as about this many vector operations.
-_WORK_A_SHARE = 1500
 
-
-@dataclass(frozen=True)
-class Pointer:
+class Pointer(NamedTuple):
     """An argument that is an address: some bytes into one of the inputs, the output, the scratch, or the weights."""
 
     operand: int
     offset: int = 0
 
 
-@dataclass(frozen=True)
-class Stage:
-    """A routine, to be run on `items` items that are independent of each other."""
+class Invocation(NamedTuple):
+    """A routine, to be run on `items` items that are independent of each other. With none, it is skipped."""
 
     routine: Routine
     items: int
     work: int
     """About how many vector operations all items take together."""
-    arguments: Sequence[int | Pointer]
+    arguments: tuple[int | Pointer, ...]
 
-    def shares(self, threads: int) -> int:
-        each = min(SHARES_A_THREAD, self.work // (_WORK_A_SHARE * threads * SHARES_A_THREAD) or 1)
-        return 1 if threads == 1 else max(1, min(self.items, threads * each, self.work // _WORK_A_SHARE))
-
-
-class Launch(partial[None]):
-    """A job, with the memory that it points to."""
-
-    job: "array[int]"
-    driver: Driver
-    team: Team | None
-    memory: object
-
-    @classmethod
-    def of(cls, job: "array[int]", driver: Driver, team: Team | None, memory: object) -> "Launch":
-        run, state = (driver.alone, None) if team is None else (driver.lead, c_void_p(team.address))
-        launch = cls(run, state, c_void_p(job.buffer_info()[0]))
-        launch.job, launch.driver, launch.team, launch.memory = job, driver, team, memory
-        return launch
-
-    @classmethod
-    def chain(cls, launches: Sequence["Launch"]) -> "Launch":
-        job = array("q")
-        for launch in launches:
-            job += launch.job[:-1]
-        job.append(0)
-        team = next((launch.team for launch in launches if launch.team), None)
-        return cls.of(job, launches[0].driver, team, launches)
-
-
-class CpuCode(Fills):
-    def __init__(self, stages: Sequence[Stage], weights: Sequence[Weight], driver: Driver, threads: int) -> None:
-        self.stages, self.weights, self.driver, self.threads = stages, weights, driver, threads
-        self._weights = [HOST.address(weight.handle) for weight in weights]
-        self._is_shared = any(stage.shares(threads) > 1 for stage in stages)
-        # The job, but for the addresses, and the words to which those are added.
-        self._job, self._pointers = array("q"), []
-        for stage in stages:
-            self._job.extend(
-                (Step.ARGUMENTS + len(stage.arguments), stage.routine.entry, stage.items, stage.shares(threads))
+    def with_sizes(self, sizes: Mapping[Symbol, int]) -> "Invocation":
+        def argument(x: int | Pointer) -> Any:
+            return (
+                Pointer(x.operand, dims.substitute(x.offset, sizes))
+                if isinstance(x, Pointer)
+                else dims.substitute(x, sizes)
             )
-            for argument in stage.arguments:
-                if isinstance(argument, Pointer):
-                    self._pointers.append((len(self._job), argument.operand))
-                self._job.append(argument.offset if isinstance(argument, Pointer) else argument)
-        self._job.append(0)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CpuCode, (self.stages, self.weights, self.driver, self.threads)
+        items, work = dims.substitute((self.items, self.work), sizes)
+        return Invocation(self.routine, items, work, tuple(map(argument, self.arguments)))
 
-    def bind(self, inputs: Sequence[Handle], outputs: Sequence[Handle], scratch: Handle, stream: Any) -> Launch:
-        handles = (*inputs, *outputs, scratch)
-        addresses = [0 if handle is None else HOST.address(handle) for handle in handles] + self._weights
-        job = self._job[:]
-        for word, operand in self._pointers:
-            job[word] += addresses[operand]
-        team = team_of(stream, self.driver, self.threads) if self._is_shared else None
-        return Launch.of(job, self.driver, team, (self, handles))
+
+@dataclass(frozen=True)
+class CpuCode(Fills, Open):
+    invocations: Sequence[Invocation]
+    weights: Sequence[Weight]
+    driver: Driver
+    threads: int
+
+    @cached_property
+    def symbols(self) -> Sequence[Symbol]:
+        return list(dims.symbols_in(x[1:] for x in self.invocations))
+
+    def at(self, sizes: Mapping[Symbol, int]) -> "CpuCode":
+        return replace(self, invocations=[x.with_sizes(sizes) for x in self.invocations])
+
+    def pool(self, stream: Any) -> ThreadPool | None:
+        """None if it never has work enough to share."""
+        is_shared = self.threads > 1 and any(dims.upper_bound(x.work) >= 2 * WORK_A_SHARE for x in self.invocations)
+        return pool_of(stream, self.driver, self.threads) if is_shared else None
+
+    def bind(self, inputs: Sequence[Handle], outputs: Sequence[Handle], scratch: Handle, stream: Any) -> Native:
+        handles, registers, job = (*inputs, *outputs, scratch), Registers(), Job()
+
+        def address(operand: int, offset: int) -> Address:
+            return registers.new(HOST.address(handles[operand])), registers.of(offset)
+
+        for launch in self.launches(registers, address, len(handles)):
+            job.launch(*launch)
+        return job.finish(registers, self.driver, self.pool(stream), (self, handles))
+
+    def launches(
+        self, registers: Registers, address: Callable[[int, int], Address], count: int
+    ) -> list[tuple[Any, ...]]:
+        """What `Job.launch` takes, for each invocation. `address` knows the first `count` operands."""
+
+        def argument(x: int | Pointer) -> int | Address:
+            if not isinstance(x, Pointer):
+                return (registers.of(x), registers.of(0)) if dims.is_open(x) else x
+            if x.operand < count:
+                return address(*x)
+            return HOST.address(self.weights[x.operand - count].handle) + x.offset
+
+        return [
+            (routine.entry, registers.of(items), registers.of(work), list(map(argument, arguments)))
+            for routine, items, work, arguments in self.invocations
+        ]
 
     def source(self) -> str:
-        return "\n\n".join(stage.routine.source() for stage in self.stages)
+        return "\n\n".join(x.routine.source() for x in self.invocations)
+
+
+class Assembler:
+    """Asks for all the registers of some steps at once, and writes their job when no other will be added."""
+
+    def __init__(self, steps: Sequence[Step], addresses: Addresses, stream: Any) -> None:
+        self._addresses, self._stream, self._job = addresses, stream, Job()
+        self._pool: ThreadPool | None = None
+        self._writers = self._prepare(steps)
+
+    def finish(self) -> Native:
+        _call_all(self._writers)
+        plan = self._addresses.plan
+        driver = next(code.driver for code in plan.code if isinstance(code, CpuCode))
+        return self._job.finish(self._addresses.registers, driver, self._pool, plan)
+
+    def _prepare(self, steps: Sequence[Step]) -> list[Callable[[], object]]:
+        addresses, writers = self._addresses, list[Callable[[], object]]()
+        for step in steps:
+            if isinstance(step, Launch):
+                writers += [partial(self._job.launch, *launch) for launch in self._launches(step)]
+            elif isinstance(step, Copy):
+                ends = *addresses.address(step.target), *addresses.address(step.source)
+                writers.append(partial(self._job.emit, Op.COPY, addresses.registers.of(step.target.type.nbytes), *ends))
+            elif isinstance(step, Bind):
+                sources = (
+                    [addresses.address(step.source, 8 * n) for n in range(len(step.symbols))] if step.source else []
+                )
+                writers.append(partial(self._write_bind, step, sources, addresses.halt(step)))
+            else:
+                write = self._write_loop if isinstance(step, Loop) else self._write_branch
+                writers.append(partial(write, addresses.address(step.flag), *map(self._prepare, step.bodies)))
+        return writers
+
+    def _launches(self, step: Launch) -> list[tuple[Any, ...]]:
+        addresses, tensors = self._addresses, (*step.inputs, *step.outputs, step.scratch or step.outputs[0])
+        code = addresses.plan.code[step.code]
+        assert isinstance(code, CpuCode)
+        self._pool = self._pool or code.pool(self._stream)
+        return code.launches(addresses.registers, lambda n, offset: addresses.address(tensors[n], offset), len(tensors))
+
+    def _write_bind(self, bind: Bind, sources: Sequence[Address], halt: int) -> None:
+        job, registers = self._job, self._addresses.registers
+        for symbol, source in zip(bind.symbols, sources, strict=False):
+            job.emit(Op.LOAD, registers.of(symbol.dim), *source)
+        for instruction in registers.instructions[bind]:
+            job.emit(*instruction)
+        job.emit(Op.HALT_IF, self._addresses.halted, self._addresses.plan.binds.index(bind) + 1, halt)
+
+    def _write_loop(self, flag: Address, body: Sequence[Callable[[], object]]) -> None:
+        leave = self._job.emit(Op.JUMP_UNLESS, 0, *flag)
+        _call_all(body)
+        self._job.emit(Op.JUMP, leave - 1)
+        self._job.land(leave)
+
+    def _write_branch(self, flag: Address, *sides: Sequence[Callable[[], object]]) -> None:
+        skip = self._job.emit(Op.JUMP_UNLESS, 0, *flag)
+        _call_all(sides[0])
+        leave = self._job.emit(Op.JUMP, 0)
+        self._job.land(skip)
+        _call_all(sides[1])
+        self._job.land(leave)
+
+
+def is_native(step: Step, code: Sequence[object]) -> bool:
+    """Whether a job can hold a step."""
+    if isinstance(step, Launch):
+        return isinstance(code[step.code], CpuCode)
+    inner = (x for body in step.bodies for x in body)
+    return all(x.space == HOST.name for x in step.tensors) and all(is_native(x, code) for x in inner)
+
+
+def _call_all(functions: Sequence[Callable[[], object]]) -> None:
+    for function in functions:
+        function()

@@ -1,7 +1,7 @@
-"""Running lists of kernels in native code, on the calling thread and its team of workers.
+"""The native driver, and the pool of workers with which the calling thread shares a launch.
 
-A *job* is an array of int64: steps, each with its arguments, and then a zero. A step's items are cut into shares. Any
-thread may claim any share, so the caller never waits for a worker to wake up, and finishes alone if none does.
+A launch's items are cut into shares. Any thread may claim any share, so the caller never waits for a worker to wake up,
+and finishes alone if none does.
 """
 
 import ctypes
@@ -21,47 +21,39 @@ _LIBC = ctypes.CDLL(None)
 
 # Words that different threads write are this far apart, so that each has a cache line to itself.
 LINE = 16
-SHARES_A_THREAD = 4
-
-
-class Step(IntEnum):
-    """The words of a step."""
-
-    LENGTH = 0
-    ROUTINE = 1
-    ITEMS = 2
-    SHARES = 3
-    ARGUMENTS = 4
+SHARES_A_THREAD, SHARES_BITS = 4, 16
+# Handing work to another core takes some tenths of a microsecond, as long as about this many vector operations.
+WORK_A_SHARE = 1500
 
 
 class State(IntEnum):
-    """The words of a team's state."""
+    """The words of a pool's state."""
 
     THREADS = 0
     STOP = 1
-    JOB = LINE
-    """The job in progress, or zero."""
-    DONE_BEFORE = LINE + 1
-    """What `DONE` was when it began."""
-    JOBS = LINE + 2
+    TICKET = LINE
+    """For the latest launch that was shared: what `DONE` is when it ends, and in the low bits its number of shares."""
+    LAUNCH = LINE + 1
+    ITEMS = LINE + 2
+    RUNNING = LINE + 3
+    """Whether a job is under way, during which no worker goes to sleep."""
     DONE = 2 * LINE
-    """How many shares the team has ever finished."""
-    ACTIVE = 3 * LINE
-    """How many workers may be reading the job."""
-    SLEEPERS = 4 * LINE
-    SEMAPHORE = 5 * LINE
+    """How many shares the pool has ever finished."""
+    SLEEPERS = 3 * LINE
+    SEMAPHORE = 4 * LINE
     """The C library's, on which workers sleep."""
-    CLAIMS = 6 * LINE
-    """For each share, the value that `DONE` has after the latest step in which it was claimed."""
+    CLAIMS = 5 * LINE
+    """For each share, the value that `DONE` has after the latest launch in which it was claimed."""
 
 
 class Driver:
     """The native functions that `driver.py` writes."""
 
     def __init__(self, code: bytes) -> None:
-        self._library = Library(code, ["alone", "lead", "serve"])
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-        self.alone, self.lead, self.serve = map(signature, self._library.addresses)
+        self._library = Library(code, ["run", "serve"])
+        run, serve = self._library.addresses
+        self.run = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(run)
+        self.serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(serve)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_driver, (self._library.code,)
@@ -74,8 +66,8 @@ def load_driver(code: bytes) -> Driver:
     return _drivers.get(code) or _drivers.setdefault(code, Driver(code))
 
 
-class Team:
-    """Workers that spin for a moment after a job, and then sleep. They end when the team is dropped."""
+class ThreadPool:
+    """Workers that spin for a moment after a job, and then sleep. They end when the pool is dropped."""
 
     def __init__(self, driver: Driver, threads: int) -> None:
         state = HOST.store(np.zeros(State.CLAIMS + LINE * SHARES_A_THREAD * threads, np.int64))
@@ -88,10 +80,10 @@ class Team:
         ]
         for worker in workers:
             worker.start()
-        weakref.finalize(self, _disband, state, workers, os.getpid())
+        weakref.finalize(self, _stop, state, workers, os.getpid())
 
 
-def _disband(state: NDArray, workers: list[threading.Thread], owner: int) -> None:
+def _stop(state: NDArray, workers: list[threading.Thread], owner: int) -> None:
     # After a fork, the workers are the parent's.
     if os.getpid() == owner:
         state[State.STOP] = 1
@@ -105,10 +97,10 @@ def _semaphore(state: NDArray) -> ctypes.c_void_p:
     return ctypes.c_void_p(HOST.address(state[State.SEMAPHORE :]))
 
 
-_teams: weakref.WeakKeyDictionary[Any, dict[int, Team]] = weakref.WeakKeyDictionary()
+_pools: weakref.WeakKeyDictionary[Any, dict[int, ThreadPool]] = weakref.WeakKeyDictionary()
 
 
-def team_of(stream: Any, driver: Driver, threads: int) -> Team:
+def pool_of(stream: Any, driver: Driver, threads: int) -> ThreadPool:
     """Each stream has its own, so that contexts never wait for each other."""
-    teams = _teams.setdefault(stream, {})
-    return teams.get(threads) or teams.setdefault(threads, Team(driver, threads))
+    pools = _pools.setdefault(stream, {})
+    return pools.get(threads) or pools.setdefault(threads, ThreadPool(driver, threads))

@@ -11,14 +11,15 @@ from typing import TypeVar
 from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.builder import Buffer, Cell
 from rabbet.backends.tvm.cpu.codegen.vector_math import any_lane
-from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
+from rabbet.backends.tvm.cpu.codegen.writer import Block, Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import Dot
 from rabbet.backends.tvm.cpu.schedules.elementwise import sweep
 from rabbet.backends.tvm.cpu.schedules.tiles import Tile, tile_shapes
 from rabbet.backends.tvm.expr import Expr, select
 from rabbet.backends.tvm.index import Index, Position, flatten, lane
-from rabbet.backends.tvm.sizes import about, least
 from rabbet.graph import Node, Value
+from rabbet.graph.conditions import provably
+from rabbet.graph.dims import ceil_divide, divide, estimate, is_open
 
 Item = TypeVar("Item")
 
@@ -30,17 +31,21 @@ def write_attention(writer: Writer) -> None:
     query, key = node.inputs[:2]
     batch, queries, heads, depth = query.shape
     keys, dtype = key.shape[1], held_as(query.dtype)
-    fewest, widest = least(queries), 4 if writer.machine.registers > 16 else 3
+    fewest, widest = (
+        max(estimate(queries), 64) if is_open(queries) else queries,
+        4 if writer.machine.registers > 16 else 3,
+    )
     lanes = min(fewest, writer.lanes(dtype))
     fewest_idle = sorted(
         range(1, min(widest, fewest // lanes) + 1), key=lambda n: -(-fewest // (n * lanes)) * (n + 0.5)
     )
     vectors = writer.knob("vectors", fewest_idle)
-    block, blocks = vectors * lanes, -(-queries // (vectors * lanes))
+    block, blocks = vectors * lanes, ceil_divide(queries, vectors * lanes)
     transposed = writer.scratch("queries", dtype, depth * block, per_thread=True)
+    rows = None if provably(queries >= block) else writer.scratch("rows", dtype, depth * block, per_thread=True)
     scores = writer.scratch("scores", dtype, keys * block, per_thread=True)
     # Keys and values that every block streams from beyond the nearest caches are first made dense, for the prefetcher.
-    is_long = about(keys) * about(depth) >= _MANY_ELEMENTS and about(blocks) > 4
+    is_long = estimate(keys) * estimate(depth) >= _MANY_ELEMENTS and estimate(blocks) > 4
     dense = (
         {i: _by_head(writer, node.inputs[i]) for i in (1, 2)} if writer.knob("dense", [is_long, not is_long]) else {}
     )
@@ -48,9 +53,9 @@ def write_attention(writer: Writer) -> None:
     with writer.phase(batch * heads * blocks, work) as phase:
         rest, number = divmod(phase.item, blocks)
         sample, head = divmod(rest, heads)
-        first = phase.block_start(number, block, queries)
-        item = _Block(phase, node, Dot(dtype, dtype, dtype), sample, head, first, lanes, vectors, scores, dense)
-        item.weigh_values(item.normalise(item.score(transposed)))
+        own = phase.block(number, block, queries)
+        item = _Item(phase, node, Dot(dtype, dtype, dtype), sample, head, own, lanes, vectors, scores, dense)
+        item.weigh_values(item.normalise(item.score(transposed, rows)))
 
 
 def _by_head(writer: Writer, x: Value) -> Memory:
@@ -69,13 +74,13 @@ def _swapped(items: tuple[Item, ...]) -> tuple[Item, ...]:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _Item:
     phase: Phase
     node: Node
     dot: Dot
     sample: Index
     head: Index
-    first: Index
+    queries: Block
     lanes: int
     vectors: int
     scores: Memory
@@ -91,7 +96,7 @@ class _Block:
 
     def read(self, operand: int, row: Index, element: Index) -> Expr:
         x = self.node.inputs[operand]
-        head = self.head // (self.node.inputs[0].shape[2] // x.shape[2])
+        head = self.head // divide(self.node.inputs[0].shape[2], x.shape[2])
         if operand in self.dense:
             return self.phase.load(self.dense[operand], flatten((self.sample, head, row, element), _swapped(x.shape)))
         return self.phase.elements.read(x, (self.sample, row, head, element))
@@ -99,33 +104,44 @@ class _Block:
     def slot(self, row: Index, vector: Index | int) -> Index:
         return row * self.size + vector * self.lanes + lane(self.lanes)
 
-    def _transpose_queries(self, transposed: Memory) -> None:
+    def _transpose_queries(self, transposed: Memory, rows: Memory | None) -> None:
+        """A block that may overhang is first made whole in `rows`."""
         phase, b, depth = self.phase, self.phase.builder, self.node.inputs[0].shape[-1]
-        count = min(least(depth), self.lanes)
-        with b.loop(self.vectors) as vector, b.loop(-(-depth // count)) as square:
-            start, query = phase.block_start(square, count, depth), self.first + vector * self.lanes
-            with b.across(count, [self.sample, self.head, query, start]) as k:
-                phase.store(transposed, self.slot(start + k, vector), self.read(0, query + lane(self.lanes), start + k))
+        if rows is not None:
+            with b.loop(self.size) as row:
+                query = self.queries[row]
+                for k in phase.vectors(depth, self.lanes):
+                    phase.store(rows, row * depth + k, self.read(0, query, k))
+        count, first = min(phase.writer.least(depth, self.lanes), self.lanes), self.queries.start
+        with b.loop(self.vectors) as vector, b.loop(ceil_divide(depth, count)) as square:
+            start, row = phase.block_start(square, count, depth), vector * self.lanes + lane(self.lanes)
+            with b.across(count, [self.sample, self.head, first, vector, start]) as k:
+                element = phase.load(rows, row * depth + start + k) if rows else self.read(0, first + row, start + k)
+                phase.store(transposed, self.slot(start + k, vector), element)
 
-    def score(self, transposed: Memory) -> list[Cell]:
+    def score(self, transposed: Memory, rows: Memory | None) -> list[Cell]:
         """Gives each query's greatest score."""
         phase, b, dtype, depth = self.phase, self.phase.builder, self.dot.total, self.node.inputs[0].shape[-1]
-        self._transpose_queries(transposed)
-        height = min(least(self.keys), 8, (phase.writer.machine.registers - 1) // self.vectors - 1)
-        with b.loop(-(-self.keys // height)) as number:
-            top = phase.block_start(number, height, self.keys)
-            tile = Tile(phase, self.dot, height, self.vectors, self.lanes)
+        self._transpose_queries(transposed, rows)
+        height = min(
+            8 if is_open(self.keys) else self.keys, 8, (phase.writer.machine.registers - 1) // self.vectors - 1
+        )
+        with b.loop(ceil_divide(self.keys, height)) as number:
+            block = phase.block(number, height, self.keys)
+            keys, tile = [block[row] for row in range(height)], Tile(phase, self.dot, height, self.vectors, self.lanes)
             with b.loop(depth) as k:
-                tile.step(lambda row: self.read(1, top + row, k), lambda v: phase.load(transposed, self.slot(k, v)))
+                tile.step(lambda row: self.read(1, keys[row], k), lambda v: phase.load(transposed, self.slot(k, v)))
             for row, vector, total in tile.sums():
-                phase.store(self.scores, self.slot(top + row, vector), total * self.node.attrs.scale)
+                phase.store(self.scores, self.slot(keys[row], vector), total * self.node.attrs.scale)
+        queries = [self.queries[vector * self.lanes + lane(self.lanes)] for vector in range(self.vectors)]
         tops = [b.cell(dtype, self.lanes, float("-inf")) for _ in range(self.vectors)]
         with b.loop(self.keys) as key:
             for vector, greatest in enumerate(tops):
                 score = phase.load(self.scores, self.slot(key, vector))
                 for bias in self.node.inputs[3:]:
-                    query = self.first + vector * self.lanes + lane(self.lanes)
-                    score = b.let(score + phase.elements.read(bias, (self.sample, self.head, query, key)).astype(dtype))
+                    score = b.let(
+                        score + phase.elements.read(bias, (self.sample, self.head, queries[vector], key)).astype(dtype)
+                    )
                     phase.store(self.scores, self.slot(key, vector), score)
                 greatest.set(greatest.get().at_least(score))
         return tops
@@ -143,6 +159,8 @@ class _Block:
                 total.set(total.get() + power)
         for vector, total in enumerate(totals):
             factor = b.let(1 / total.get())
+            if isinstance(has_keys := b.less(0, self.keys), Expr):
+                factor = b.let(select(has_keys, factor, 0))
             if self.node.attrs.nan_to_zero:
                 lost = b.let(phase.math.isnan(factor))
                 with b.when(any_lane(lost)), b.loop(self.keys) as key:
@@ -154,9 +172,11 @@ class _Block:
 
     def weigh_values(self, factors: Buffer) -> None:
         phase, b, depth = self.phase, self.phase.builder, self.node.output.shape[-1]
-        lanes = min(least(depth), phase.writer.lanes(self.dot.total))
-        height, vectors = tile_shapes(self.size, -(-least(depth) // lanes), 128, phase.writer.machine.registers)[0]
-        with b.loop(-(-depth // (vectors * lanes))) as panel, b.loop(-(-self.size // height)) as number:
+        fewest = phase.writer.least(depth, phase.writer.lanes(self.dot.total))
+        lanes = min(fewest, phase.writer.lanes(self.dot.total))
+        height, vectors = tile_shapes(self.size, -(-fewest // lanes), 128, phase.writer.machine.registers)[0]
+        count = Index.of(self.queries.count)
+        with b.loop(ceil_divide(depth, vectors * lanes)) as panel, b.loop((count + height - 1) // height) as number:
             top = phase.block_start(number, height, self.size)
 
             def element(vector: Index | int) -> Index:
@@ -169,8 +189,9 @@ class _Block:
                     lambda vector: self.read(2, key, elements[vector]),
                 )
             result = tile.spill(lanes)
-            with b.loop(height) as row, b.loop(vectors) as vector:
-                position = (self.sample, self.first + top + row, self.head, element(vector))
+            rest = height if self.queries.extent is None else b.clamp(count - top, 0, height)
+            with b.loop(rest) as row, b.loop(vectors) as vector:
+                position = (self.sample, self.queries.existing(top + row), self.head, element(vector))
                 phase.elements.write(
                     position, phase.math.rounded_product(result(row, vector), b.load(factors, top + row))
                 )

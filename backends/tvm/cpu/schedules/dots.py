@@ -9,7 +9,6 @@ from rabbet.backends.tvm.cpu.codegen.vector_math import intrinsic, multiply_add
 from rabbet.backends.tvm.cpu.codegen.writer import Phase
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.expr import Expr, bits, vector_type
-from rabbet.backends.tvm.sizes import is_open
 from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import NDArray, Node, dtypes
 
@@ -128,7 +127,7 @@ def choose_dot(node: Node, machine: Machine) -> Dot:
     x, w, *zeros = node.inputs
     if not zeros:
         # An odd row would end in a step that multiplies a neighbour, which may be NaN, by zero.
-        is_even = w.is_constant and not is_open(w.size) and w.shape[-2] % 2 == 0
+        is_even = w.is_constant and w.shape[-2] % 2 == 0
         if x.dtype == dtypes.bfloat16 and is_even and "avx512bf16" in machine.features:
             return Bfloat16Dot("uint16", "uint16", "float32")
         return Dot(*[held_as(x.dtype)] * 3)
@@ -148,6 +147,6 @@ def integer_refusal(node: Node) -> str | None:
     _, w, x_zero, w_zero = node.inputs
     if not (w.is_constant and w_zero.is_constant):
         return "its weights are not constant"
-    if x_zero.size > 1 or w_zero.size not in (1, w_zero.shape[-1] if w_zero.ndim else 1):
+    if x_zero.size != 1 or w_zero.size not in (1, w_zero.shape[-1] if w_zero.ndim else 1):
         return "its zero points are not for the whole input and for each output channel"
     return None

@@ -6,24 +6,30 @@ pass. Meanwhile the next panel is prefetched, which hides the wait for weights t
 """
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
-from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
+from rabbet.backends.tvm.cpu.codegen.writer import Block, Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import Dot
 from rabbet.backends.tvm.cpu.schedules.tiles import Columns, Tile, tile_shapes
 from rabbet.backends.tvm.expr import Expr, bits, literal
-from rabbet.backends.tvm.index import Index, Position, flatten, lane, unflatten
+from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position, flatten, lane, unflatten
 from rabbet.backends.tvm.search import Nest
 from rabbet.backends.tvm.search.translation import Translation, parallel_extents
-from rabbet.backends.tvm.sizes import about, is_open, larger, least, present, smaller
 from rabbet.graph import NDArray, Shape
+from rabbet.graph.conditions import possibly, provably
+from rabbet.graph.dims import ceil_divide, divide, estimate, is_open, maximum, minimum
 
 _CHUNK_BYTES = 256 * 1024
 _CACHED_WEIGHT_BYTES = 128 * 1024
 _CACHE_LINE = 64
+# A sum of an open length is taken in pieces of this many terms, as one running sum would lose digits.
+_PIECE = 2**12
+# Tiles are fitted to at least this many rows where their number is open.
+_FEW_ROWS = 48
 
 
 @dataclass(frozen=True)
@@ -54,20 +60,22 @@ class Operands:
 class Gemm:
     def __init__(self, writer: Writer, dot: Dot, problem: Problem) -> None:
         self.dot, self.problem = dot, problem
-        self.steps = -(-problem.depth // dot.depth)
-        lanes = Columns.lanes_for(least(problem.columns), writer.lanes(dot.total))
+        self.steps, lanes = ceil_divide(problem.depth, dot.depth), writer.lanes(dot.total)
+        fewest = writer.least(problem.columns, lanes)
+        lanes = Columns.lanes_for(fewest, lanes)
         # Tiles that cross runs need an address register for each row; tiles that do not may leave some rows to repeat.
-        self.run = problem.run if least(problem.run) >= 24 else problem.rows
+        self.run = problem.run if estimate(problem.run) >= 24 else problem.rows
+        is_even = not (problem.run and self.run != problem.run) and (not is_open(self.run) or provably(self.run >= 12))
         shapes = tile_shapes(
-            least(self.run),
-            -(-least(problem.columns) // lanes),
-            present(prod(problem.taps) * self.steps),
+            self.run if not is_open(self.run) else max(estimate(self.run), _FEW_ROWS),
+            -(-(estimate(problem.columns) if fewest >= lanes else 1) // lanes),
+            estimate(prod(problem.taps) * self.steps),
             writer.machine.registers - (dot.depth == 4),
-            most_rows=8 if problem.run and self.run != problem.run else 12,
+            most_rows=12 if is_even else 8,
             spare=problem.sums_rows,
         )
         self.height, vectors = writer.knob("tile", shapes)
-        self.columns = Columns(problem.columns, lanes, vectors)
+        self.columns = Columns(problem.columns, lanes, vectors, min(fewest, lanes))
         self.step_size = (vectors + problem.sums_rows) * lanes * dot.depth
         self.panel_size = prod(problem.taps) * self.steps * self.step_size
 
@@ -95,42 +103,57 @@ class Gemm:
             _Searched(nest, phase, self, operands).write(loops)
 
     def _write_own(self, writer: Writer, operands: Operands) -> None:
+        rows = self.problem.rows
+        if not (is_open(rows) and estimate(rows) == 1 and self.height > 1):
+            self._write_tiles(writer, operands)
+            return
+        # An open batch is most often 1, which a tile of one row does in less time.
+        single = copy(self)
+        single.height = 1
+        with writer.only_if(rows == 1):
+            single._write_tiles(writer, operands)
+        with writer.only_if(rows > 1):
+            self._write_tiles(writer, operands)
+
+    def _write_tiles(self, writer: Writer, operands: Operands) -> None:
         problem, panels = self.problem, self.columns.panels
-        tiles_a_run = -(-self.run // self.height)
-        tiles = problem.rows // self.run * tiles_a_run
+        tiles_a_run = ceil_divide(self.run, self.height)
+        tiles = divide(problem.rows, self.run) * tiles_a_run
         chunk = self._chunk(writer, tiles)
-        chunks = -(-tiles // chunk)
+        chunks = ceil_divide(tiles, chunk)
         steps = prod(problem.taps) * self.steps
         work = problem.batches * tiles * panels * self.height * self.columns.vectors * (steps + 8)
         with writer.phase(problem.batches * chunks * panels, work) as phase:
             rest, panel = divmod(phase.item, panels)
             batch, which = divmod(rest, chunks)
             with phase.part(which, chunk, tiles) as (first, number):
-                if self.run == problem.rows:
-                    top = phase.block_start(number, self.height, self.run)
-                else:
-                    run, within = divmod(number, tiles_a_run)
-                    top = run * self.run + phase.block_start(within, self.height, self.run)
+                run, within = (ZERO, number) if self.run == problem.rows else divmod(number, tiles_a_run)
                 weights = self._start(operands, batch, panel)
                 ahead = self._prefetcher(phase, operands.right, weights, number - first, chunk)
-                self.write_tile(phase, operands, (batch, top, panel), ahead)
+                block = phase.block(within, self.height, self.run)
+                self.write_tile(phase, operands, (batch, run * self.run, panel), block, ahead)
 
     def write_tile(
-        self, phase: Phase, operands: Operands, place: Position, prefetch: Callable[[Index], None] = lambda step: None
+        self,
+        phase: Phase,
+        operands: Operands,
+        place: Position,
+        block: Block,
+        prefetch: Callable[[Index], None] = lambda step: None,
     ) -> None:
-        """One register tile, at a batch, a first row and a panel."""
-        b, (batch, top, panel) = phase.builder, place
+        """One register tile: at a batch, the first row of a run, and a panel, for a block of that run's rows."""
+        b, (batch, run, panel) = phase.builder, place
+        rows = [run + block[row] for row in range(self.height)]
 
         def left(row: int, tap: Position, k: Index) -> Expr:
-            return operands.left(phase, batch, top + row, tap, k)
+            return operands.left(phase, batch, rows[row], tap, k)
 
-        tile = self._sum(phase, left, operands.right, self._start(operands, batch, panel), prefetch)
-        result = tile.spill(self.columns.used_lanes)
+        result = self._sum(phase, left, operands.right, self._start(operands, batch, panel), prefetch)
         # Rows are innermost, so that what the epilogue needs for a column is prepared once.
-        with b.loop(self.columns.vectors) as vector, b.loop(self.height) as row:
+        with b.loop(self.columns.vectors) as vector, b.loop(block.count) as row:
             column = self.columns.column(phase, panel * self.columns.vectors + vector)
             row_sum = result(row, self.columns.vectors) if self.problem.sums_rows else None
-            operands.finish(phase, batch, top + row, column, result(row, vector), row_sum)
+            operands.finish(phase, batch, run + block.existing(row), column, result(row, vector), row_sum)
 
     def _start(self, operands: Operands, batch: Index, panel: Index) -> Index:
         return (operands.right_batch(batch) * self.columns.panels + panel) * self.panel_size
@@ -142,28 +165,42 @@ class Gemm:
         right: Memory,
         weights: Index,
         prefetch: Callable[[Index], None],
-    ) -> Tile:
-        width = self.columns.lanes * self.dot.depth
-        tile = Tile(phase, self.dot, self.height, self.step_size // width, self.columns.lanes)
-        with phase.builder.loops((*self.problem.taps, self.steps)) as counters:
-            step = flatten(counters, (*self.problem.taps, self.steps))
-            prefetch(step)
-            tile.step(
-                lambda row: left(row, counters[:-1], counters[-1] * self.dot.depth + lane(self.dot.depth)),
-                lambda vector: phase.load(right, weights + step * self.step_size + vector * width + lane(width)),
-            )
-        return tile
+    ) -> Callable[[Index, Index | int], Expr]:
+        """Gives a reader of the sums, by row and vector."""
+        b, taps, lanes = phase.builder, self.problem.taps, self.columns.lanes
+        width = lanes * self.dot.depth
+
+        def add_up(first: IndexLike, end: IndexLike) -> Tile:
+            tile = Tile(phase, self.dot, self.height, self.step_size // width, lanes)
+            with b.loops(taps) as tap, b.loop(first, end) as k:
+                prefetch(step := flatten((*tap, k), (*taps, self.steps)))
+                tile.step(
+                    lambda row: left(row, tap, k * self.dot.depth + lane(self.dot.depth)),
+                    lambda vector: phase.load(right, weights + step * self.step_size + vector * width + lane(width)),
+                )
+            return tile
+
+        if not (is_open(self.steps) and self.dot.total == "float32" and possibly(self.steps > _PIECE)):
+            return add_up(0, self.steps).spill(self.columns.used_lanes)
+        totals = b.allocate(self.dot.total, size := self.height * self.step_size)
+        with b.loop(size // lanes) as vector:
+            b.store(totals, vector * lanes + lane(lanes), literal(0, self.dot.total))
+        with b.loop(ceil_divide(self.steps, _PIECE)) as piece:
+            first = b.variable(b.render(piece * _PIECE), 0, self.steps)
+            end = b.variable(b.let(b.render(first + _PIECE)).at_most(b.size(self.steps)), 0, self.steps)
+            return add_up(first, end).spill(self.columns.used_lanes, totals)
 
     def _chunk(self, writer: Writer, tiles: int) -> int:
         """How many tiles of rows meet each panel in turn."""
-        weight_bytes = self.columns.panels * self.panel_size * bits(self.dot.right) // 8
-        tile_bytes = self.height * self.problem.depth * bits(self.dot.left) // 8
+        weight_bytes = self.columns.panels * self.panel_size * (bits(self.dot.right) // 8)
+        tile_bytes = self.height * self.problem.depth * (bits(self.dot.left) // 8)
         # Small weights stay cached whatever the order, and the results are then best written row after row.
-        room = _CHUNK_BYTES // 16 if about(weight_bytes) <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
+        room = _CHUNK_BYTES // 16 if estimate(weight_bytes) <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
         room = writer.knob("chunk_bytes", [room, room // 4, room * 4])
         items = self.problem.batches * self.columns.panels
-        chunks = larger(-(-tiles * tile_bytes // room), -(-4 * writer.threads // items) if writer.threads > 1 else 1)
-        return -(-tiles // smaller(chunks, tiles))
+        enough = ceil_divide(4 * writer.threads, items) if writer.threads > 1 else 1
+        chunks = maximum(ceil_divide(tiles * tile_bytes, room), enough)
+        return maximum(ceil_divide(tiles, minimum(chunks, tiles)), 1)
 
     def _prefetcher(
         self, phase: Phase, right: Memory, weights: Index, tile: Index, tiles: int
@@ -171,11 +208,11 @@ class Gemm:
         """What a tile does at each step so that the chunk's tiles together bring in the next panel."""
         itemsize = bits(self.dot.right) // 8
         total = self.problem.batches * self.columns.panels * self.panel_size * itemsize
-        helps = about(total) > _CACHED_WEIGHT_BYTES and (is_open(tiles) or tiles > 1)
+        helps = estimate(total) > _CACHED_WEIGHT_BYTES and (is_open(tiles) or tiles > 1)
         if not phase.writer.knob("prefetch", [helps, not helps]):
             return lambda step: None
-        b, steps = phase.builder, self.panel_size // self.step_size
-        stride = b.size(smaller(_CACHE_LINE // itemsize, -(-self.step_size // tiles)))
+        b, steps = phase.builder, prod(self.problem.taps) * self.steps
+        stride = b.size(minimum(_CACHE_LINE // itemsize, ceil_divide(self.step_size, tiles)))
         start = b.let(b.render(tile) * b.size(steps))
         return lambda step: phase.prefetch(
             right, weights + self.panel_size + b.variable((start + b.render(step)) * stride, 0, self.panel_size)

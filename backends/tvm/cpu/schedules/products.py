@@ -13,10 +13,10 @@ from rabbet.backends.tvm.cpu.schedules.elementwise import cuts_of, fill
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import ZERO, Index, Position, flatten, lane, stretch, unflatten
-from rabbet.backends.tvm.sizes import is_open
 from rabbet.graph import NDArray, Node, Shape, Value, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.attributes import Padding
+from rabbet.graph.conditions import provably
 
 Arrange = Callable[[NDArray], NDArray]
 """Puts weights into the shape `[batches, taps, depth, columns]`."""
@@ -27,7 +27,7 @@ def write_matmul(writer: Writer) -> None:
     x, w = node.inputs[:2]
     dot, shape, depth = choose_dot(node, writer.machine), node.output.shape, x.shape[-1]
     # With one right operand for the whole batch, the batch is just more rows.
-    batch_shape = shape[:-2] if prod(w.shape[:-2]) > 1 else ()
+    batch_shape = shape[:-2] if prod(w.shape[:-2]) != 1 else ()
     row_shape = shape[len(batch_shape) : -1]
     gemm = Gemm(
         writer, dot, Problem(prod(batch_shape), prod(row_shape), (), depth, shape[-1], sums_rows=_sums_rows(node, dot))
@@ -96,7 +96,7 @@ class Left:
 def _planar_order(writer: Writer, dot: Dot) -> tuple[int, ...] | None:
     """For an image that comes with its few channels first, that order: interleaving them is slow."""
     x = writer.anchor.inputs[0]
-    if dot.depth == 1 and x.shape[-1] <= 4:
+    if dot.depth == 1 and provably(x.shape[-1] <= 4):
         for node in writer.sketch.graph.nodes:
             if node.op is p.transpose and node.output.shape == x.shape and node not in writer.sketch.epilogue:
                 return tuple(map(int, np.argsort(node.attrs.axes)))
@@ -159,8 +159,7 @@ class _Right:
     def of(cls, writer: Writer, gemm: Gemm, arrange: Arrange) -> "_Right":
         dot, problem = gemm.dot, gemm.problem
         _, w, *zeros = writer.anchor.inputs
-        # Packed weights have one size for good, and integer products have no other kind.
-        if not w.is_constant or (is_open(w.size) and not zeros):
+        if not w.is_constant:
             return cls(_stage_right(writer, gemm, w), dot)
         layout = f"{writer.anchor.op} {problem.batches} {gemm.layout}"
         memory = writer.packed(

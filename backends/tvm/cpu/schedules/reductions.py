@@ -14,9 +14,10 @@ from rabbet.backends.tvm.cpu.schedules.elementwise import sweep
 from rabbet.backends.tvm.elements import lanes_of
 from rabbet.backends.tvm.expr import Expr, select
 from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
-from rabbet.backends.tvm.sizes import is_open
 from rabbet.graph import Shape, Value, dtypes
 from rabbet.graph.attributes import Reducer
+from rabbet.graph.conditions import possibly
+from rabbet.graph.dims import estimate, is_open, known_divisor
 from rabbet.graph.primitives.reductions import LONG_SUM, identity
 
 _ACCUMULATORS = 4
@@ -55,7 +56,11 @@ class Line:
     def fold(self, reducer: Reducer, element: Callable[[Index], Expr]) -> Expr:
         """Combine what `element` gives for every number, in several accumulators so that steps overlap."""
         b, math, dtype = self.phase.builder, self.phase.math, held_as(self.x.dtype)
-        wide = "float64" if dtype == "float32" and reducer == "sum" and self.length > LONG_SUM * self.lanes else dtype
+        wide = (
+            "float64"
+            if dtype == "float32" and reducer == "sum" and possibly(self.length > LONG_SUM * self.lanes)
+            else dtype
+        )
         wide, width = "uint8" if wide == "bool" else wide, self.lanes * lanes_of(self.start)
         vectors, rest = divmod(self.length, self.lanes)
         count = _ACCUMULATORS if is_open(vectors) or vectors >= 2 * _ACCUMULATORS else 1
@@ -95,12 +100,12 @@ def _for_each_line(writer: Writer, axes: tuple[int, ...], effort: int, body: Cal
     x = writer.anchor.inputs[0]
     lanes = writer.lanes("float32")
     starts: Shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
-    last_kept = max((axis for axis, extent in enumerate(starts) if extent > 1), default=-1)
+    last_kept = max((axis for axis, extent in enumerate(starts) if extent != 1), default=-1)
     length, run = prod(x.shape[axis] for axis in axes), prod(x.shape[last_kept + 1 :])
-    if run > lanes // 2 or last_kept < 0:
+    if estimate(run) > lanes // 2 or last_kept < 0:
         with writer.phase(prod(starts), x.size * effort // lanes + 20 * prod(starts)) as phase:
             # Vectors must not straddle a gap between reduced axes.
-            width = lanes if run == length else next(n for n in range(lanes, 0, -1) if run % n == 0)
+            width = lanes if run == length else next(n for n in range(lanes, 0, -1) if known_divisor(run) % n == 0)
             body(Line(phase, x, axes, unflatten(phase.item, starts), width))
     else:
         sweep(writer, starts, lambda phase, start: body(Line(phase, x, axes, start, 1)), lanes=lanes, effort=length)
@@ -133,7 +138,9 @@ def write_arg_reduce(writer: Writer) -> None:
 
 def _normalise(writer: Writer, axis: int, effort: int, body: Callable[[Line, "_Kept"], None]) -> None:
     x = writer.anchor.inputs[0]
-    across = 1 if axis == x.ndim - 1 and x.shape[axis] > writer.lanes("float32") // 2 else writer.lanes("float32")
+    across = (
+        1 if axis == x.ndim - 1 and estimate(x.shape[axis]) > writer.lanes("float32") // 2 else writer.lanes("float32")
+    )
     memory = writer.scratch("line", held_as(x.dtype), x.shape[axis] * across, per_thread=True)
     _for_each_line(writer, (axis,), effort, lambda line: body(line, _Kept(line, memory)))
 

@@ -8,9 +8,12 @@ from rabbet.backends.tvm.cpu.schedules.elementwise import sweep
 from rabbet.backends.tvm.elements import lanes_of
 from rabbet.backends.tvm.expr import Expr
 from rabbet.backends.tvm.index import Position, flatten
-from rabbet.graph import dtypes
+from rabbet.graph import Value, dtypes
+from rabbet.graph import primitives as p
+from rabbet.graph.conditions import possibly
 from rabbet.graph.primitives.movement import replaced
 from rabbet.graph.primitives.reductions import LONG_SUM, identity
+from rabbet.lowering.sketches import Sketch
 
 _REDUCERS = {"add": "sum", "multiply": "prod", "max": "max", "min": "min"}
 
@@ -19,7 +22,7 @@ def write_cumulative(writer: Writer) -> None:
     """A vector holds one element each of neighbouring lines."""
     (x,), reducer, axis = writer.anchor.inputs, writer.anchor.attrs.reducer, writer.anchor.attrs.axis
     dtype = held_as(x.dtype)
-    is_long = dtype == "float32" and reducer == "sum" and x.shape[axis] > LONG_SUM
+    is_long = dtype == "float32" and reducer == "sum" and possibly(x.shape[axis] > LONG_SUM)
     kept = "uint8" if dtype == "bool" else "float64" if is_long else dtype
 
     def body(phase: Phase, start: Position) -> None:
@@ -34,15 +37,31 @@ def write_cumulative(writer: Writer) -> None:
     sweep(writer, replaced(x.shape, axis, 1), body, effort=x.shape[axis])
 
 
+def updated_in_place(sketch: Sketch) -> Value | None:
+    """The input that a scatter's kernel finds in its output already, if it does no more than update that."""
+    if (
+        sketch.anchor is None
+        or sketch.anchor.op is not p.scatter
+        or any(x.op is not p.reshape for x in sketch.epilogue)
+    ):
+        return None
+    x, readers = sketch.anchor.inputs[0], sketch.graph.readers
+    while x not in sketch.graph.inputs and len(readers[x]) == 1 and (reshape := x.made_by(p.reshape)):
+        x = reshape.inputs[0]
+    is_private = len(readers[x]) == 1 and sketch.anchor.inputs.count(sketch.anchor.inputs[0]) == 1
+    return x if is_private and x in sketch.graph.inputs else None
+
+
 def write_scatter(writer: Writer) -> None:
-    """The operand is copied, the updates are applied in order, and then any epilogue follows.
+    """The operand is copied unless it is updated in place, the updates come in order, and any epilogue follows.
 
     Updates to different elements of a slice are independent, so those are shared among lanes and threads.
     """
     x, updates, *indices = writer.anchor.inputs
     axis, mode, rank = writer.anchor.attrs.axis, writer.anchor.attrs.mode, indices[0].ndim
     result = writer.stored(writer.sketch.output)
-    target = writer.scratch("updated", stored_as(x.dtype), x.size) if writer.sketch.epilogue else result
+    has_epilogue = any(node.op is not p.reshape for node in writer.sketch.epilogue)
+    target = writer.scratch("updated", stored_as(x.dtype), x.size) if has_epilogue else result
 
     def get(phase: Phase, position: Position) -> Expr:
         return phase.math.loaded(phase.load(target, flatten(position, x.shape)), x.dtype)
@@ -59,9 +78,10 @@ def write_scatter(writer: Writer) -> None:
                 value = phase.math.combine(_REDUCERS[mode], get(phase, position), value)
             put(phase, position, value)
 
-    sweep(writer, x.shape, lambda phase, position: put(phase, position, phase.elements.read(x, position)))
+    if updated_in_place(writer.sketch) is None:
+        sweep(writer, x.shape, lambda phase, position: put(phase, position, phase.elements.read(x, position)))
     if updates.size:
         shape = (*x.shape[:axis], *x.shape[axis + len(indices) :])
         sweep(writer, shape, update, effort=prod(updates.shape[axis : axis + rank]))
-    if writer.sketch.epilogue:
+    if has_epilogue:
         sweep(writer, x.shape, lambda phase, position: phase.elements.write(position, get(phase, position)))

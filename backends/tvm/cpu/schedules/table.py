@@ -4,7 +4,16 @@ from collections.abc import Callable
 
 from rabbet.backends.tvm.cpu.codegen.writer import Writer
 from rabbet.backends.tvm.cpu.machine import Machine
-from rabbet.backends.tvm.cpu.schedules import attention, products, reductions, sequential, top_k, windows, winograd
+from rabbet.backends.tvm.cpu.schedules import (
+    attention,
+    products,
+    ranking,
+    reductions,
+    selecting,
+    sequential,
+    windows,
+    winograd,
+)
 from rabbet.backends.tvm.cpu.schedules.dots import integer_refusal
 from rabbet.backends.tvm.cpu.schedules.elementwise import write_elementwise
 from rabbet.backends.tvm.fusing import Schedule
@@ -31,6 +40,11 @@ def _product_reads(node: Node, position: int) -> Reads:
     return Reads.VIEW if in_place else Reads.ANYTHING
 
 
+def _scatter_reads(node: Node, position: int) -> Reads:
+    """Updates that were computed from the operand as they are written would keep it from being changed in place."""
+    return Reads.ANYTHING if position == 0 else Reads.VIEW
+
+
 def _views(node: Node, position: int) -> Reads:
     return Reads.VIEW
 
@@ -49,8 +63,10 @@ SCHEDULES: dict[Op, Schedule[Callable[[Writer], None]]] = {
     p.reduce: Schedule(reductions.write_reduce),
     p.arg_reduce: Schedule(reductions.write_arg_reduce),
     p.cumulative: Schedule(sequential.write_cumulative),
-    p.scatter: Schedule(sequential.write_scatter),
-    c.top_places: Schedule(top_k.write_top_places, _views, top_k.refusal),
+    p.scatter: Schedule(sequential.write_scatter, _scatter_reads),
+    c.top_places: Schedule(ranking.write_top_places, _views),
+    c.true_places: Schedule(selecting.write_true_places, _views),
+    c.suppress: Schedule(selecting.write_suppress, _views, selecting.suppression_refusal),
     c.softmax: Schedule(reductions.write_softmax, refusal=_floats_only),
     c.layer_norm: Schedule(reductions.write_layer_norm, refusal=_floats_only),
 }
@@ -58,5 +74,5 @@ SCHEDULES: dict[Op, Schedule[Callable[[Writer], None]]] = {
 
 def write_kernel(sketch: Sketch, machine: Machine, threads: int, choice: Choice) -> Writer:
     writer = Writer(sketch, machine, threads, choice)
-    (SCHEDULES[sketch.anchor.op].write if sketch.anchor else write_elementwise)(writer)
+    writer.write(SCHEDULES[sketch.anchor.op].write if sketch.anchor else write_elementwise)
     return writer

@@ -6,12 +6,13 @@ from itertools import product
 
 import numpy as np
 
+from rabbet.backends.tvm.builder import Buffer
 from rabbet.backends.tvm.cpu.codegen.writer import Phase
 from rabbet.backends.tvm.cpu.schedules.dots import Dot
 from rabbet.backends.tvm.expr import Expr
 from rabbet.backends.tvm.index import Index, lane
-from rabbet.backends.tvm.sizes import least
 from rabbet.graph import NDArray
+from rabbet.graph.dims import ceil_divide
 
 # A processor starts about two multiply-adds and two loads a cycle, and a sum is ready after four.
 _LATENCY = 4
@@ -56,6 +57,8 @@ class Columns:
     lanes: int
     vectors: int
     """In one panel."""
+    used_lanes: int
+    """Fewer than `lanes` if there are fewer columns."""
 
     @staticmethod
     def lanes_for(count: int, lanes: int) -> int:
@@ -64,11 +67,7 @@ class Columns:
 
     @property
     def panels(self) -> int:
-        return -(-self.count // (self.lanes * self.vectors))
-
-    @property
-    def used_lanes(self) -> int:
-        return min(least(self.count), self.lanes)
+        return ceil_divide(self.count, self.used_lanes * self.vectors)
 
     def column(self, phase: Phase, vector: Index) -> Index:
         return phase.block_start(vector, self.used_lanes, self.count) + lane(self.used_lanes)
@@ -103,10 +102,11 @@ class Tile:
         for row, vector in product(range(self.rows), range(self.vectors)):
             yield row, vector, self._sums[row][vector].get()
 
-    def spill(self, used_lanes: int) -> Callable[[Index, Index | int], Expr]:
-        """Put the sums on the stack, and give a reader by row and vector, so that an epilogue can be one loop."""
+    def spill(self, used_lanes: int, onto: Buffer | None = None) -> Callable[[Index, Index | int], Expr]:
+        """Put the sums on the stack, or add them to those there. Gives a reader by row and vector."""
         b = self.phase.builder
-        stack = b.allocate(self.dot.total, self.rows * self.vectors * self.lanes)
+        stack = onto or b.allocate(self.dot.total, self.rows * self.vectors * self.lanes)
         for row, vector, total in self.sums():
-            b.store(stack, (row * self.vectors + vector) * self.lanes + lane(self.lanes), total)
+            slot = (row * self.vectors + vector) * self.lanes + lane(self.lanes)
+            b.store(stack, slot, total + b.load(stack, slot) if onto else total)
         return lambda row, vector: b.load(stack, (row * self.vectors + vector) * self.lanes + lane(used_lanes))

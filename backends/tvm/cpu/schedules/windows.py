@@ -15,9 +15,9 @@ from rabbet.backends.tvm.cpu.schedules.elementwise import sweep
 from rabbet.backends.tvm.cpu.schedules.products import zero_point
 from rabbet.backends.tvm.elements import lanes_of
 from rabbet.backends.tvm.expr import Expr, literal
-from rabbet.backends.tvm.index import Index, Position, flatten, lane, unflatten
-from rabbet.backends.tvm.sizes import about, is_open, least
-from rabbet.graph import NDArray, Node, dtypes
+from rabbet.backends.tvm.index import Index, IndexLike, Position, flatten, lane, unflatten
+from rabbet.graph import NDArray, Node, dims, dtypes
+from rabbet.graph.dims import ceil_divide, estimate, is_open, maximum, minimum
 from rabbet.graph.primitives.reductions import identity
 
 # Wider windows, and more padding, would unroll into too much code.
@@ -48,10 +48,11 @@ def is_depthwise(node: Node) -> bool:
     """Whether `write_depthwise` takes this convolution."""
     x, w, *zeros = node.inputs
     return (
-        w.shape[-2] == 1
+        not is_open(*w.shape)
+        and w.shape[-2] == 1
         and w.shape[-1] == node.attrs.groups > 1
         and w.shape[-3] <= _WIDEST_WINDOW
-        and all(n <= _MOST_PADDING for n in node.attrs.padding[-1])
+        and all(is_open(n) or n <= _MOST_PADDING for n in node.attrs.padding[-1])
         and (x.dtype.itemsize == w.dtype.itemsize == 1 if zeros else dtypes.is_float(x.dtype))
     )
 
@@ -66,7 +67,7 @@ def write_depthwise(writer: Writer) -> None:
     _, w, *zeros = node.inputs
     *outer, width, channels = node.output.shape
     dtype = held_as(node.output.dtype)
-    lanes = min(least(channels), writer.lanes(dtype))
+    lanes = min(channels, writer.lanes(dtype))
     # A product of bytes fits the instruction for pairs of words, if the weights' second words are zero.
     in_words = bool(zeros) and writer.machine.is_x86 and lanes in (4, 8, 16)
 
@@ -76,17 +77,19 @@ def write_depthwise(writer: Writer) -> None:
 
     dot = WordDot("int16", "int16", dtype) if in_words else Dot(dtype, dtype, dtype)
     weights = writer.packed(f"depthwise {dot}", dtype, centred, w, *zeros[1:]) if w.is_constant else None
-    widest = min(least(width), writer.machine.registers // 4)
-    sizes = sorted(range(max(1, widest // 2), widest + 1), key=lambda size: -(-least(width) // size) * (size + 2))
+    typical = max(estimate(width), 32) if is_open(width) else width
+    widest = min(typical, writer.machine.registers // 4)
+    sizes = sorted(range(max(1, widest // 2), widest + 1), key=lambda size: -(-typical // size) * (size + 2))
     kernel = _Depthwise(node, weights, dot, writer.knob("pixels", sizes), lanes)
-    parts = 1 if about(prod(outer)) >= 4 * writer.threads else -(-width // (16 * kernel.pixels))
+    parts = 1 if estimate(prod(outer)) >= 4 * writer.threads else ceil_divide(width, 16 * kernel.pixels)
     work = node.output.size // kernel.lanes * (prod(w.shape[:-1]) + 4)
     with writer.phase(prod(outer) * parts, work) as phase:
         row, part = divmod(phase.item, parts)
-        for first in (kernel.open_tiles if is_open(width) else kernel.tiles)(phase, part, parts):
+        is_regular = not is_open(width, node.inputs[0].shape[-2], *node.attrs.padding[-1])
+        for first, count in (kernel.tiles if is_regular else kernel.open_tiles)(phase, part, parts):
             with phase.builder.loop(-(-channels // kernel.lanes)) as vector:
                 channel = phase.block_start(vector, kernel.lanes, channels) + lane(kernel.lanes)
-                kernel.write_tile(phase, unflatten(row, outer), first, channel)
+                kernel.write_tile(phase, unflatten(row, outer), first, count, channel)
 
 
 @dataclass(frozen=True)
@@ -99,10 +102,10 @@ class _Depthwise:
 
     def column(self, pixel: Index, tap: int) -> Index:
         attrs = self.node.attrs
-        return pixel * int(attrs.strides[-1]) + int(tap * attrs.dilation[-1] - attrs.padding[-1][0])
+        return pixel * int(attrs.strides[-1]) + dims.as_size(tap * attrs.dilation[-1] - attrs.padding[-1][0])
 
-    def tiles(self, phase: Phase, part: Index, parts: int) -> Iterator[Index]:
-        """The first pixel of each tile: a constant for those at the edges, and a loop for those between."""
+    def tiles(self, phase: Phase, part: Index, parts: int) -> Iterator[tuple[Index, IndexLike]]:
+        """Each tile's first pixel and length. Those at the edges are constants, and those between are a loop."""
         x, w = self.node.inputs[:2]
         b, width = phase.builder, self.node.output.shape[-2]
         starts = [min(start, width - self.pixels) for start in range(0, width, self.pixels)]
@@ -114,32 +117,32 @@ class _Depthwise:
             and self.column(Index(start + self.pixels - 1), w.shape[-3] - 1).high < x.shape[-2]
         ]
 
-        def edges(chosen: list[int]) -> Iterator[Index]:
+        def edges(chosen: list[int]) -> Iterator[tuple[Index, int]]:
             with b.when(b.less(part, 1)):
-                yield from map(Index, chosen)
+                yield from ((Index(start), self.pixels) for start in chosen)
 
         yield from edges(starts[: starts.index(inner[0])] if inner else starts)
         if inner:
             each = -(-len(inner) // parts)
             with b.loop(part * each, b.clamp(part * each + each, 0, len(inner))) as number:
-                yield inner[0] + number * self.pixels
+                yield inner[0] + number * self.pixels, self.pixels
             yield from edges(starts[starts.index(inner[-1]) + 1 :])
 
-    def open_tiles(self, phase: Phase, part: Index, parts: int) -> Iterator[Index]:
+    def open_tiles(self, phase: Phase, part: Index, parts: int) -> Iterator[tuple[Index, IndexLike]]:
         """For a width that is open, one loop. Its tiles are bounded, or else their loads are guarded."""
         (x, w, *_), b, width = self.node.inputs, phase.builder, self.node.output.shape[-2]
-        stride, count = self.node.attrs.strides[-1], -(-width // self.pixels)
+        stride, count = self.node.attrs.strides[-1], ceil_divide(width, self.pixels)
         lowest = -(self.column(Index(0), 0).offset // stride)
         highest = (x.shape[-2] - 1 - self.column(Index(self.pixels - 1), w.shape[-3] - 1).offset) // stride
-        with phase.part(part, -(-count // parts), count) as (_, number):
-            first = phase.block_start(number, self.pixels, width)
+        with phase.part(part, ceil_divide(count, parts), count) as (_, number):
+            first = b.clamp(number * self.pixels, 0, maximum(width - self.pixels, 0))
             is_inner = b.let(b.render(first) >= b.size(lowest)) & (b.render(first) <= b.size(highest))
             with b.when(is_inner):
-                yield b.variable(b.render(first), lowest, highest)
+                yield b.variable(b.render(first), lowest, highest), self.pixels
             with b.when(is_inner.negated()):
-                yield first
+                yield first, minimum(width, self.pixels)
 
-    def write_tile(self, phase: Phase, row: Position, first: Index, channel: Index) -> None:
+    def write_tile(self, phase: Phase, row: Position, first: Index, count: IndexLike, channel: Index) -> None:
         b, attrs, (x, w, *_) = phase.builder, self.node.attrs, self.node.inputs
         sums = [b.cell(self.dot.total, self.lanes, 0) for _ in range(self.pixels)]
         with b.loops(w.shape[:-3]) as taps:
@@ -158,7 +161,7 @@ class _Depthwise:
         stack = b.allocate(self.dot.total, self.pixels * self.lanes)
         for pixel, total in enumerate(sums):
             b.store(stack, pixel * self.lanes + lane(self.lanes), total.get())
-        with b.loop(self.pixels) as number:
+        with b.loop(count) as number:
             result = b.load(stack, number * self.lanes + lane(self.lanes))
             phase.elements.write((*row, first + number, channel), result)
 

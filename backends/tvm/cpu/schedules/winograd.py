@@ -13,15 +13,15 @@ import numpy as np
 
 from rabbet.backends.tvm.builder import Builder, Cell
 from rabbet.backends.tvm.cpu.codegen.vector_math import any_lane, multiply_add, sum_of_lanes
-from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
+from rabbet.backends.tvm.cpu.codegen.writer import Block, Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import Dot, WordDot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem
 from rabbet.backends.tvm.cpu.schedules.products import zero_point
 from rabbet.backends.tvm.cpu.schedules.winograd_transforms import POINTS, from_points, to_points, transform_weights
 from rabbet.backends.tvm.expr import Expr, select
-from rabbet.backends.tvm.index import Index, Position, lane, unflatten
-from rabbet.backends.tvm.sizes import about, least
+from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
 from rabbet.graph import NDArray, Node, dtypes
+from rabbet.graph.dims import ceil_divide, estimate, maximum, minimum
 
 # In the time of one vector multiply-add, main memory delivers about this many weights.
 _WEIGHTS_A_STEP = 1.0
@@ -48,7 +48,7 @@ def tile_sizes(writer: Writer) -> list[int]:
         sizes = [2]
     else:
         return [1]
-    batch, height, width, outputs = map(about, node.output.shape)
+    batch, height, width, outputs = map(estimate, node.output.shape)
     inputs = int(w.shape[2])
 
     def steps(size: int) -> float:
@@ -56,14 +56,14 @@ def tile_sizes(writer: Writer) -> list[int]:
         transforms = tiles * points * (inputs / writer.lanes(dot.left) + outputs / lanes) * 12 if size > 1 else 0
         return transforms + points * inputs * outputs * max(tiles / lanes, 1 / _WEIGHTS_A_STEP)
 
-    return sorted([1, *(size for size in sizes if all(size <= n for n in node.output.shape[1:3]))], key=steps)
+    return sorted([1, *(size for size in sizes if size <= min(height, width))], key=steps)
 
 
 def write_winograd(writer: Writer, size: int) -> None:
     node = writer.anchor
     batch, height, width, outputs = node.output.shape
     (_, w, *zeros), dot, lanes = node.inputs, choose_dot(node, writer.machine), writer.lanes("float32")
-    grid, inputs, points = (batch, -(-height // size), -(-width // size)), w.shape[2], (size + 2) ** 2
+    grid, inputs, points = (batch, ceil_divide(height, size), ceil_divide(width, size)), w.shape[2], (size + 2) ** 2
     count = prod(grid)
     gemm = Gemm(writer, dot, Problem(points, count, (), inputs, outputs))
     block = writer.knob("winograd_block", _block_sizes(gemm, writer.threads))
@@ -91,14 +91,16 @@ def write_winograd(writer: Writer, size: int) -> None:
         with writer.phase(count, work * outputs) as phase:
             tiling.transform_output(phase, products, phase.item, phase.item)
         return
-    with writer.phase(-(-count // block), work * (inputs + outputs + inputs * outputs // 8)) as phase:
-        b, first = phase.builder, phase.block_start(phase.item, block, count)
-        with b.loop(block) as tile:
-            tiling.transform_input(phase, spread, first + tile, tile)
-        with b.loops((points, gemm.columns.panels, block // gemm.height)) as (point, panel, row):
-            gemm.write_tile(phase, operands, (point, row * gemm.height, panel))
-        with b.loop(block) as tile:
-            tiling.transform_output(phase, products, first + tile, tile)
+    with writer.phase(ceil_divide(count, block), work * (inputs + outputs + inputs * outputs // 8)) as phase:
+        b, tiles = phase.builder, phase.block(phase.item, block, count)
+        with b.loop(tiles.count) as tile:
+            tiling.transform_input(phase, spread, tiles.existing(tile), tile)
+        # The last rows of a block that overhangs multiply what the memory held before, and are not read.
+        rows = (Index.of(tiles.count) + gemm.height - 1) // gemm.height
+        with b.loops((points, gemm.columns.panels)) as (point, panel), b.loop(rows) as row:
+            gemm.write_tile(phase, operands, (point, ZERO, panel), Block(phase, row * gemm.height, gemm.height))
+        with b.loop(tiles.count) as tile:
+            tiling.transform_output(phase, products, tiles.existing(tile), tile)
 
 
 def _block_sizes(gemm: Gemm, threads: int) -> list[int]:
@@ -107,7 +109,7 @@ def _block_sizes(gemm: Gemm, threads: int) -> list[int]:
     A block's points stay in the cache, but every block reads all the weights, so it pays unless those are large.
     """
     problem = gemm.problem
-    inputs, outputs, count = about(problem.depth), about(problem.columns), least(problem.rows)
+    inputs, outputs, count = problem.depth, problem.columns, estimate(problem.rows)
     tiles = _BLOCK_BYTES // (4 * problem.batches * (inputs + outputs))
     sizes = [max(1, n // gemm.height) * gemm.height for n in (tiles, tiles // 2, tiles * 2)]
     sizes = [n for n in dict.fromkeys(sizes) if n * 4 * threads <= count]
@@ -145,11 +147,17 @@ class _Tiling(ABC):
     def corner(self, phase: Phase, tile: Index) -> Position:
         """The image, the row and the column of a tile's first result."""
         image, row, column = unflatten(tile, self.grid)
-        _, height, width, _ = self.node.output.shape
+        height, width = (maximum(n, self.size) for n in self.node.output.shape[1:3])
         return image, phase.block_start(row, self.size, height), phase.block_start(column, self.size, width)
 
     def pixel(self, phase: Phase, image: Index, row: Index, column: Index, channel: Index) -> Expr:
-        padding = ((0, 0), *self.node.attrs.padding, (0, 0))
+        # An open image may be smaller than a tile.
+        spare = (maximum(self.size - n, 0) for n in self.node.output.shape[1:3])
+        padding = (
+            (0, 0),
+            *((low, high + n) for (low, high), n in zip(self.node.attrs.padding, spare, strict=True)),
+            (0, 0),
+        )
         position = (image, row, column, channel)
         element = phase.elements.read_padded(self.node.inputs[0], position, padding, lambda: zero_point(phase))
         return self.dot.stage_left(phase, element, zero_point(phase))
@@ -187,7 +195,8 @@ class _Tiling(ABC):
                 peak.set(_extreme(b, Expr.at_least, [peak.get(), *(b.let(phase.math.abs(x)) for x in values)]))
             self.finish_tile(phase, half, results, (image, top, left, channel), peak)
             # A tile that was moved back leaves the overlap to its neighbour, whose results round differently.
-            with b.loop(skipped[0], size) as i, b.loop(skipped[1], size) as j:
+            height, width = (minimum(n, size) for n in self.node.output.shape[1:3])
+            with b.loop(skipped[0], height) as i, b.loop(skipped[1], width) as j:
                 phase.elements.write((image, top + i, left + j, channel), results.get(i, j))
 
 

@@ -3,27 +3,37 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 
+from rabbet.backends.base import Stack
 from rabbet.backends.host import HOST
 from rabbet.backends.space import Space, Stream
 from rabbet.graph import InputError, NDArray, TensorType, dtypes
-from rabbet.lowering.backend import Backend, Handle
-from rabbet.lowering.plan import Plan
-from rabbet.runtime.arrays import Spaces, type_of
+from rabbet.lowering.backend import Handle
+from rabbet.runtime.memory.arrays import Spaces, type_of
 
 Allocator: TypeAlias = Callable[[int, int], Any]
 """Is given a size and an alignment in bytes, and returns a writable buffer, which is dropped when it is done with."""
+
+_MOST_SPARE = 1 << 30
+
+
+class Tenant(Protocol):
+    def forget_arenas(self) -> None:
+        """Let go of all that points into the arenas, which are about to be replaced."""
 
 
 class Workspace:
     """One arena and one stream in each space. An arena holds nothing between calls, so all plans share it."""
 
-    def __init__(self, spaces: Spaces, backends: Mapping[str, Backend], allocators: Mapping[str, Allocator]) -> None:
+    def __init__(self, spaces: Spaces, backends: Mapping[str, Stack], allocators: Mapping[str, Allocator]) -> None:
         self.spaces, self.backends = spaces, backends
-        self.arenas: dict[str, Handle] = {}
+        self.arenas: dict[str, list[Handle]] = {}
+        """Each in one block, unless it is larger than its space allows."""
+        self.tenants: WeakSet[Tenant] = WeakSet()
         self._allocators = allocators
         self._streams: dict[Space, Stream] = {}
 
@@ -32,19 +42,31 @@ class Workspace:
             self._streams[space] = space.stream()
         return self._streams[space]
 
-    def reserve(self, plan: Plan) -> bool:
-        """Make room for a plan. True if an arena was replaced: what is bound to the old one keeps that alive."""
-        replaced = False
-        for name, arena in plan.arenas.items():
-            space = self.spaces[name]
-            held = self.arenas[name].size if name in self.arenas else 0
-            if held < (size := max(arena.size, space.alignment)):
-                # Growing by half keeps a run of ever longer inputs from replacing the arena each time.
-                with self.stream(space):
-                    self.stream(space).synchronize()
-                    self.arenas[name] = self._allocate(space, max(size, held * 3 // 2))
-                replaced |= held > 0
-        return replaced
+    def room(self, name: str) -> int:
+        """The bytes of a space's arena."""
+        return sum(int(block.size) for block in self.arenas.get(name, ()))
+
+    def reserve(self, name: str, nbytes: int, growth: float = 1.5) -> None:
+        """Make room in a space. An arena grows by more than it must, lest ever longer inputs keep replacing it."""
+        space, held = self.spaces[name], self.room(name)
+        if held < (size := max(nbytes, space.alignment)):
+            size = max(size, min(int(held * growth), size + _MOST_SPARE))
+            with self.stream(space):
+                self.stream(space).synchronize()
+                self._vacate()
+                self.arenas.pop(name, None)
+                starts = range(0, size, space.largest_block)
+                self.arenas[name] = [self._allocate(space, min(size - x, space.largest_block)) for x in starts]
+
+    def view(self, name: str, offset: int, type: TensorType) -> Handle:
+        """Some of an arena's bytes, as a tensor."""
+        space = self.spaces[name]
+        block, within = divmod(offset if type.size else 0, space.largest_block)
+        return space.view(self.arenas[name][block], within, type)
+
+    def _vacate(self) -> None:
+        for tenant in list(self.tenants):
+            tenant.forget_arenas()
 
     def _allocate(self, space: Space, nbytes: int) -> Handle:
         bytes_ = TensorType((nbytes,), dtypes.uint8)
@@ -87,6 +109,7 @@ class Workspace:
     def close(self) -> None:
         with ExitStack() as stack:
             stack.callback(self.arenas.clear)
+            stack.callback(self._vacate)
             while self._streams:
                 _, stream = self._streams.popitem()
                 stack.callback(stream.close)

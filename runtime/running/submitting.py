@@ -3,22 +3,24 @@
 from typing import Any
 
 from rabbet.backends.host import HOST
-from rabbet.runtime.arrays import type_of
+from rabbet.runtime.memory.arrays import type_of
 from rabbet.runtime.running.context import Arrays, Context
 from rabbet.runtime.running.io_policy import Mode
 from rabbet.runtime.running.output_buffers import adopt_buffers
 
 
-def hand_over(courier: Context, inputs: Arrays, out: Arrays | None, memory: str) -> dict[str, Any]:
+def hand_over(
+    context: Context, inputs: Arrays, out: Arrays | None, memory: str, signature: str | None
+) -> dict[str, Any]:
     """The inputs, for another thread to run later: copies, unless the caller asked for import.
 
     Only this thread knows the device streams on which the arrays are being written, so it waits for those.
     """
-    workspace, shared = courier.workspace, Mode.named(memory) is Mode.IMPORT
-    arrays = dict(courier.adopt(inputs))
-    courier.types(arrays)
+    workspace, shared = context.workspace, Mode.named(memory) is Mode.IMPORT
+    arrays = dict(context.adopt(inputs, plans := context.plans.of(signature)))
+    context.types(arrays, plans)
     buffers = adopt_buffers(workspace.spaces, out or {}, memory)
-    with courier.lock:
+    with context.lock:
         for space in {HOST, *map(workspace.spaces.of, (*arrays.values(), *buffers.values()))}:
             with (stream := workspace.stream(space)):
                 stream.follow_caller()

@@ -1,0 +1,77 @@
+"""Jobs: a run of a plan's steps as instructions for the native driver, in an array of int64.
+
+An instruction is its opcode and then its operands. Sizes and addresses are in registers, so one job serves every call.
+"""
+
+import ctypes
+from array import array
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from functools import partial
+
+from rabbet.backends.tvm.cpu.native.thread_pool import Driver, ThreadPool
+from rabbet.lowering.registers import Registers
+
+Address = tuple[int, int]
+"""Two registers, whose sum it is."""
+
+
+class Op(IntEnum):
+    """Those of `registers.Opcode` come before these. Operands are registers, but for the words of the job."""
+
+    LOAD = 8
+    """A target, and the address of an int64."""
+    JUMP = 9
+    """A word."""
+    JUMP_UNLESS = 10
+    """A word, and the address of a bool."""
+    HALT_IF = 11
+    """A target, the number that it then gets, and a condition."""
+    COPY = 12
+    """A count of bytes, and the addresses of the target and the source."""
+    LAUNCH = 13
+    END = 14
+
+
+class Launch(IntEnum):
+    """The words of a launch."""
+
+    ROUTINE = 1
+    ITEMS = 2
+    WORK = 3
+    ARGUMENTS_COUNT = 4
+    PATCHES_COUNT = 5
+    ARGUMENTS = 6
+    """After them come the patches: an argument's number, and two registers whose sum it is to be."""
+
+
+class Job:
+    def __init__(self) -> None:
+        self.words = array("q")
+
+    def emit(self, *words: int) -> int:
+        """Gives the place of the instruction's first operand."""
+        self.words.extend(words)
+        return len(self.words) - len(words) + 1
+
+    def land(self, jump: int) -> None:
+        """Have an earlier jump go to the next instruction."""
+        self.words[jump] = len(self.words)
+
+    def launch(self, routine: int, items: int, work: int, arguments: Sequence[int | Address]) -> None:
+        """An argument is a number, or what two registers add up to."""
+        patches = [(number, *x) for number, x in enumerate(arguments) if isinstance(x, tuple)]
+        self.emit(Op.LAUNCH, routine, items, work, len(arguments), len(patches))
+        self.words.extend([0 if isinstance(x, tuple) else x for x in arguments])
+        self.words.extend([word for patch in patches for word in patch])
+
+    def finish(
+        self, registers: Registers, driver: Driver, pool: ThreadPool | None, held: object
+    ) -> Callable[[], object]:
+        """`held` is all that the job points to."""
+        self.emit(Op.END)
+        # While these live, the arrays cannot grow, and so cannot move.
+        job, values = (ctypes.byref(ctypes.c_char.from_buffer(x)) for x in (self.words, registers.values))
+        run = partial(driver.run, None if pool is None else ctypes.c_void_p(pool.address), job, values)
+        run.held = pool, held  # type: ignore[attr-defined]
+        return run

@@ -1,0 +1,1 @@
+"""Memory: the caller's arrays, and the arenas and streams that a context owns."""
