@@ -1,26 +1,23 @@
-"""What `tvm-cuda` and `tvm-opencl` have in common: the table of schedules, tuning, and building a region's kernels."""
+"""What `tvm-cuda` and `tvm-opencl` have in common: building a region's kernels, and their variants for tuning."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import cache, cached_property
-from math import prod
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 from rabbet.backends.base import Weight
 from rabbet.backends.threads import parallel_map, usable_cores
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
-from rabbet.backends.tvm.gpu import tensor_cores
+from rabbet.backends.tvm.gpu.schedules import tensor_cores
+from rabbet.backends.tvm.gpu.schedules.table import choices, on_tensor_cores, schedules, search_nest, write_function
+from rabbet.backends.tvm.gpu.schedules.tilings import is_tiled
 from rabbet.backends.tvm.gpu.separable import join_separable
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
-from rabbet.backends.tvm.gpu.tilings import Product, is_depthwise, is_tiled, tilings
-from rabbet.backends.tvm.search import TRIALS, Nest
-from rabbet.frontend import composites as c
-from rabbet.graph import Graph, Kind, Node, Op, dtypes, fingerprint
-from rabbet.graph import primitives as p
+from rabbet.backends.tvm.search import TRIALS
+from rabbet.graph import Graph, Kind, Node, Op, fingerprint
 from rabbet.lowering.backend import Choice, Fills, Handle, Kernel, Trials
-from rabbet.lowering.contraction import CONVOLUTIONS, MATMULS
-from rabbet.lowering.sketches import Reads, Sketch
+from rabbet.lowering.sketches import Sketch
 
 _MOST_CONCATENATED = 64
 _FUNCTIONS_PER_MODULE = 4
@@ -28,13 +25,15 @@ _VARIANTS = {"rapid": 6, "normal": 16, "exhaustive": 64}
 
 
 class Module(Protocol):
-    """Compiled functions. It pickles."""
+    """Functions that were compiled together, as something that pickles."""
 
     def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]: ...
 
 
 @dataclass(frozen=True)
 class GpuCode(Fills):
+    """A sketch's kernel: one function of a module, with the weights that it reads."""
+
     module: Module
     function: Function
     weights: tuple[Weight, ...]
@@ -48,67 +47,9 @@ class GpuCode(Fills):
         return self.module.launcher(self.function, [*inputs, *(x.handle for x in self.weights), *outputs], stream)
 
 
-def _views(node: Node, position: int) -> Reads:
-    return Reads.STORED if tensor_cores.takes(node) else Reads.VIEW
-
-
-def _on_tensor_cores(sketch: Sketch, target: Target) -> bool:
-    return target.tensor_cores and sketch.anchor is not None and tensor_cores.takes(sketch.anchor)
-
-
-def _window_reads(node: Node, position: int) -> Reads:
-    return Reads.ANYTHING if prod(node.attrs.window) <= 4 * prod(node.attrs.strides) else Reads.VIEW
-
-
-def _needs_floats(node: Node) -> str | None:
-    return None if dtypes.is_float(node.inputs[0].dtype) else "it is not of floats"
-
-
-@cache
-def _schedules() -> Mapping[Op, Schedule[Any]]:
-    from rabbet.backends.tvm.gpu import products, rows, windows
-
-    def write_conv(writer: Any) -> None:
-        (windows.write_depthwise if is_depthwise(writer.anchor) else products.write_conv)(writer)
-
-    return {
-        p.reduce: Schedule(rows.write_reduce),
-        p.arg_reduce: Schedule(rows.write_arg_reduce),
-        c.softmax: Schedule(rows.write_softmax, refusal=_needs_floats),
-        c.layer_norm: Schedule(rows.write_layer_norm, refusal=_needs_floats),
-        p.window_reduce: Schedule(windows.write_window_reduce, _window_reads),
-        **dict.fromkeys(CONVOLUTIONS, Schedule(write_conv, _views)),
-        **dict.fromkeys(MATMULS, Schedule(products.write_matmul, _views)),
-    }
-
-
-def write_function(sketch: Sketch, target: Target, choice: Choice | None = None) -> Function:
-    """A sketch's kernel as source, which takes no device. A product is tiled as `choice` says, or as seems best."""
-    from rabbet.backends.tvm.gpu.maps import write_map
-    from rabbet.backends.tvm.gpu.source import generate
-    from rabbet.backends.tvm.gpu.writer import Writer
-
-    writer = Writer(sketch, target, choice or next(choices(sketch, target), None))
-    write = _schedules()[sketch.anchor.op].write if sketch.anchor else write_map
-    (tensor_cores.write if _on_tensor_cores(sketch, target) else write)(writer)
-    return generate(writer)
-
-
-def choices(sketch: Sketch, target: Target) -> Iterator[Choice]:
-    """The ways to build a sketch's kernel, likeliest first; none if there is only one."""
-    if sketch.anchor is not None and is_tiled(sketch.anchor):
-        ways = tensor_cores.arrangements if _on_tensor_cores(sketch, target) else tilings
-        yield from map(asdict, ways(Product.within(sketch), target))
-
-
-def _nest(sketch: Sketch, target: Target) -> Nest | None:
-    """What MetaSchedule could schedule in a sketch's kernel."""
-    if sketch.anchor is None or not is_tiled(sketch.anchor) or _on_tensor_cores(sketch, target):
-        return None
-    return Product.of(sketch.anchor).nest(target)
-
-
 class GpuBackend(FusingBackend):
+    """A backend that writes each sketch as a GPU kernel. A subclass names the device and compiles the source."""
+
     alignment = WIDEST_ACCESS
 
     @property
@@ -121,7 +62,7 @@ class GpuBackend(FusingBackend):
 
     @property
     def schedules(self) -> Mapping[Op, Schedule[Any]]:
-        return _schedules()
+        return schedules()
 
     def refusal(self, node: Node) -> str | None:
         if len(node.inputs) > _MOST_CONCATENATED:
@@ -152,7 +93,7 @@ class GpuBackend(FusingBackend):
             functions = [write_function(sketch, self.target, choice) for choice in some]
             for choice, built in zip(some, self._compiled(functions, 1), strict=True):
                 yield choice, self._kernel(sketch, *built)
-        if TRIALS[trials.level] and (nest := _nest(sketch, self.target)):
+        if TRIALS[trials.level] and (nest := search_nest(sketch, self.target)):
             from rabbet.backends.tvm.search.space import search
 
             for decisions in search(nest, TRIALS[trials.level], lambda: trials.latest):
@@ -161,11 +102,11 @@ class GpuBackend(FusingBackend):
 
     @cached_property
     def _built(self) -> dict[tuple[str, str], tuple[Module, Function]]:
-        """By the sketch's key, and what tuning chose for it."""
+        """The functions compiled so far, by the sketch's key and what tuning chose for it."""
         return {}
 
     def _compiled(self, functions: Sequence[Function], together: int) -> list[tuple[Module, Function]]:
-        """A module has a fixed cost, and is compiled by one core, so each gets `together` functions or more."""
+        """Each function with its module. A module has a fixed cost and takes one core, so holds `together` or more."""
         distinct = list({function.name: function for function in functions}.values())
         count = min(-(-len(distinct) // together), usable_cores())
         batches = [distinct[first::count] for first in range(count)]
@@ -174,7 +115,7 @@ class GpuBackend(FusingBackend):
         return [(modules[function.name], function) for function in functions]
 
     def _tuning_key(self, sketch: Sketch) -> str | None:
-        """The epilogue is left out: it hardly changes which tiling is best."""
+        """A tiled product's key in tuning records. The epilogue hardly changes the best tiling, and is left out."""
         if sketch.anchor is None or not is_tiled(sketch.anchor):
             return None
         types = [x.type for x in sketch.anchor.inputs]
@@ -188,7 +129,7 @@ class GpuBackend(FusingBackend):
     def _tuned(self, sketch: Sketch) -> Choice | None:
         """The recorded choice, unless it is none that this release would make."""
         choice = self.resources.tuned.get(self._tuning_key(sketch) or "")
-        if choice and "search" in choice and (nest := _nest(sketch, self.target)):
+        if choice and "search" in choice and (nest := search_nest(sketch, self.target)):
             from rabbet.backends.tvm.search.space import scheduled
 
             return None if scheduled(nest, choice["search"]) is None else choice
@@ -196,7 +137,7 @@ class GpuBackend(FusingBackend):
 
     def _kernel(self, sketch: Sketch, module: Module, function: Function) -> Kernel:
         packed = {}
-        if (anchor := sketch.anchor) is not None and _on_tensor_cores(sketch, self.target):
+        if (anchor := sketch.anchor) is not None and on_tensor_cores(sketch, self.target):
             constants = [x.key for x in anchor.inputs[1:]]
             key = fingerprint("tensor cores", constants, anchor.signature, anchor.inputs[0].dtype, self.target)
             packed[anchor.inputs[1]] = self.weight(key, lambda: tensor_cores.packed(anchor, self.target))

@@ -8,8 +8,8 @@ from typing import Any
 
 from rabbet.backends.base import Status
 from rabbet.backends.cuda import CudaStack, modules
-from rabbet.backends.tvm.gpu import tensor_cores
 from rabbet.backends.tvm.gpu.backend import GpuBackend
+from rabbet.backends.tvm.gpu.schedules import tensor_cores
 from rabbet.backends.tvm.gpu.target import Function, Target
 from rabbet.graph import Node
 from rabbet.lowering.backend import Handle
@@ -61,6 +61,8 @@ _STATIC_SHARED_BYTES = 48 * 1024
 
 @dataclass(frozen=True)
 class CudaModule:
+    """Generated functions as a cubin."""
+
     compiled: modules.Module
 
     def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]:

@@ -52,6 +52,8 @@ _BYTES_PER_TENSOR = 12
 
 @dataclass(frozen=True)
 class OpenClModule:
+    """Generated functions as a device's binary."""
+
     program: "Program"
 
     def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]:

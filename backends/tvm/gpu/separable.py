@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from math import prod
 
-from rabbet.backends.tvm.gpu import tensor_cores
+from rabbet.backends.tvm.gpu.schedules import tensor_cores
+from rabbet.backends.tvm.gpu.schedules.tilings import Problem, is_depthwise, is_tiled, tilings
 from rabbet.backends.tvm.gpu.target import Target
-from rabbet.backends.tvm.gpu.tilings import Product, is_depthwise, is_tiled, tilings
 from rabbet.graph import Value
 from rabbet.lowering.sketches import Sketch
 
@@ -35,7 +35,7 @@ def _read_once(sketch: Sketch, target: Target) -> Value | None:
     node = sketch.anchor
     if node is None or not is_tiled(node) or (target.tensor_cores and tensor_cores.takes(node)):
         return None
-    x, problem = node.inputs[0], Product.of(node)
+    x, problem = node.inputs[0], Problem.of(node)
     is_alone = sum(x is operand for reader in sketch.graph.nodes for operand in reader.inputs) == 1
     return x if is_alone and problem.batch == 1 and problem.depth == x.shape[-1] else None
 
@@ -47,5 +47,5 @@ def _is_light(sketch: Sketch) -> bool:
 
 
 def _cycles(sketch: Sketch, target: Target) -> float:
-    problem = Product.within(sketch)
+    problem = Problem.within(sketch)
     return tilings(problem, target)[0].cycles(problem, target)

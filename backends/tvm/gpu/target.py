@@ -9,6 +9,8 @@ WIDEST_ACCESS = 16
 
 @dataclass(frozen=True)
 class Target:
+    """A GPU's language and limits."""
+
     language: Literal["cuda", "opencl"]
     units: int
     """Multiprocessors, or compute units."""
@@ -17,9 +19,9 @@ class Target:
     shared_bytes: int
     """The most memory that the threads of a block share."""
     tensor_cores: bool = False
-    """Whether it has NVIDIA's for bytes, with asynchronous copies to feed them."""
+    """Whether the GPU has NVIDIA's tensor cores for bytes, with asynchronous copies to feed them."""
     warp_groups: bool = False
-    """Whether four warps can drive those together, straight from shared memory, as Hopper's can."""
+    """Whether four warps can drive the tensor cores together, straight from shared memory, as Hopper's can."""
 
     @property
     def launch_cycles(self) -> int:

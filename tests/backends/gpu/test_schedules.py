@@ -8,11 +8,11 @@ import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
-from rabbet.backends.tvm.gpu import backend as gpu
 from rabbet.backends.tvm.gpu.cuda import OPTIONS, cuda_source, cuda_target
 from rabbet.backends.tvm.gpu.opencl import TvmOpenCL
+from rabbet.backends.tvm.gpu.schedules.table import write_function
+from rabbet.backends.tvm.gpu.schedules.tilings import Problem, tilings
 from rabbet.backends.tvm.gpu.target import Target
-from rabbet.backends.tvm.gpu.tilings import Product, tilings
 from rabbet.graph import Kind
 from rabbet.lowering.sketches import Reads, form_sketches
 from rabbet.lowering.transform import expand_layers
@@ -68,7 +68,7 @@ def test_products_quotients_and_roots_are_rounded_as_numpy_rounds_them(backend):
 
 
 @pytest.mark.parametrize("shared_bytes", [4096, 49152])
-@pytest.mark.parametrize("problem", [Product(1, 1, 1, 1, 8), Product(1, 49, 512, 4608, 4), Product(9, 10**6, 3, 7, 4)])
+@pytest.mark.parametrize("problem", [Problem(1, 1, 1, 1, 8), Problem(1, 49, 512, 4608, 4), Problem(9, 10**6, 3, 7, 4)])
 def test_every_tiling_is_within_the_limits(problem, shared_bytes):
     found = tilings(problem, Target("opencl", 20, 64, shared_bytes))
     assert found
@@ -76,7 +76,7 @@ def test_every_tiling_is_within_the_limits(problem, shared_bytes):
 
 
 def test_a_small_batch_still_fills_a_large_gpu():
-    problem = Product(1, 49, 512, 4608, 4)
+    problem = Problem(1, 49, 512, 4608, 4)
     best, *_ = tilings(problem, cuda_target(132))
     assert best.slices > 1
     assert np.prod(best.blocks(problem)) >= 100
@@ -115,7 +115,7 @@ def test_a_large_separable_convolution_is_worth_two_kernels():
 def cuda_functions(function, *inputs):
     graph = expand_layers(graph_of(function, *inputs), keep=lambda node: node.op.kind is Kind.ANCHOR)
     sketches = form_sketches(graph, lambda node, position: Reads.VIEW)
-    return [gpu.write_function(sketch, cuda_target(132)) for sketch in sketches if not sketch.is_view]
+    return [write_function(sketch, cuda_target(132)) for sketch in sketches if not sketch.is_view]
 
 
 def test_large_tensors_are_read_sixteen_bytes_at_a_time():

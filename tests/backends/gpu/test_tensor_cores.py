@@ -8,9 +8,9 @@ import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
-from rabbet.backends.tvm.gpu import tensor_cores
-from rabbet.backends.tvm.gpu.backend import write_function
 from rabbet.backends.tvm.gpu.cuda import OPTIONS, TvmCuda, cuda_source, cuda_target
+from rabbet.backends.tvm.gpu.schedules import tensor_cores
+from rabbet.backends.tvm.gpu.schedules.table import write_function
 from rabbet.frontend.nn.quantized.affine import requantize
 from rabbet.lowering.sketches import Sketch
 from tests.support import random
@@ -85,8 +85,8 @@ def test_sums_are_exact(case, cores):
 @pytest.mark.parametrize("rank", range(1, 6))
 @pytest.mark.parametrize("case", ["3x3", "stem", "residual"])
 def test_every_arrangement_is_exact(case, rank, cores, monkeypatch):
-    ranked = tensor_cores.arrangements
-    monkeypatch.setattr(tensor_cores, "arrangements", lambda problem, target: [ranked(problem, target)[rank]])
+    ranked = tensor_cores.warp_tilings
+    monkeypatch.setattr(tensor_cores, "warp_tilings", lambda problem, target: [ranked(problem, target)[rank]])
     assert_exact(*CASES[case])
 
 

@@ -12,9 +12,9 @@ import rabbet as rb
 from rabbet.backends.testing import CASES
 from rabbet.backends.tvm.cpu.machine import host_machine
 from rabbet.backends.tvm.cpu.schedules.table import write_kernel
-from rabbet.backends.tvm.gpu.backend import write_function
 from rabbet.backends.tvm.gpu.cuda import cuda_target
-from rabbet.backends.tvm.gpu.tilings import Product
+from rabbet.backends.tvm.gpu.schedules.table import write_function
+from rabbet.backends.tvm.gpu.schedules.tilings import Problem
 from rabbet.backends.tvm.search import Nest, space
 from rabbet.lowering.sketches import Sketch
 from rabbet.runtime.compiling.records import KernelRecord, Records, store
@@ -61,7 +61,7 @@ def test_recorded_candidates_are_followed_and_are_right(backend, name):
         knobs = {"winograd_block": 0}
         nest = write_kernel(sketch, host_machine(), 2, knobs).nest
     else:
-        knobs, nest = {}, Product.of(sketch.anchor).nest(stack.target)
+        knobs, nest = {}, Problem.of(sketch.anchor).nest(stack.target)
     found = list(islice(space.search(nest, 8, lambda: 1.0, seed=1), 2))
     assert len(found) == 2
     store(Records({usual.tuning_key: KernelRecord(knobs or None, 1.0)}))
@@ -75,7 +75,7 @@ def test_recorded_candidates_are_followed_and_are_right(backend, name):
 def test_a_searched_kernel_is_written_for_cuda_without_a_device():
     sketch = Sketch(product_of(BY_NAME["conv-stem"], "tvm-cpu")[1].graph)
     target = cuda_target(132)
-    decisions = next(space.search(Product.of(sketch.anchor).nest(target), 32, lambda: 1.0, seed=1))
+    decisions = next(space.search(Problem.of(sketch.anchor).nest(target), 32, lambda: 1.0, seed=1))
     function = write_function(sketch, target, {"search": decisions})
     assert "__syncthreads" in function.text and 32 <= function.threads <= 256
 

@@ -1,8 +1,8 @@
-"""Sketches without an anchor. They only move bytes, so all that counts is that accesses are wide and coalesced."""
+"""The schedule of sketches without an anchor. Memory bounds them, so what counts is wide, coalesced accesses."""
 
 from math import gcd, prod
 
-from rabbet.backends.tvm.gpu.writer import Writer, last_long_axis, positions_in
+from rabbet.backends.tvm.gpu.codegen.writer import Writer, last_long_axis, positions_in
 from rabbet.backends.tvm.index import unflatten
 
 # A last axis up to this long, such as an image's colours, is unrolled whole.
@@ -10,7 +10,7 @@ _SHORT_AXIS = 8
 _PATCH = 8
 
 
-def write_map(writer: Writer) -> None:
+def write_elementwise(writer: Writer) -> None:
     shape = writer.sketch.output.shape
     last = last_long_axis(shape)
     if last >= 0 and shape[last] > _SHORT_AXIS and (across := _axis_of_reading(writer, last)) is not None:
@@ -20,14 +20,14 @@ def write_map(writer: Writer) -> None:
 
 
 def _write_in_order(writer: Writer, row: int) -> None:
-    """Each thread takes a run of the output. A run holds whole rows, or lies within one, where that is possible."""
+    """Each thread takes a vector of the output. Where it can, a vector holds whole rows or lies within one."""
     output = writer.sketch.output
-    run = writer.run(output.size, output.size)
+    vector = writer.vector_width(output.size, output.size)
     if row <= _SHORT_AXIS:
-        run = row * gcd(output.size // row, run // gcd(run, row))
-    with writer.each_thread(output.size // run) as number:
-        for step in range(run):
-            writer.write(unflatten(number * run + step, output.shape))
+        vector = row * gcd(output.size // row, vector // gcd(vector, row))
+    with writer.each_thread(output.size // vector) as number:
+        for step in range(vector):
+            writer.write(unflatten(number * vector + step, output.shape))
 
 
 def _axis_of_reading(writer: Writer, last: int) -> int | None:
@@ -50,7 +50,7 @@ def _write_transposed(writer: Writer, across: int, last: int) -> None:
     builder, output = writer.builder, writer.sketch.output
     tile, patch = [1] * output.ndim, [1] * output.ndim
     for axis in (across, last):
-        tile[axis] = writer.run(output.shape[axis], output.size // 4)
+        tile[axis] = writer.vector_width(output.shape[axis], output.size // 4)
         patch[axis] = min(_PATCH, output.shape[axis] // tile[axis])
     counts = [extent // size for extent, size in zip(output.shape, tile, strict=True)]
     patches = [-(-count // size) for count, size in zip(counts, patch, strict=True)]
@@ -62,7 +62,7 @@ def _write_transposed(writer: Writer, across: int, last: int) -> None:
         with (
             builder.below(which[across], counts[across]) as which[across],
             builder.below(which[last], counts[last]) as which[last],
-            builder.merging(),
+            builder.vectorized_stores(),
         ):
             for position in positions_in(which, tuple(tile)):
                 writer.write(position)

@@ -13,7 +13,7 @@ from typing import Any
 
 from rabbet.backends.tvm.builder import Buffer, Builder, both
 from rabbet.backends.tvm.expr import Expr, bits, call, literal, select, shuffle, vector_type
-from rabbet.backends.tvm.gpu.bytes import BYTES, Byte
+from rabbet.backends.tvm.gpu.codegen.bytes import BYTES, Byte
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS
 from rabbet.backends.tvm.index import Index, IndexLike, Variable
 from rabbet.backends.tvm.stack import ir, tirx, tvm_ffi
@@ -22,12 +22,12 @@ _WORD = "uint32"
 
 
 @dataclass(frozen=True)
-class Memory(Buffer):
+class DeviceBuffer(Buffer):
     """A buffer in global or shared memory, which also can be seen as vectors of 32-bit words."""
 
     size: int
     words: dict[int, Any]
-    """By the number of words in a vector."""
+    """TVM's buffer for each such view, by the number of words in a vector."""
 
     def __hash__(self) -> int:
         return id(self)
@@ -40,20 +40,22 @@ class Memory(Buffer):
 
 
 class ThreadBuilder(Builder):
+    """A builder with a grid of threads, barriers, shared memory, and vectorised loads and stores."""
+
     def __init__(self, index_dtype: str) -> None:
         super().__init__(index_dtype)
         self.blocks = self.threads = 1
         self.dynamic_bytes = 0
-        """Of shared memory, for helpers that do not declare how much they use."""
+        """Dynamic shared memory, for helpers that do not declare how much they use."""
         self._axes: list[tuple[Any, int]] = []
         self._guard: Expr | bool = True
         self._barriers = 0
-        self._held: dict[tuple[Memory, Index], Expr] | None = None
-        self._watched: list[tuple[Memory, Index]] | None = None
+        self._held: dict[tuple[DeviceBuffer, Index], Expr] | None = None
+        self._watched: list[tuple[DeviceBuffer, Index]] | None = None
 
     # Threads
 
-    def launch(self, blocks: int, threads: int) -> tuple[Index, Index]:
+    def grid(self, blocks: int, threads: int) -> tuple[Index, Index]:
         """Set the size of the grid. Gives the number of the block, and that of the thread within it."""
         self.blocks, self.threads = blocks, threads
         return self._axis("blockIdx.x", blocks), self._axis("threadIdx.x", threads)
@@ -88,7 +90,7 @@ class ThreadBuilder(Builder):
     # Conditions
 
     def less(self, left: IndexLike, right: IndexLike) -> Expr | bool:
-        """Neighbouring elements mostly get the very same condition, which lets them share the loads that it guards."""
+        """`left < right`. Neighbouring elements mostly get one condition, and so share the loads that it guards."""
         gap = Index.of(left) - right
         if gap.high < 0 or gap.low >= 0:
             return gap.high < 0
@@ -101,7 +103,7 @@ class ThreadBuilder(Builder):
     def choose(
         self, condition: Expr | bool, then: Callable[[], Expr], otherwise: Callable[[], Expr], lanes: int
     ) -> Expr:
-        """Without a branch, so that many loads can be in flight: both are computed, but only one touches memory."""
+        """A select, so that many loads can be in flight: both sides are computed, but only one touches memory."""
         if isinstance(condition, bool):
             return then() if condition else otherwise()
         with self._guarded(condition):
@@ -122,25 +124,25 @@ class ThreadBuilder(Builder):
 
     # Memory
 
-    def tensor(self, pointer: Any, dtype: str, size: int) -> Memory:
+    def tensor(self, pointer: Any, dtype: str, size: int) -> DeviceBuffer:
         """The global memory at a kernel's parameter."""
         return self._memory(self.declare(pointer, dtype, WIDEST_ACCESS), pointer, size, "global")
 
-    def shared(self, dtype: str, size: int) -> Memory:
+    def shared(self, dtype: str, size: int) -> DeviceBuffer:
         with self.at_head():
             buffer = self.allocate(dtype, size, "shared")
             return self._memory(buffer, buffer.tir.data, size, "shared")
 
-    def _memory(self, buffer: Buffer, data: Any, size: int, scope: str) -> Memory:
+    def _memory(self, buffer: Buffer, data: Any, size: int, scope: str) -> DeviceBuffer:
         words = {}
         for count in (4, 2, 1):
             dtype, extent = vector_type(_WORD, count), self._int(2**31 - 1)
             words[count] = tirx.decl_buffer([extent], dtype, "words", scope=scope, layout=None)
             self.emit(tirx.DeclBuffer(words[count], data=data))
-        return Memory(buffer.tir, buffer.dtype, size, words)
+        return DeviceBuffer(buffer.tir, buffer.dtype, size, words)
 
     def load(self, buffer: Buffer, index: IndexLike) -> Expr:
-        if not isinstance(buffer, Memory):
+        if not isinstance(buffer, DeviceBuffer):
             return super().load(buffer, index)
         index = Index.of(index)
         if self._watched is not None:
@@ -166,13 +168,13 @@ class ThreadBuilder(Builder):
         return self.let(Expr(value, dtype, lanes))
 
     def store(self, buffer: Buffer, index: IndexLike, value: Expr) -> None:
-        if isinstance(buffer, Memory) and self._held is not None:
+        if isinstance(buffer, DeviceBuffer) and self._held is not None:
             self._held[buffer, Index.of(index)] = self.let(value)
         else:
             super().store(buffer, index, value)
 
     @contextmanager
-    def merging(self) -> Iterator[None]:
+    def vectorized_stores(self) -> Iterator[None]:
         """Hold back the stores of some straight-line code until its end, and then make them as wide as they can be."""
         held = self._held = {}
         yield
@@ -181,20 +183,20 @@ class ThreadBuilder(Builder):
             buffer, index = next(iter(held))
             for width in buffer.widths(index):
                 vector, within = _split(index, width)
-                run = [(buffer, index - within + step) for step in range(width)]
-                if all(element in held for element in run):
-                    self._store_words(buffer, vector, [held.pop(element) for element in run])
+                lanes = [(buffer, index - within + step) for step in range(width)]
+                if all(element in held for element in lanes):
+                    self._store_words(buffer, vector, [held.pop(element) for element in lanes])
                     break
             else:
                 self.store(buffer, index, held.pop((buffer, index)))
 
-    def _store_words(self, buffer: Memory, vector: Index, values: list[Expr]) -> None:
+    def _store_words(self, buffer: DeviceBuffer, vector: Index, values: list[Expr]) -> None:
         count = 32 // bits(buffer.dtype)
         words = [self.let(_word(values[first : first + count])) for first in range(0, len(values), count)]
         value = shuffle(words, range(len(words)))
         self.emit(tirx.BufferStore(buffer.words[len(words)], value.tir, [self.render(vector).tir]))
 
-    def loads_of(self, read: Callable[[], object]) -> list[tuple[Memory, Index]]:
+    def loads_of(self, read: Callable[[], object]) -> list[tuple[DeviceBuffer, Index]]:
         """The elements that some code would load. The code is not kept."""
         loads = self._watched = []
         with self.when(False):

@@ -11,7 +11,7 @@ from rabbet.graph import Node, dtypes
 from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.sketches import Sketch
 
-RUN = 4
+VECTOR = 4
 """How many elements of 4 bytes a thread moves at once."""
 
 _ROUNDING, _MOST_SUMS = 8, 64
@@ -28,7 +28,7 @@ def is_tiled(node: Node) -> bool:
 
 
 @dataclass(frozen=True)
-class Product:
+class Problem:
     """A convolution or a matmul, as `batch` products of `[rows, depth]` and `[depth, columns]`."""
 
     batch: int
@@ -36,23 +36,23 @@ class Product:
     columns: int
     depth: int
     itemsize: int
-    """Of the sums."""
+    """The bytes of one sum."""
     taps: int = 0
-    """Of the depthwise convolution that gives each element of the left operand, if that is not stored."""
+    """The taps of the depthwise convolution that gives each element of the left operand, if that is not stored."""
 
     @staticmethod
-    def within(sketch: Sketch) -> "Product":
+    def within(sketch: Sketch) -> "Problem":
         assert sketch.anchor is not None
         taps = prod(sketch.inlined.inputs[1].shape[:-2]) if sketch.inlined else 0
-        return replace(Product.of(sketch.anchor), taps=taps)
+        return replace(Problem.of(sketch.anchor), taps=taps)
 
     @staticmethod
-    def of(node: Node) -> "Product":
+    def of(node: Node) -> "Problem":
         product, itemsize = Contraction.at(node), dtypes.accumulator(node.output.dtype).itemsize
-        return Product(product.batches, product.rows, product.columns, product.depth, itemsize)
+        return Problem(product.batches, product.rows, product.columns, product.depth, itemsize)
 
     def nest(self, target: Target) -> Nest:
-        """For MetaSchedule, whose tiles must divide the extents."""
+        """The loop nest for MetaSchedule, rounded up since its tiles must divide the extents."""
         rows, columns, depth = (-(-n // _ROUNDING) * _ROUNDING for n in (self.rows, self.columns, self.depth))
         # Each of the two tiles in shared memory is aligned.
         room = (target.shared_bytes - 2 * WIDEST_ACCESS) // self.itemsize
@@ -84,38 +84,38 @@ class Tiling:
     def shared_elements(self) -> int:
         """The two operands' tiles, whose place the slices' sums take at the end."""
         rows, columns, depth = self.block
-        return max(rows * (depth + RUN) + depth * columns, self.slices * rows * columns)
+        return max(rows * (depth + VECTOR) + depth * columns, self.slices * rows * columns)
 
-    def blocks(self, product: Product) -> tuple[int, int, int]:
+    def blocks(self, problem: Problem) -> tuple[int, int, int]:
         rows, columns, _ = self.block
-        return product.batch, -(-product.rows // rows), -(-product.columns // columns)
+        return problem.batch, -(-problem.rows // rows), -(-problem.columns // columns)
 
     @property
     def fetches(self) -> tuple[int, int]:
-        """How many runs of each operand a thread brings to shared memory in a round."""
+        """How many vectors of each operand a thread brings to shared memory in a round."""
         rows, columns, depth = self.block
-        return -(-rows * depth // (RUN * self.threads)), -(-columns * depth // (RUN * self.threads))
+        return -(-rows * depth // (VECTOR * self.threads)), -(-columns * depth // (VECTOR * self.threads))
 
-    def cycles(self, product: Product, target: Target) -> float:
+    def cycles(self, problem: Problem, target: Target) -> float:
         """A model of the time, with weights fitted on an H200. It only has to rank tilings.
 
         In each round a unit waits for memory once for each wave of blocks, and issues all its threads' instructions.
         """
         sums, operands = self.rows * self.columns, self.rows + self.columns
-        fetches, taps = sum(self.fetches), self.fetches[0] * product.taps
-        registers = min(sums + RUN * (operands + fetches + taps) + 24, 255)
-        resident = min(2**16 // (self.threads * registers), 200_000 // (self.shared_elements * product.itemsize))
-        blocks = -(-prod(self.blocks(product)) // target.units)
+        fetches, taps = sum(self.fetches), self.fetches[0] * problem.taps
+        registers = min(sums + VECTOR * (operands + fetches + taps) + 24, 255)
+        resident = min(2**16 // (self.threads * registers), 200_000 // (self.shared_elements * problem.itemsize))
+        blocks = -(-prod(self.blocks(problem)) // target.units)
         waves, warps = -(-blocks // max(resident, 1)), self.threads * blocks / 128
         # A narrow tile of the right operand wastes part of each sector that it loads.
         instructions = self.depth * (sums + operands) + fetches * (20 + 30 / self.across) + 16 * taps + 20
-        rounds = -(-product.depth // self.block[2])
+        rounds = -(-problem.depth // self.block[2])
         return rounds * (300 * waves + (warps + waves / 2) * instructions) + 8 * warps * sums + 10 * self.slices * waves
 
 
 @lru_cache(maxsize=1024)
-def tilings(problem: Product, target: Target) -> list[Tiling]:
-    """Those that fit the device, likeliest first."""
+def tilings(problem: Problem, target: Target) -> list[Tiling]:
+    """The tilings that fit the device, likeliest first."""
     sizes = sorted({min(threads, target.threads) for threads in (64, 128, 256)})
     found = [
         Tiling(rows, columns, down, across, threads // (down * across), depth)

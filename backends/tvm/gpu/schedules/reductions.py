@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from rabbet.backends.tvm.builder import Builder
 from rabbet.backends.tvm.expr import Expr, literal, select
-from rabbet.backends.tvm.gpu.writer import Writer, last_long_axis, power_of_two
+from rabbet.backends.tvm.gpu.codegen.writer import Writer, last_long_axis, power_of_two
 from rabbet.backends.tvm.index import Index, IndexLike, Position, unflatten
 
 Totals: TypeAlias = tuple[Expr, ...]
@@ -35,7 +35,7 @@ class _Running:
 
 
 class Rows:
-    """Deals the anchor's operand out to threads, which take runs along the axis that is contiguous in memory.
+    """The rows of the anchor's operand, dealt out to threads, which take vectors along its contiguous axis.
 
     If that axis is reduced, a team is neighbouring threads, on one row. Otherwise a thread has several neighbouring
     rows, and the members of its team are far apart, so that loads stay coalesced.
@@ -47,16 +47,16 @@ class Rows:
         self._kept = [1 if axis in axes else extent for axis, extent in enumerate(shape)]
         self._reduced = [extent if axis in axes else 1 for axis, extent in enumerate(shape)]
         self.length, self._along = prod(self._reduced), last in axes
-        run = writer.run(shape[last], self.x.size) if last >= 0 else 1
-        self._run, width = (run, 1) if self._along else (1, run)
+        vector = writer.vector_width(shape[last], self.x.size) if last >= 0 else 1
+        self._vector, width = (vector, 1) if self._along else (1, vector)
         teams = prod(self._kept) // width
-        self._team = self._team_size(teams, run)
-        self._steps = -(-self.length // (self._run * self._team))
+        self._team = self._team_size(teams, vector)
+        self._steps = -(-self.length // (self._vector * self._team))
         together = min(power_of_two(teams), max(writer.target.block // self._team, 1 if self._along else 8))
         together = min(together, writer.target.threads // self._team)
         threads = max(together * self._team, writer.target.warp)
         together = threads // self._team
-        block, self._thread = self.builder.launch(-(-teams // together), threads)
+        block, self._thread = self.builder.grid(-(-teams // together), threads)
         if self._along:
             team, self._member = divmod(self._thread, self._team)
         else:
@@ -68,31 +68,31 @@ class Rows:
         self.starts = [unflatten(team * width + row, self._kept) for row in range(width)]
         """The first position of each of this thread's rows."""
 
-    def _team_size(self, teams: int, run: int) -> int:
-        """Enough to coalesce loads, and then more until the device is busy and a thread's share fits its registers."""
-        runs = self.length // self._run
+    def _team_size(self, teams: int, vector: int) -> int:
+        """Threads for a row: enough to coalesce loads, then more until the device is busy and shares fit registers."""
+        vectors = self.length // self._vector
         # A very large team spends longer meeting than reading, unless its row is very long.
-        most = (256 if runs <= 4096 else 1024) if self._along else 32
-        most = min(most, power_of_two(runs), self.writer.target.threads)
+        most = (256 if vectors <= 4096 else 1024) if self._along else 32
+        most = min(most, power_of_two(vectors), self.writer.target.threads)
         team = min(most, 8) if self._along else 1
         while team < most and (
             not self.writer.fills_device(teams * team, _BUSY)
-            or (self._along and -(-runs // team) * run > _MOST_UNROLLED)
+            or (self._along and -(-vectors // team) * vector > _MOST_UNROLLED)
         ):
             team *= 2
         return team
 
     def _passes(self, first: IndexLike, count: int) -> Iterator[Index]:
-        """The starts of some of this thread's runs: one after another, or from the counter of a loop."""
-        if count * self._run * len(self.starts) <= _MOST_UNROLLED:
-            yield from ((self._member + (first + step) * self._team) * self._run for step in range(count))
+        """The starts of some of this thread's vectors: one after another, or from the counter of a loop."""
+        if count * self._vector * len(self.starts) <= _MOST_UNROLLED:
+            yield from ((self._member + (first + step) * self._team) * self._vector for step in range(count))
         else:
             with self.builder.loop(count) as step:
-                yield (self._member + (first + step) * self._team) * self._run
+                yield (self._member + (first + step) * self._team) * self._vector
 
     def _elements(self, start: Index) -> Iterator[tuple[int, Index, Position]]:
-        """The row, the place in it, and the position of each element of a run."""
-        for place in (start + step for step in range(self._run)):
+        """The row, the place in it, and the position of each element of a vector."""
+        for place in (start + step for step in range(self._vector)):
             within = unflatten(place, self._reduced)
             for row, first in enumerate(self.starts):
                 yield row, place, tuple(i + j for i, j in zip(first, within, strict=True))
@@ -134,7 +134,7 @@ class Rows:
         return [total for (total,) in totals]
 
     def _across_team(self, rows: list[Totals], combine: Combine) -> list[Totals]:
-        """Within a warp, threads exchange registers. Beyond it, up to eight parts at a time meet in shared memory."""
+        """Combine a team's totals: by shuffles within a warp, and beyond it in shared memory, eight at a time."""
         builder, distance, end = self.builder, self._stride, self._stride * self._team
         while distance < min(end, self.writer.target.warp):
             others = [tuple(builder.exchange(_storable(x), distance).astype(x.dtype) for x in row) for row in rows]
@@ -145,7 +145,7 @@ class Rows:
         tables = [builder.shared(_storable(x).dtype, builder.threads * len(rows)) for x in rows[0]]
         while distance < end:
             parts = min(8, end // distance)
-            with builder.merging():
+            with builder.vectorized_stores():
                 for row, totals in enumerate(rows):
                     for table, total in zip(tables, totals, strict=True):
                         builder.store(table, self._thread * len(rows) + row, _storable(total))
@@ -163,7 +163,7 @@ class Rows:
     def write_totals(self, totals: Sequence[Expr]) -> None:
         """Store one result for each row."""
         builder = self.builder
-        with builder.when(self._is_real), builder.when(builder.less(self._member, 1)), builder.merging():
+        with builder.when(self._is_real), builder.when(builder.less(self._member, 1)), builder.vectorized_stores():
             for start, total in zip(self.starts, totals, strict=True):
                 self.writer.write(start, total)
 
@@ -172,7 +172,11 @@ class Rows:
         builder = self.builder
         for start in self._passes(0, self._steps):
             values = [(row, position, self._read(place, position)) for row, place, position in self._elements(start)]
-            with builder.when(self._is_real), builder.when(builder.less(start, self.length)), builder.merging():
+            with (
+                builder.when(self._is_real),
+                builder.when(builder.less(start, self.length)),
+                builder.vectorized_stores(),
+            ):
                 for row, position, value in values:
                     self.writer.write(position, result(row, value))
 
@@ -216,7 +220,7 @@ def write_softmax(writer: Writer) -> None:
 
 
 def write_layer_norm(writer: Writer) -> None:
-    """Two passes, as the mean square less the squared mean loses all its digits where the mean is large."""
+    """Layer norm in two passes: the mean square less the squared mean loses all its digits where the mean is large."""
     let, rows = writer.builder.let, Rows(writer, [writer.anchor.output.ndim - 1])
     means = [let(total / rows.length) for total in rows.reduce("sum")]
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rabbet.backends.tvm.expr import bits, literal
+from rabbet.backends.tvm.gpu.codegen.writer import Writer
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function
-from rabbet.backends.tvm.gpu.writer import Writer
 from rabbet.backends.tvm.stack import ir, tirx, tvm, tvm_ffi
 from rabbet.graph import fingerprint
 
@@ -57,7 +57,7 @@ def _cuda_head(name: str, parameters: str, threads: int) -> str:
 
 
 def _opencl_head(name: str, parameters: str, threads: int) -> str:
-    """A tensor comes as a buffer and an offset, as OpenCL's sub-buffers cannot start at every multiple of 16 bytes."""
+    """The signature, with a buffer and an offset for each tensor: sub-buffers cannot start at every 16th byte."""
     tensors = [parameter.rsplit(" ", 1) for parameter in parameters.split(", ")]
     buffers = ", ".join(f"__global uint4* restrict {x}_buffer" for _, x in tensors)
     offsets = ", ".join(f"uint {x}_offset" for _, x in tensors)
@@ -67,12 +67,12 @@ def _opencl_head(name: str, parameters: str, threads: int) -> str:
 
 
 def _aligned(statements: str) -> str:
-    """TVM leaves the alignment out of OpenCL's local arrays."""
+    """The statements with OpenCL's local arrays aligned, which TVM leaves out."""
     return re.sub(r"(__local \w+ \w+\[\d+\]);", rf"\1 __attribute__((aligned({WIDEST_ACCESS})));", statements)
 
 
 def _exact_number(number: Any) -> Any:
-    """TVM prints too few digits of some floats, so they are given by their bits."""
+    """A float literal by its bits, since TVM prints too few digits of some."""
     dtype = str(number.ty.dtype)
     if float(number.value).is_integer() and 0 < abs(number.value) < 1e6:
         return number
@@ -83,7 +83,7 @@ def _exact_number(number: Any) -> Any:
 
 
 def _reinterpretation(call: Any) -> Any:
-    """TVM takes the operand's address, which a literal does not have, and breaks C's aliasing rules."""
+    """A bitcast by helpers. TVM's takes the operand's address, which a literal lacks, and breaks C's aliasing rules."""
     return _viewed(call.args[0], str(call.ty.dtype)) if call.op.name == "tirx.reinterpret" else call
 
 
@@ -97,7 +97,7 @@ def _viewed(value: Any, dtype: str) -> Any:
 
 
 def _conditional(choice: Any) -> Any:
-    """OpenCL's `select`, which TVM prints, is ambiguous for operands that C has promoted."""
+    """A select as C's `?:`. OpenCL's `select`, which TVM prints, is ambiguous for operands that C has promoted."""
     return tirx.call_pure_extern(str(choice.ty.dtype), "pick", choice.condition, choice.true_value, choice.false_value)
 
 

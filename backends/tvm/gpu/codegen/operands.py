@@ -9,14 +9,14 @@ import numpy as np
 from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.builder import both
 from rabbet.backends.tvm.expr import Expr, literal
-from rabbet.backends.tvm.gpu.arithmetic import GpuArithmetic
-from rabbet.backends.tvm.gpu.threads import ThreadBuilder
+from rabbet.backends.tvm.gpu.codegen.arithmetic import GpuArithmetic
+from rabbet.backends.tvm.gpu.codegen.threads import ThreadBuilder
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position
 from rabbet.graph import Node, Value
 
 
-class Writer(Protocol):
-    """What a kernel's writer offers for reading factors."""
+class Reader(Protocol):
+    """The part of a kernel's `Writer` that factors are read with."""
 
     builder: ThreadBuilder
     math: GpuArithmetic
@@ -30,15 +30,15 @@ def zero(node: Node) -> Expr:
     return literal(0, held_as(node.output.dtype))
 
 
-def factor(writer: Writer, node: Node, which: int, position: Position) -> Expr:
+def factor(reader: Reader, node: Node, which: int, position: Position) -> Expr:
     """An element of a product's first or second operand, less its zero point if it has one."""
-    inputs, builder = node.inputs, writer.builder
+    inputs, builder = node.inputs, reader.builder
     if (key := (node, which, position)) not in builder.known:
-        value = writer.read(inputs[which], position)
+        value = reader.read(inputs[which], position)
         if len(inputs) > 2:
             point = inputs[which + 2]
-            offset = writer.read(point, position[len(position) - point.ndim :])
-            value = writer.math.subtract(value.astype("int32"), offset.astype("int32"))
+            offset = reader.read(point, position[len(position) - point.ndim :])
+            value = reader.math.subtract(value.astype("int32"), offset.astype("int32"))
         builder.known[key] = value
     return builder.known[key]
 
@@ -49,29 +49,29 @@ def under_tap(node: Node, output: Sequence[Index], tap: Sequence[IndexLike]) -> 
     return tuple(index * stride + Index.of(step) * gap - low for index, step, stride, gap, (low, _) in axes)
 
 
-def padded(writer: Writer, x: Value, position: Position, axes: range, read: Callable[[], Expr], fill: Expr) -> Expr:
+def padded(reader: Reader, x: Value, position: Position, axes: range, read: Callable[[], Expr], fill: Expr) -> Expr:
     """`read()` if a position is within `x` along `axes`, and otherwise `fill`."""
-    inside = both(*(writer.builder.inside(position[axis], x.shape[axis]) for axis in axes))
-    return writer.builder.choose(inside, read, lambda: fill, 1)
+    inside = both(*(reader.builder.inside(position[axis], x.shape[axis]) for axis in axes))
+    return reader.builder.choose(inside, read, lambda: fill, 1)
 
 
-def pixel(writer: Writer, node: Node, output: Sequence[Index], tap: Sequence[IndexLike], channel: Index) -> Expr:
+def pixel(reader: Reader, node: Node, output: Sequence[Index], tap: Sequence[IndexLike], channel: Index) -> Expr:
     """What a convolution reads for one tap and channel. `output` has the image and the spatial axes."""
     position = (output[0], *under_tap(node, output[1:], tap), channel)
-    read = partial(factor, writer, node, 0, position)
-    return padded(writer, node.inputs[0], position, range(1, len(output)), read, zero(node))
+    read = partial(factor, reader, node, 0, position)
+    return padded(reader, node.inputs[0], position, range(1, len(output)), read, zero(node))
 
 
-def depthwise_step(writer: Writer, node: Node, total: Expr, output: Position, tap: Position) -> Expr:
+def depthwise_step(reader: Reader, node: Node, total: Expr, output: Position, tap: Position) -> Expr:
     """Add one tap to a result of a convolution in which each filter sees one channel."""
     multiplier = node.output.shape[-1] // node.attrs.groups
-    x = pixel(writer, node, output[:-1], tap, output[-1] // multiplier)
-    return writer.builder.let(writer.math.multiply_add(x, factor(writer, node, 1, (*tap, ZERO, output[-1])), total))
+    x = pixel(reader, node, output[:-1], tap, output[-1] // multiplier)
+    return reader.builder.let(reader.math.multiply_add(x, factor(reader, node, 1, (*tap, ZERO, output[-1])), total))
 
 
-def depthwise_result(writer: Writer, node: Node, output: Position) -> Expr:
+def depthwise_result(reader: Reader, node: Node, output: Position) -> Expr:
     """A whole result of such a convolution, for a kernel that computes it where it is read."""
     total = zero(node)
     for tap in np.ndindex(node.inputs[1].shape[:-2]):
-        total = depthwise_step(writer, node, total, output, tuple(map(Index.of, tap)))
+        total = depthwise_step(reader, node, total, output, tuple(map(Index.of, tap)))
     return total

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rabbet.backends.tvm.arithmetic import Arithmetic, stored_as
 from rabbet.backends.tvm.expr import Expr, bits, call, select
-from rabbet.backends.tvm.gpu.bytes import BYTES, Byte, Clamped
+from rabbet.backends.tvm.gpu.codegen.bytes import BYTES, Byte, Clamped
 from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import DType, dtypes
 
@@ -41,7 +41,7 @@ class GpuArithmetic(Arithmetic):
         return self.library("fma", x, y, total) if x.is_float else self.add(self.multiply(x, y), total)
 
     def requantize(self, sums: Expr, factor: Expr, zero_point: Expr, *, dtype: DType) -> Expr:
-        """To a byte, in a third of the expansion's instructions, which would take longer than the sums did."""
+        """Sums as bytes, in a third of the instructions of the expansion, which would outlast the sums themselves."""
         low, high = (
             self.let((zero_point.like(int(end)) - zero_point).astype("float32")) for end in dtypes.extremes(dtype)
         )

@@ -1,7 +1,7 @@
 """Integer convolutions and matmuls on NVIDIA's tensor cores, whose sums are exact.
 
 cuDNN cannot fuse an exact requantisation, so the sums come from `sum_bytes` in tensor_cores.cuh, which leaves each
-thread with runs of 16 neighbouring results in its registers. The sketch's epilogue is written on those.
+thread with vectors of 16 neighbouring results in its registers. The sketch's epilogue is written on those.
 """
 
 from dataclasses import astuple, dataclass
@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rabbet.backends.tvm.gpu.schedules.tilings import Problem
 from rabbet.backends.tvm.gpu.target import Target
-from rabbet.backends.tvm.gpu.tilings import Product
 from rabbet.frontend import composites as c
 from rabbet.graph import NDArray, Node, dtypes
 from rabbet.lowering.contraction import CONVOLUTIONS, MATMULS
 
 if TYPE_CHECKING:
-    from rabbet.backends.tvm.gpu.writer import Writer
+    from rabbet.backends.tvm.gpu.codegen.writer import Writer
 
-_RUN, _SPAN = 16, 64
+_VECTOR, _SPAN = 16, 64
 _WIDEST_BLOCK = 128
 _MOST_ELEMENTS = 2**30
 # Weights are signed bytes once their zero point is taken off, if it is this one.
@@ -44,7 +44,7 @@ def source() -> str:
 
 
 def takes(node: Node) -> bool:
-    """Whether it is a dense product of bytes with constant, symmetric weights and a constant zero point."""
+    """Whether a node is a dense product of bytes with constant, symmetric weights and a constant zero point."""
     if node.op not in (c.integer_conv, c.integer_matmul):
         return False
     x, w, x_zero, w_zero = node.inputs
@@ -52,12 +52,12 @@ def takes(node: Node) -> bool:
     if not known or x.dtype not in _MIDDLES or w_zero.data.item() != _MIDDLES.get(w.dtype):
         return False
     low, high = dtypes.extremes(x.dtype)
-    dense = Product.of(node).batch == 1 and (x.ndim <= 4 or node.op in MATMULS) and w.shape[-2] > 1
+    dense = Problem.of(node).batch == 1 and (x.ndim <= 4 or node.op in MATMULS) and w.shape[-2] > 1
     return dense and low <= x_zero.data.item() <= high and max(x.size, w.size, node.output.size) < _MOST_ELEMENTS
 
 
 def is_plain_requantization(node: Node) -> bool:
-    """Whether it gives bytes, by constants with which nothing becomes NaN or overflows."""
+    """Whether a node requantises to bytes, by constants with which nothing becomes NaN or overflows."""
     if node.op is not c.requantize or node.output.dtype not in _MIDDLES:
         return False
     sums, factor, zero_point = node.inputs
@@ -67,7 +67,7 @@ def is_plain_requantization(node: Node) -> bool:
 
 
 def _line(node: Node) -> tuple[int, int]:
-    """How many taps are read as one run of the input's bytes, and the length to which their weights are padded.
+    """How many taps are read as one stretch of the input's bytes, and the length to which their weights are padded.
 
     Pixels that are not whole words, as an image's three bytes, are read 16 bytes at a time from wherever they start.
     """
@@ -75,7 +75,7 @@ def _line(node: Node) -> tuple[int, int]:
     if (channels := w.shape[-2]) % 4 == 0:
         return 1, channels
     taps = w.shape[-3] if node.op in CONVOLUTIONS and node.attrs.dilation[-1] == 1 else 1
-    return taps, taps * channels + -(taps * channels) % _RUN
+    return taps, taps * channels + -(taps * channels) % _VECTOR
 
 
 def _rounds(node: Node, target: Target) -> tuple[int, int]:
@@ -101,7 +101,7 @@ def packed(node: Node, target: Target) -> NDArray:
 
 
 @dataclass(frozen=True)
-class Warps:
+class WarpTiling:
     """A block has `down` warps, each with `16 * tiles` rows, for each of `across` spans of 64 columns.
 
     Where warps work in groups, the same ones take all the spans.
@@ -115,18 +115,18 @@ class Warps:
     def block(self) -> tuple[int, int]:
         return 16 * self.tiles * self.down, _SPAN * self.across
 
-    def blocks(self, problem: Product) -> tuple[int, int]:
+    def blocks(self, problem: Problem) -> tuple[int, int]:
         return -(-problem.rows // self.block[0]), -(-problem.columns // self.block[1])
 
 
-_FOR_WARPS = (Warps(2, 2, 2), Warps(2, 4, 1), Warps(1, 4, 1), Warps(1, 2, 1), Warps(4, 2, 2), Warps(4, 2, 1))
-_FOR_GROUPS = (Warps(1, 4, 2), Warps(2, 4, 1), Warps(1, 4, 1), Warps(1, 8, 2), Warps(2, 4, 2), Warps(1, 8, 1))
+_FOR_WARPS = [WarpTiling(*x) for x in ((2, 2, 2), (2, 4, 1), (1, 4, 1), (1, 2, 1), (4, 2, 2), (4, 2, 1))]
+_FOR_GROUPS = [WarpTiling(*x) for x in ((1, 4, 2), (2, 4, 1), (1, 4, 1), (1, 8, 2), (2, 4, 2), (1, 8, 1))]
 
 
-def arrangements(problem: Product, target: Target) -> list[Warps]:
-    """Likeliest first. Large tiles read less for each sum, and small ones leave more warps to hide the epilogue."""
+def warp_tilings(problem: Problem, target: Target) -> list[WarpTiling]:
+    """Tilings, likeliest first. Large tiles read less for each sum; small ones leave warps to hide the epilogue."""
 
-    def drawbacks(warps: Warps) -> tuple[bool, int]:
+    def drawbacks(warps: WarpTiling) -> tuple[bool, int]:
         too_wide = warps.across > 1 and problem.columns <= _SPAN
         return too_wide, -min(prod(warps.blocks(problem)), target.units)
 
@@ -149,11 +149,12 @@ def write(writer: "Writer") -> None:
     from rabbet.backends.tvm.stack import tirx
 
     assert writer.choice is not None
-    builder, node, warps, grouped = writer.builder, writer.anchor, Warps(**writer.choice), writer.target.warp_groups
-    problem, (x, w, x_zero, _), (rounds, step) = Product.of(node), node.inputs, _rounds(node, writer.target)
+    builder, node = writer.builder, writer.anchor
+    warps, grouped = WarpTiling(**writer.choice), writer.target.warp_groups
+    problem, (x, w, x_zero, _), (rounds, step) = Problem.of(node), node.inputs, _rounds(node, writer.target)
     blocks, spans = warps.blocks(problem), warps.across if grouped else 1
     lanes = (warps.down, warps.across // spans, 8, 4)
-    block, thread = builder.launch(prod(blocks), prod(lanes))
+    block, thread = builder.grid(prod(blocks), prod(lanes))
     top, side = (number * extent for number, extent in zip(unflatten(block, blocks), warps.block, strict=True))
     stages = min(rounds, 3 if grouped else 4)
     builder.dynamic_bytes = stages * sum(warps.block) * step
@@ -161,28 +162,28 @@ def write(writer: "Writer") -> None:
     down, across, line, quarter = unflatten(thread, lanes)
     rows = [top + (tile * warps.down + down) * 16 + half + line for tile in range(warps.tiles) for half in (0, 8)]
     pixels = [unflatten(builder.clamp(row, 0, problem.rows - 1), node.output.shape[:-1]) for row in rows]
-    runs = [side + (across + span) * _SPAN + quarter * _RUN for span in range(spans)]
+    vectors = [side + (across + span) * _SPAN + quarter * _VECTOR for span in range(spans)]
     if problem.columns % warps.block[1] == 0:
         # What the epilogue adds is asked for now, and arrives while the sums are made.
         residuals = [v for v in writer.sketch.graph.inputs if v is not x and v.shape == node.output.shape]
-        for residual, pixel, run in product(residuals, pixels, runs):
-            writer.read(residual, (*pixel, run))
+        for residual, pixel, vector in product(residuals, pixels, vectors):
+            writer.read(residual, (*pixel, vector))
 
     filters = problem.columns + -problem.columns % _WIDEST_BLOCK
     image = int(x.dtype == dtypes.int8), x_zero.data.item(), problem.rows, *_geometry(node), x.shape[-1]
     shape = *image, filters, *_line(node), int(grouped), step, stages, *astuple(warps)
-    sums = builder.allocate("int32", len(rows) * spans * _RUN)
+    sums = builder.allocate("int32", len(rows) * spans * _VECTOR)
     tensors = [writer.parameters[writer.operands.index(operand)] for operand in (x, w)]
     arguments = *tensors, builder.address_of(sums, 0), builder.render(top).tir, builder.render(side).tir
     builder.emit(tirx.Evaluate(tirx.call_extern("int32", f"sum_bytes<{', '.join(map(str, shape))}>", *arguments)))
 
     # Results that share their bounds are written together, so that all their loads are in flight at once.
-    height, width = len(rows) if problem.rows % warps.block[0] == 0 else 1, gcd(problem.columns, _RUN)
-    for span, first_row, first_column in product(range(spans), range(0, len(rows), height), range(0, _RUN, width)):
+    height, width = len(rows) if problem.rows % warps.block[0] == 0 else 1, gcd(problem.columns, _VECTOR)
+    for span, first_row, first_column in product(range(spans), range(0, len(rows), height), range(0, _VECTOR, width)):
         with (
             builder.when(builder.less(rows[first_row], problem.rows)),
-            builder.when(builder.less(runs[span] + first_column, problem.columns)),
-            builder.merging(),
+            builder.when(builder.less(vectors[span] + first_column, problem.columns)),
+            builder.vectorized_stores(),
         ):
             for i, j in product(range(first_row, first_row + height), range(first_column, first_column + width)):
-                writer.write((*pixels[i], runs[span] + j), builder.load(sums, (i * spans + span) * _RUN + j))
+                writer.write((*pixels[i], vectors[span] + j), builder.load(sums, (i * spans + span) * _VECTOR + j))

@@ -11,9 +11,9 @@ from math import prod
 
 from rabbet.backends.tvm.builder import Buffer, Cell, both
 from rabbet.backends.tvm.expr import Expr
-from rabbet.backends.tvm.gpu.operands import factor, pixel, zero
-from rabbet.backends.tvm.gpu.tilings import RUN, Product, Tiling
-from rabbet.backends.tvm.gpu.writer import Writer
+from rabbet.backends.tvm.gpu.codegen.operands import factor, pixel, zero
+from rabbet.backends.tvm.gpu.codegen.writer import Writer
+from rabbet.backends.tvm.gpu.schedules.tilings import VECTOR, Problem, Tiling
 from rabbet.backends.tvm.index import Index, Position, unflatten
 from rabbet.backends.tvm.search import Nest
 from rabbet.backends.tvm.search.translation import Translation, parallel_extents
@@ -29,7 +29,7 @@ class Matrices:
 
 
 def write_matmul(writer: Writer) -> None:
-    problem, leading = Product.of(writer.anchor), writer.anchor.output.shape[:-1]
+    problem, leading = Problem.of(writer.anchor), writer.anchor.output.shape[:-1]
 
     def place(batch: Index, row: Index, column: Index) -> Position:
         if problem.batch == 1:
@@ -43,9 +43,9 @@ def write_matmul(writer: Writer) -> None:
 
 
 def write_conv(writer: Writer) -> None:
-    """The batch is the groups, a row is a pixel of the result, and the depth is the taps and a group's channels."""
+    """An implicit GEMM for each group: a row is a pixel of the result, and the depth is taps times channels."""
     pixels, filter_ = writer.anchor.output.shape[:-1], writer.anchor.inputs[1].shape[:-1]
-    filters = Product.of(writer.anchor).columns
+    filters = Problem.of(writer.anchor).columns
 
     def left(group: Index, row: Index, step: Index) -> Expr:
         *tap, channel = unflatten(step, filter_)
@@ -67,7 +67,7 @@ def _write(writer: Writer, matrices: Matrices) -> None:
         return
     from rabbet.backends.tvm.search.space import scheduled
 
-    nest = Product.of(writer.anchor).nest(writer.target)
+    nest = Problem.of(writer.anchor).nest(writer.target)
     loops = scheduled(nest, writer.choice["search"])
     _Searched(nest, writer, matrices, parallel_extents(loops)).write(loops)
 
@@ -77,9 +77,9 @@ class _Searched(Translation):
 
     def __init__(self, nest: Nest, writer: Writer, matrices: Matrices, extents: dict[str, int]) -> None:
         tags = ("blockIdx.x", "threadIdx.x")
-        numbers = writer.builder.launch(*(extents.get(tag, 1) for tag in tags))
+        numbers = writer.builder.grid(*(extents.get(tag, 1) for tag in tags))
         super().__init__(nest, writer.builder, zero(writer.anchor), dict(zip(tags, numbers, strict=True)))
-        self._writer, self._matrices, self._problem = writer, matrices, Product.of(writer.anchor)
+        self._writer, self._matrices, self._problem = writer, matrices, Problem.of(writer.anchor)
 
     def _element(self, read: Callable[..., Expr], batch: Index, at: Position, extents: tuple[int, int]) -> Expr:
         inside = both(*map(self.builder.less, at, extents))
@@ -109,21 +109,24 @@ class _Searched(Translation):
 
 
 class _Block:
+    """The product as one of `tilings`, from the view of one block of threads."""
+
     def __init__(self, writer: Writer, matrices: Matrices) -> None:
         assert writer.choice is not None
         self.writer, self.builder, self.matrices = writer, writer.builder, matrices
-        self.problem, self.tiling = Product.of(writer.anchor), Tiling(**writer.choice)
+        self.problem, self.tiling = Problem.of(writer.anchor), Tiling(**writer.choice)
         self.rows, self.columns, self.depth = self.tiling.block
         self.zero = zero(writer.anchor)
         blocks = self.tiling.blocks(self.problem)
-        block, self.thread = self.builder.launch(prod(blocks), self.tiling.threads)
+        block, self.thread = self.builder.grid(prod(blocks), self.tiling.threads)
         self.batch, down, across = unflatten(block, blocks)
         self.top, self.side = down * self.rows, across * self.columns
         self.slice, down, across = unflatten(self.thread, (self.tiling.slices, self.tiling.down, self.tiling.across))
-        # Neighbouring threads take neighbouring rows and runs of columns, which lie in different banks.
+        # Neighbouring threads take neighbouring rows and vectors of columns, which lie in different banks.
         self.own_rows = [down + row * self.tiling.down for row in range(self.tiling.rows)]
         self.own_columns = [
-            (across + column // RUN * self.tiling.across) * RUN + column % RUN for column in range(self.tiling.columns)
+            (across + column // VECTOR * self.tiling.across) * VECTOR + column % VECTOR
+            for column in range(self.tiling.columns)
         ]
         self.shared = self.builder.shared(self.zero.dtype, self.tiling.shared_elements)
 
@@ -144,16 +147,16 @@ class _Block:
         self._finish(sums)
 
     def _left_at(self, row: Index, step: Index) -> Index:
-        return row * (self.depth + RUN) + step
+        return row * (self.depth + VECTOR) + step
 
     def _right_at(self, step: Index, column: Index) -> Index:
-        return step * self.columns + column + self.rows * (self.depth + RUN)
+        return step * self.columns + column + self.rows * (self.depth + VECTOR)
 
-    def _runs(self, height: int, width: int) -> Iterator[tuple[Index, Index]]:
-        """Where this thread's runs start in a tile. If there are more threads than runs, some lie below it."""
-        for first in range(0, height * width // RUN, self.tiling.threads):
-            row, run = divmod(self.thread + first, width // RUN)
-            yield row, run * RUN
+    def _vectors(self, height: int, width: int) -> Iterator[tuple[Index, Index]]:
+        """Where this thread's vectors start in a tile. If there are more threads than vectors, some lie below it."""
+        for first in range(0, height * width // VECTOR, self.tiling.threads):
+            row, vector = divmod(self.thread + first, width // VECTOR)
+            yield row, vector * VECTOR
 
     def _fetch(self, start: Index) -> list[Expr]:
         """This thread's share of the operands' tiles, with zeros beyond the matrices' edges."""
@@ -163,8 +166,8 @@ class _Block:
             (self.matrices.right, (self.depth, self.columns), (start, self.side), (problem.depth, problem.columns)),
         )
         for read, tile, corner, extents in operands:
-            for down, across in self._runs(*tile):
-                for row, column in ((corner[0] + down, corner[1] + across + step) for step in range(RUN)):
+            for down, across in self._vectors(*tile):
+                for row, column in ((corner[0] + down, corner[1] + across + step) for step in range(VECTOR)):
                     inside = both(less(down, tile[0]), less(row, extents[0]), less(column, extents[1]))
                     element = partial(read, self.batch, row, column)
                     values.append(self.builder.choose(inside, element, lambda: self.zero, 1))
@@ -173,15 +176,15 @@ class _Block:
     def _share(self, staged: list[Cell]) -> None:
         builder, cells = self.builder, iter(staged)
         for at, tile in ((self._left_at, (self.rows, self.depth)), (self._right_at, (self.depth, self.columns))):
-            for row, column in self._runs(*tile):
-                with builder.when(builder.less(row, tile[0])), builder.merging():
-                    for step in range(RUN):
+            for row, column in self._vectors(*tile):
+                with builder.when(builder.less(row, tile[0])), builder.vectorized_stores():
+                    for step in range(VECTOR):
                         builder.store(self.shared, at(row, column + step), next(cells).get())
 
     def _multiply(self, sums: list[list[Cell]]) -> None:
         builder, tiling = self.builder, self.tiling
-        with builder.loop(tiling.depth // RUN) as run:
-            steps = [(run * tiling.slices + self.slice) * RUN + step for step in range(RUN)]
+        with builder.loop(tiling.depth // VECTOR) as vector:
+            steps = [(vector * tiling.slices + self.slice) * VECTOR + step for step in range(VECTOR)]
             lefts = [[builder.load(self.shared, self._left_at(row, k)) for k in steps] for row in self.own_rows]
             rights = [[builder.load(self.shared, self._right_at(k, j)) for k in steps] for j in self.own_columns]
             for cells, left in zip(sums, lefts, strict=True):
@@ -192,21 +195,21 @@ class _Block:
                     cell.set(total)
 
     def _finish(self, sums: list[list[Cell]]) -> None:
-        """The sums pass through shared memory, where the slices meet, so the epilogue is one short, coalesced loop."""
+        """Write the results. The slices' sums meet in shared memory, so the epilogue is one short, coalesced loop."""
         builder, size = self.builder, self.rows * self.columns
-        with builder.merging():
+        with builder.vectorized_stores():
             for row, cells in zip(self.own_rows, sums, strict=True):
                 for column, cell in zip(self.own_columns, cells, strict=True):
                     builder.store(self.shared, self.slice * size + row * self.columns + column, cell.get())
         builder.barrier()
-        run = RUN if self.problem.columns % RUN == 0 and size >= RUN * self.tiling.threads else 1
-        with builder.loop(-(-size // (run * self.tiling.threads))) as turn:
-            first = (turn * self.tiling.threads + self.thread) * run
+        vector = VECTOR if self.problem.columns % VECTOR == 0 and size >= VECTOR * self.tiling.threads else 1
+        with builder.loop(-(-size // (vector * self.tiling.threads))) as turn:
+            first = (turn * self.tiling.threads + self.thread) * vector
             row, column = divmod(first, self.columns)
             row, column = self.top + row, self.side + column
             inside = builder.less(first, size), builder.less(row, self.problem.rows)
-            with builder.when(both(*inside, builder.less(column, self.problem.columns))), builder.merging():
-                for step in range(run):
+            with builder.when(both(*inside, builder.less(column, self.problem.columns))), builder.vectorized_stores():
+                for step in range(vector):
                     total, *others = (
                         builder.load(self.shared, first + step + i * size) for i in range(self.tiling.slices)
                     )

@@ -10,10 +10,10 @@ from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.builder import pointer
 from rabbet.backends.tvm.elements import Elements
 from rabbet.backends.tvm.expr import Expr, literal
-from rabbet.backends.tvm.gpu.arithmetic import GpuArithmetic, stored_bits
-from rabbet.backends.tvm.gpu.operands import depthwise_result
+from rabbet.backends.tvm.gpu.codegen.arithmetic import GpuArithmetic, stored_bits
+from rabbet.backends.tvm.gpu.codegen.operands import depthwise_result
+from rabbet.backends.tvm.gpu.codegen.threads import ThreadBuilder
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Target
-from rabbet.backends.tvm.gpu.threads import ThreadBuilder
 from rabbet.backends.tvm.index import Index, Position, unflatten
 from rabbet.graph import Node, Shape
 from rabbet.graph.primitives.reductions import identity
@@ -25,6 +25,8 @@ _MOST_FOR_INT32 = 2**29
 
 
 class Writer:
+    """What a schedule is given: the sketch, the device, a builder, and `read` and `write` for fused elements."""
+
     def __init__(self, sketch: Sketch, target: Target, choice: Choice | None) -> None:
         self.sketch, self.target, self.choice = sketch, target, choice
         values = [*sketch.graph.operands, *(node.output for node in sketch.graph.nodes)]
@@ -45,20 +47,20 @@ class Writer:
         return self.sketch.anchor
 
     def identity(self, reducer: str) -> Expr:
-        """What the anchor gives for no elements."""
+        """The value with which a reduction of the anchor's operand starts."""
         dtype = self.anchor.inputs[0].dtype
         return literal(identity(reducer, dtype), held_as(dtype))  # type: ignore[arg-type]
 
-    def run(self, extent: int, work: int) -> int:
+    def vector_width(self, extent: int, work: int) -> int:
         """How many neighbours along an axis a thread should take, in a kernel that has `work` elements to deal out.
 
         That is one wide access to the large tensors, but less where it would leave most of the device idle.
         """
         largest = max(x.size for x in self.operands)
-        run = WIDEST_ACCESS // max(2, min(x.dtype.itemsize for x in self.operands if x.size * 16 >= largest))
-        while run > 2 and not self.fills_device(work // run):
-            run //= 2
-        return gcd(extent, run)
+        vector = WIDEST_ACCESS // max(2, min(x.dtype.itemsize for x in self.operands if x.size * 16 >= largest))
+        while vector > 2 and not self.fills_device(work // vector):
+            vector //= 2
+        return gcd(extent, vector)
 
     def fills_device(self, threads: int, per_unit: int = 128) -> bool:
         return threads >= self.target.units * per_unit
@@ -67,9 +69,9 @@ class Writer:
     def each_thread(self, count: int) -> Iterator[Index]:
         """Run straight-line code in `count` threads that do not cooperate."""
         size = min(self.target.block, count)
-        block, thread = self.builder.launch(-(-count // size), size)
+        block, thread = self.builder.grid(-(-count // size), size)
         number = self.builder.variable(self.builder.render(block * size + thread), 0, self.builder.blocks * size - 1)
-        with self.builder.below(number, count) as number, self.builder.merging():
+        with self.builder.below(number, count) as number, self.builder.vectorized_stores():
             yield number
 
     @contextmanager

@@ -18,11 +18,11 @@ class Byte(Expr):
 
     wide: Expr = field(kw_only=True)
     unclamped: Expr | None = field(default=None, kw_only=True)
-    """An int32 that saturates to it, if it came about that way. One instruction saturates and packs two of those."""
+    """The int32 that was saturated to give the byte, if any. One instruction saturates and packs two of those."""
 
     @classmethod
     def of(cls, wide: Expr, dtype: str, unclamped: Expr | None = None) -> Self:
-        """From a named int32 that the type can hold."""
+        """The byte for a named int32 that the type can hold."""
         return cls(wide.astype(dtype).tir, dtype, is_named=True, wide=wide, unclamped=unclamped)
 
     def astype(self, dtype: str) -> Expr:

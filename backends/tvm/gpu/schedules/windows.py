@@ -1,6 +1,6 @@
 """Pooling and depthwise convolution.
 
-A thread takes a run of channels at a few neighbouring pixels. The taps are unrolled, so each element that several of
+A thread takes a vector of channels at a few neighbouring pixels. The taps are unrolled, so each element that several of
 its windows cover is loaded once.
 """
 
@@ -13,9 +13,9 @@ import numpy as np
 
 from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.expr import Expr
-from rabbet.backends.tvm.gpu.bytes import BYTES
-from rabbet.backends.tvm.gpu.operands import depthwise_step, padded, under_tap, zero
-from rabbet.backends.tvm.gpu.writer import Writer, last_long_axis
+from rabbet.backends.tvm.gpu.codegen.bytes import BYTES
+from rabbet.backends.tvm.gpu.codegen.operands import depthwise_step, padded, under_tap, zero
+from rabbet.backends.tvm.gpu.codegen.writer import Writer, last_long_axis
 from rabbet.backends.tvm.index import Index, Position, unflatten
 from rabbet.graph import Shape
 
@@ -69,7 +69,7 @@ def _taps(writer: Writer, window: Shape) -> Iterator[Sequence[Position]]:
 
 
 def _tile(writer: Writer, window: Shape) -> Shape:
-    """The patch of pixels that loads least for each result and still fills the device, and a run of channels.
+    """The patch of pixels that loads least for each result and still fills the device, and a vector of channels.
 
     A large patch of few channels beats a small one of many, as what bounds these kernels is instructions, not bytes.
     """
@@ -80,7 +80,7 @@ def _tile(writer: Writer, window: Shape) -> Shape:
     # A convolution's attributes leave out the first axis and the last.
     outside = (1,) * ((output.ndim - len(window)) // 2)
     spans, strides = ((*outside, *x, *outside) for x in (window, attrs.strides))
-    widest = writer.run(output.shape[last], output.size // 4)
+    widest = writer.vector_width(output.shape[last], output.size // 4)
     narrowest, pixels = (2, 16) if max(strides) == 1 else (4, 7)
     narrowest = min(widest, max(narrowest, 4 // writer.anchor.inputs[0].dtype.itemsize))
     most = min(pixels * narrowest, _MOST_FUSED_NODES // len(writer.sketch.graph.nodes))
@@ -96,10 +96,10 @@ def _tile(writer: Writer, window: Shape) -> Shape:
 
     sizes = ([size for size in range(1, 8) if output.shape[axis] % size == 0] for axis in axes)
     patch = min(filter(fits, product(*sizes)), key=lambda patch: (loads(patch), patch[::-1]))
-    run = widest
-    while run > narrowest and (
-        run * prod(patch) > 16 or not writer.fills_device(output.size // run // prod(patch), _BUSY)
+    vector = widest
+    while vector > narrowest and (
+        vector * prod(patch) > 16 or not writer.fills_device(output.size // vector // prod(patch), _BUSY)
     ):
-        run //= 2
-    tile[axes.start : last + 1] = *patch, run
+        vector //= 2
+    tile[axes.start : last + 1] = *patch, vector
     return tuple(tile)

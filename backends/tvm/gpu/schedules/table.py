@@ -1,0 +1,79 @@
+"""Which schedule writes which anchor, and the tilings that it may be given. TVM is imported when one is wanted."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from functools import cache
+from math import prod
+from typing import Any
+
+from rabbet.backends.tvm.fusing import Schedule
+from rabbet.backends.tvm.gpu.schedules import tensor_cores
+from rabbet.backends.tvm.gpu.schedules.tilings import Problem, is_depthwise, is_tiled, tilings
+from rabbet.backends.tvm.gpu.target import Function, Target
+from rabbet.backends.tvm.search import Nest
+from rabbet.frontend import composites as c
+from rabbet.graph import Node, Op, dtypes
+from rabbet.graph import primitives as p
+from rabbet.lowering.backend import Choice
+from rabbet.lowering.contraction import CONVOLUTIONS, MATMULS
+from rabbet.lowering.sketches import Reads, Sketch
+
+
+def _views(node: Node, position: int) -> Reads:
+    return Reads.STORED if tensor_cores.takes(node) else Reads.VIEW
+
+
+def on_tensor_cores(sketch: Sketch, target: Target) -> bool:
+    return target.tensor_cores and sketch.anchor is not None and tensor_cores.takes(sketch.anchor)
+
+
+def _window_reads(node: Node, position: int) -> Reads:
+    return Reads.ANYTHING if prod(node.attrs.window) <= 4 * prod(node.attrs.strides) else Reads.VIEW
+
+
+def _needs_floats(node: Node) -> str | None:
+    return None if dtypes.is_float(node.inputs[0].dtype) else "it is not of floats"
+
+
+@cache
+def schedules() -> Mapping[Op, Schedule[Any]]:
+    from rabbet.backends.tvm.gpu.schedules import products, reductions, windows
+
+    def write_conv(writer: Any) -> None:
+        (windows.write_depthwise if is_depthwise(writer.anchor) else products.write_conv)(writer)
+
+    return {
+        p.reduce: Schedule(reductions.write_reduce),
+        p.arg_reduce: Schedule(reductions.write_arg_reduce),
+        c.softmax: Schedule(reductions.write_softmax, refusal=_needs_floats),
+        c.layer_norm: Schedule(reductions.write_layer_norm, refusal=_needs_floats),
+        p.window_reduce: Schedule(windows.write_window_reduce, _window_reads),
+        **dict.fromkeys(CONVOLUTIONS, Schedule(write_conv, _views)),
+        **dict.fromkeys(MATMULS, Schedule(products.write_matmul, _views)),
+    }
+
+
+def write_function(sketch: Sketch, target: Target, choice: Choice | None = None) -> Function:
+    """A sketch's kernel as source, which takes no device. A product is tiled as `choice` says, or as seems best."""
+    from rabbet.backends.tvm.gpu.codegen.source import generate
+    from rabbet.backends.tvm.gpu.codegen.writer import Writer
+    from rabbet.backends.tvm.gpu.schedules.elementwise import write_elementwise
+
+    writer = Writer(sketch, target, choice or next(choices(sketch, target), None))
+    write = schedules()[sketch.anchor.op].write if sketch.anchor else write_elementwise
+    (tensor_cores.write if on_tensor_cores(sketch, target) else write)(writer)
+    return generate(writer)
+
+
+def choices(sketch: Sketch, target: Target) -> Iterator[Choice]:
+    """The ways to build a sketch's kernel, likeliest first; none if there is only one."""
+    if sketch.anchor is not None and is_tiled(sketch.anchor):
+        ways = tensor_cores.warp_tilings if on_tensor_cores(sketch, target) else tilings
+        yield from map(asdict, ways(Problem.within(sketch), target))
+
+
+def search_nest(sketch: Sketch, target: Target) -> Nest | None:
+    """The loop nest that MetaSchedule could schedule in a sketch's kernel, if there is one."""
+    if sketch.anchor is None or not is_tiled(sketch.anchor) or on_tensor_cores(sketch, target):
+        return None
+    return Problem.of(sketch.anchor).nest(target)
