@@ -28,7 +28,7 @@ def generate(writer: Writer) -> Function:
     body = tvm_ffi.structural_map(builder.body(), _CORRECTIONS[language])
     attributes = {"global_symbol": _NAME, "calling_conv": _DEVICE_KERNEL, "target": target}
     module = tvm.IRModule({_NAME: tirx.PrimFunc(writer.parameters, body).with_attr(attributes)})
-    with _source_only():
+    with _source_only(language):
         text = str(tvm.get_global_func(f"target.build.{language}")(module, target).inspect_source(_FORMATS[language]))
     # TVM's own preamble includes headers that take the compiler longer than the kernels do.
     parameters, statements = text[text.rindex(f"{_NAME}(") + len(_NAME) + 1 :].rstrip().split(") {\n", 1)
@@ -38,8 +38,15 @@ def generate(writer: Writer) -> Function:
 
 
 @contextmanager
-def _source_only() -> Iterator[None]:
-    """Where TVM finds its runtime for a device, it would also compile the source. Only the environment can stop it."""
+def _source_only(language: str) -> Iterator[None]:
+    """Keep TVM from also compiling the source, as it does where its runtime for the device has loaded.
+
+    No argument, target attribute or pass option says so. The only switches are this variable and TVM's table of
+    global functions, which are both the whole process's. So the variable is set only on such a machine, for one call.
+    """
+    if tvm.get_global_func(f"ffi.Module.create.{language}", allow_missing=True) is None:
+        yield
+        return
     with _environment_lock:
         before, os.environ[_NO_RUNTIME] = os.environ.get(_NO_RUNTIME), "1"
         try:
