@@ -1,1 +1,1 @@
-"""OpenCL through pyopencl: the machine's devices, a memory space on each, and compiled programs."""
+"""OpenCL through pyopencl: the machine's devices, a memory space on each, and compiled kernels."""

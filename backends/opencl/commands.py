@@ -1,19 +1,14 @@
-"""Queueing commands straight through the driver. A small model waits for the host, so each microsecond here counts.
+"""Queueing many kernels in one native call. A small model waits for the host, so each microsecond here counts."""
 
-pyopencl asks for an event with each command, which doubles the time that NVIDIA's driver takes over it.
-"""
-
-import sys
 from collections.abc import Sequence
-from ctypes import CDLL, CFUNCTYPE, c_int, c_size_t, c_uint, c_void_p
+from ctypes import CFUNCTYPE, c_int, c_void_p
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
-if TYPE_CHECKING:
-    from rabbet.backends.opencl.space import OpenClStream
+from rabbet.backends.opencl import driver
+from rabbet.backends.opencl.space import OpenClStream
 
 # A row is a kernel, its number of work-items, and the size of a work-group. The first error ends the loop.
 _LOOP = """
@@ -37,41 +32,22 @@ done:
 """
 
 
-class Launches:
+class Commands:
     """Kernels whose arguments are set, queued in order by one native call."""
 
-    def __init__(self, stream: "OpenClStream", rows: Sequence[tuple[int, int, int]], alive: object) -> None:
+    def __init__(self, stream: OpenClStream, rows: Sequence[tuple[int, int, int]], alive: object) -> None:
         self._stream, self._rows, self._alive = stream, np.array(rows, np.uintp), alive
         first = self._rows.ctypes.data
         places = map(c_void_p, (stream.queue.int_ptr, first, first + self._rows.nbytes))
-        self._loop, self._arguments = _loop(), (_driver().clEnqueueNDRangeKernel, *places)
+        self._loop, self._arguments = _loop(), (driver.library().clEnqueueNDRangeKernel, *places)
 
     @staticmethod
-    def joined(parts: Sequence["Launches"]) -> "Launches":
-        return Launches(parts[0]._stream, [row for part in parts for row in part._rows], parts)
+    def joined(parts: Sequence["Commands"]) -> "Commands":
+        return Commands(parts[0]._stream, [row for part in parts for row in part._rows], parts)
 
     def __call__(self) -> None:
         if code := self._loop(*self._arguments):
-            raise _failure(self._stream, "clEnqueueNDRangeKernel", code)
-
-
-def copy_buffer(stream: "OpenClStream", target: Any, source: Any) -> None:
-    """Between two dense arrays."""
-    buffers = stream.queue.int_ptr, source.base_data.int_ptr, target.base_data.int_ptr
-    if code := _driver().clEnqueueCopyBuffer(*buffers, source.offset, target.offset, source.nbytes, 0, None, None):
-        raise _failure(stream, "clEnqueueCopyBuffer", code)
-
-
-def _failure(stream: "OpenClStream", name: str, code: int) -> Exception:
-    return stream.space.failure(code, f"{name} gave {cl.status_code.to_string(code, '%d')}")
-
-
-@cache
-def _driver() -> CDLL:
-    """The OpenCL library that pyopencl is linked to."""
-    driver = CDLL("OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__)
-    driver.clEnqueueCopyBuffer.argtypes = *[c_void_p] * 3, *[c_size_t] * 3, c_uint, c_void_p, c_void_p
-    return driver
+            raise driver.failed_call(self._stream.space.device, "clEnqueueNDRangeKernel", code)
 
 
 @cache

@@ -11,6 +11,8 @@ from rabbet.graph import BackendUnavailableError
 
 @dataclass(frozen=True)
 class Device:
+    """An OpenCL device, with the limits that kernels are fitted to."""
+
     address: str
     """The numbers of its platform and of the device there, as "0:1"."""
     name: str
@@ -32,7 +34,7 @@ class Device:
     native: Any
     """pyopencl's device."""
     process: int
-    """Where it was listed. That starts the driver's threads, which a forked process would wait for in vain."""
+    """The process that listed it. That starts the driver's threads, which a forked one would wait for in vain."""
 
 
 @cache

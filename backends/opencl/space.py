@@ -10,23 +10,17 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from rabbet.backends.opencl import devices
-from rabbet.backends.opencl.commands import copy_buffer
+from rabbet.backends.opencl import devices, driver
 from rabbet.backends.space import Space, Stream
-from rabbet.graph import Error, NDArray, TensorType, UnsupportedError, dtypes
+from rabbet.graph import NDArray, TensorType, UnsupportedError, dtypes
 from rabbet.lowering.backend import Handle
 
-_EXHAUSTED = (
-    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
-    cl.status_code.INVALID_BUFFER_SIZE,
-    cl.status_code.OUT_OF_HOST_MEMORY,
-)
 # Buffers have no addresses. Their identities, spread this far apart, stand in.
 _ADDRESS_BITS = 48
 
 
 class OpenClStream(Stream):
-    """An in-order queue of its own."""
+    """An in-order command queue, which one of a model's contexts has to itself."""
 
     def __init__(self, space: "OpenClSpace") -> None:
         self.space = space
@@ -34,7 +28,7 @@ class OpenClStream(Stream):
 
     def __exit__(self, kind: object = None, error: object = None, *traceback: object) -> None:
         if isinstance(error, cl.Error):
-            raise self.space.failure(error.code, error) from error
+            raise driver.failure(self.space.device, error.code, error) from error
 
     def upload(self, target: Handle, source: NDArray) -> None:
         if not target.flags.c_contiguous:
@@ -62,7 +56,7 @@ class OpenClStream(Stream):
         if not (target.flags.c_contiguous and source.flags.c_contiguous):
             self.upload(target, self._span(source)[1])
         elif source.size:
-            copy_buffer(self, target, source)
+            driver.copy_buffer(self.space.device, self.queue, target, source)
 
     def borrow(self, array: NDArray) -> Handle:
         access = cl.mem_flags.READ_WRITE if array.flags.writeable else cl.mem_flags.READ_ONLY
@@ -89,7 +83,7 @@ class OpenClStream(Stream):
 
 
 class OpenClSpace(Space):
-    """All models on a device share one context. The arrays that they give the caller come with `queue`."""
+    """A device's memory, in the one OpenCL context that all models share. Callers' arrays come with `queue`."""
 
     name = "opencl"
     alignment = 128
@@ -99,14 +93,6 @@ class OpenClSpace(Space):
         self.largest_block = device.buffer_bytes
         self.context, self.queue = context, cl.CommandQueue(context)
 
-    def failure(self, code: int, error: object) -> Error:
-        if code not in _EXHAUSTED:
-            return Error(f"OpenCL failed on {self.device.name}: {error}")
-        return Error(
-            f"{self.device.name} is out of memory ({error}). "
-            "Close models or contexts that are not in use, or use a smaller batch."
-        )
-
     def handle(self, buffer: Any, offset: int, type: TensorType) -> Handle:
         handle = Array.__new__(Array)
         vars(handle).update(vars(_blank(self.queue, type)), base_data=buffer, offset=offset, events=[])
@@ -115,7 +101,7 @@ class OpenClSpace(Space):
     def _buffer(self, nbytes: int, data: NDArray | None = None) -> Any:
         # Some drivers agree to any size, and fail only when the buffer is used.
         if nbytes > self.device.memory_bytes:
-            raise self.failure(cl.status_code.INVALID_BUFFER_SIZE, f"{nbytes} bytes were asked for")
+            raise driver.failure(self.device, cl.status_code.INVALID_BUFFER_SIZE, f"{nbytes} bytes were asked for")
         if nbytes > self.largest_block:
             raise UnsupportedError(
                 f"{self.device.name} allocates at most {self.largest_block:,} bytes in one buffer, and a tensor needs "
@@ -125,7 +111,7 @@ class OpenClSpace(Space):
         try:
             return cl.Buffer(self.context, flags, max(nbytes, 1), data)
         except cl.Error as error:
-            raise self.failure(error.code, error) from None
+            raise driver.failure(self.device, error.code, error) from None
 
     def allocate(self, nbytes: int) -> Handle:
         return self.empty(TensorType((nbytes,), dtypes.uint8))
@@ -165,7 +151,7 @@ class OpenClSpace(Space):
 
 
 class _CallersSpace(OpenClSpace):
-    """A context of the caller's own. Kernels cannot reach its arrays, which are copied through the host."""
+    """An OpenCL context of the caller's own. Kernels cannot reach its arrays, which are copied through the host."""
 
     name = "another OpenCL context's"
 

@@ -17,7 +17,7 @@ from rabbet.lowering.backend import Handle, Kernel
 from rabbet.lowering.sketches import Sketch
 
 if TYPE_CHECKING:
-    from rabbet.backends.opencl.programs import Program
+    from rabbet.backends.opencl.binaries import Binary
     from rabbet.backends.opencl.space import OpenClSpace
 
 # A product is rounded before it is added to, unless the kernel asks for `fma`.
@@ -54,11 +54,11 @@ _BYTES_PER_TENSOR = 12
 class OpenClModule:
     """Generated functions as a device's binary."""
 
-    program: "Program"
+    binary: "Binary"
 
     def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]:
         arguments = [*(x.base_data for x in handles), *(np.uint32(x.offset // WIDEST_ACCESS) for x in handles)]
-        return self.program.bind(function.name, function.blocks, function.threads, arguments, stream)
+        return self.binary.bind(function.name, function.blocks, function.threads, arguments, stream)
 
 
 class TvmOpenCL(GpuBackend):
@@ -116,12 +116,12 @@ class TvmOpenCL(GpuBackend):
         return super().kernels(sketches)
 
     def chain(self, launches: Sequence[Any]) -> Callable[[], object]:
-        from rabbet.backends.opencl.commands import Launches
+        from rabbet.backends.opencl.commands import Commands
 
-        return Launches.joined(launches)
+        return Commands.joined(launches)
 
     def build(self, functions: Sequence[Function]) -> OpenClModule:
-        from rabbet.backends.opencl.programs import build_program
+        from rabbet.backends.opencl.binaries import compile_binary
 
         source = "\n".join([PRELUDE, *(function.text for function in functions)])
-        return OpenClModule(build_program(source, self.space, self.resources.cache))
+        return OpenClModule(compile_binary(source, self.space, self.resources.cache))

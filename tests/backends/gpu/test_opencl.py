@@ -14,7 +14,7 @@ import rabbet as rb
 from rabbet import nn
 from rabbet.backends.base import Resources
 from rabbet.backends.opencl import devices
-from rabbet.backends.opencl.programs import Program
+from rabbet.backends.opencl.binaries import Binary, compile_binary
 from rabbet.backends.tvm.gpu.opencl import TvmOpenCL
 from rabbet.lowering.options import Options
 from tests.support import need_backend, random, relative_error
@@ -109,10 +109,28 @@ def test_contexts_in_several_threads_keep_their_arguments_apart():
 
 
 def test_a_launch_that_the_driver_refuses_is_an_error(monkeypatch):
-    real = Program.bind
-    monkeypatch.setattr(Program, "bind", lambda self, name, groups, size, *rest: real(self, name, 1, 2**30, *rest))
+    real = Binary.bind
+    monkeypatch.setattr(Binary, "bind", lambda self, name, groups, size, *rest: real(self, name, 1, 2**30, *rest))
     with pytest.raises(rb.Error, match="clEnqueueNDRangeKernel gave INVALID_WORK"):
         rb.compile(rb.trace(lambda x: x + 1), backends=["tvm-opencl"])(random(8))
+
+
+def test_a_build_says_nothing_unless_it_fails(recwarn):
+    space = TvmOpenCL(Resources(Options(), Cache())).space
+    assert compile_binary('#pragma message "a remark"\n__kernel void nothing() {}', space, Cache()).image
+    assert not recwarn.list
+    with pytest.raises(rb.Error, match=r"(?s)did not build.*BUILD_PROGRAM_FAILURE.*undeclared_name"):
+        compile_binary("__kernel void broken() { undeclared_name = 1; }", space, Cache())
+
+
+def test_a_pickled_binary_runs():
+    x = random(16)
+    graph, backend = graph_of(lambda x: x + x, x), TvmOpenCL(Resources(Options(), Cache()))
+    code = pickle.loads(pickle.dumps(backend.compile(graph)[0].code))
+    result, stream = backend.space.empty(graph.outputs[0].type), backend.space.stream()
+    code.bind([backend.space.store(x)], [result], None, stream)()
+    stream.synchronize()
+    np.testing.assert_array_equal(result.get(), x + x)
 
 
 def test_too_large_an_array_is_a_clear_error():
@@ -126,7 +144,7 @@ def test_equal_sketches_share_code_and_binaries_are_cached(monkeypatch):
     assert first.code.function is second.code.function
     assert len(cache) == 1
 
-    monkeypatch.setattr("rabbet.backends.opencl.programs._built", None)
+    monkeypatch.setattr("rabbet.backends.opencl.driver.build", None)
     again, _ = TvmOpenCL(Resources(Options(), cache)).compile(graph)
     assert pickle.loads(pickle.dumps(again.code.module)) == first.code.module
 
