@@ -1,6 +1,6 @@
 """What the two CUDA backends share: the device's memory space, and a compiler and launcher of CUDA source.
 
-Only `space` imports CuPy as it loads, so that kernels can be planned and generated on a machine without a GPU.
+Only `space` and `driver` import CUDA packages as they load, so that kernels can be generated on a machine without them.
 """
 
 from functools import cache, cached_property
@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from rabbet.backends.base import Stack, Status
-from rabbet.backends.cuda import driver
+from rabbet.backends.cuda import devices
 from rabbet.graph import BackendUnavailableError
 
 if TYPE_CHECKING:
@@ -20,23 +20,25 @@ _OLDEST_FOR_13 = 75
 
 def extra() -> str:
     """The extra that suits this machine. CUDA 13 needs a driver of its own, and has dropped the cards before Turing."""
-    is_old = driver.version() < 13000 or all(device.capability < _OLDEST_FOR_13 for device in driver.devices())
-    return "cuda12" if is_old else "cuda"
+    cards_are_old = all(device.capability < _OLDEST_FOR_13 for device in devices.devices())
+    return "cuda12" if cards_are_old or devices.driver_version() < 13000 else "cuda"
 
 
 @cache
 def status() -> Status:
-    """Whether there are a GPU and CuPy. It asks the driver, and makes no context on the device."""
-    if not driver.devices():
+    """Whether there are a GPU, CuPy and cuda-bindings. Asking imports neither, and makes no context on the device."""
+    if not devices.devices():
         return Status(False, "no NVIDIA GPU with a driver was found")
     if find_spec("cupy") is None:
         return Status(False, f"CuPy is missing: pip install 'rabbet[{extra()}]'")
+    if find_spec("cuda") is None or find_spec("cuda.bindings") is None:
+        return Status(False, f"cuda-bindings is missing: pip install 'rabbet[{extra()}]'")
     if extra() == "cuda12" and any(metadata.distributions(name="cupy-cuda13x")):
         fix = "pip uninstall cupy-cuda13x, and pip install 'rabbet[cuda12]'"
         return Status(False, f"CuPy is for CUDA 13, which this card or its driver cannot run: {fix}")
     names = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
     release = next((package.version for name in names for package in metadata.distributions(name=name)), "")
-    return Status(True, f"CuPy {release}, {', '.join(device.name for device in driver.devices())}")
+    return Status(True, f"CuPy {release}, {', '.join(device.name for device in devices.devices())}")
 
 
 class CudaStack(Stack):
@@ -50,11 +52,11 @@ class CudaStack(Stack):
         return status()
 
     @cached_property
-    def device(self) -> driver.Device:
+    def device(self) -> devices.Device:
         choice = self.resources.options.device
-        devices = {str(device.number): device for device in driver.devices()}
-        if (device := devices.get(str(choice or 0))) is None:
-            known = ", ".join(f"{number} ({device.name})" for number, device in devices.items())
+        found = {str(device.number): device for device in devices.devices()}
+        if (device := found.get(str(choice or 0))) is None:
+            known = ", ".join(f"{number} ({device.name})" for number, device in found.items())
             raise BackendUnavailableError(f"there is no CUDA device {choice!r}; this machine has {known or 'none'}")
         return device
 
@@ -66,4 +68,5 @@ class CudaStack(Stack):
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.status().detail}; {self.device.name}, sm_{self.device.capability}, driver {driver.version()}"
+        card = f"{self.device.name}, sm_{self.device.capability}"
+        return f"{self.status().detail}; {card}, driver {devices.driver_version()}"

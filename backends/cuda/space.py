@@ -3,7 +3,6 @@
 import sys
 import weakref
 from collections.abc import Callable
-from ctypes import c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import Any, TypeVar
 
@@ -27,7 +26,7 @@ class DeviceMemoryError(Error, MemoryError):
 
 
 class CudaStream(Stream):
-    """A stream of its own, which waits for no other unless it is told to."""
+    """A non-blocking CUDA stream, which waits for no other unless it is told to."""
 
     def __init__(self, space: "CudaSpace") -> None:
         self.space = space
@@ -93,9 +92,7 @@ class CudaStream(Stream):
 
     def fill(self, target: Handle, element: NDArray) -> None:
         """Repeat an element of up to four bytes."""
-        size, pattern = element.itemsize, c_uint(int.from_bytes(element.tobytes(), "little"))
-        span = c_void_p(target.data.ptr), pattern, c_size_t(target.nbytes // size)
-        driver.call(f"cuMemsetD{8 * size}Async", *span, c_void_p(self.pointer))
+        driver.fill(target.data.ptr, target.nbytes, element, self.pointer)
 
     def _callers(self) -> set[int]:
         """The streams on which the calling thread's CuPy and PyTorch work goes. Usually they are the same one."""
@@ -119,7 +116,7 @@ class CudaStream(Stream):
         self._staged = 0
 
     def record(self, launches: Callable[[], None]) -> Callable[[], object]:
-        """One CUDA graph."""
+        """Capture the launches as one CUDA graph, and give the function that replays it."""
         self._stream.begin_capture(runtime.streamCaptureModeRelaxed)
         try:
             launches()
@@ -153,7 +150,7 @@ class CudaStream(Stream):
 
 
 class CudaSpace(Space):
-    """Memory comes from CuPy's allocator, so the host program's pool and its limit apply."""
+    """A device's memory, which comes from CuPy's allocator, so the host program's pool and its limit apply."""
 
     name = "cuda"
     alignment = 256

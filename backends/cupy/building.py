@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rabbet.backends.cuda import CudaStack
-from rabbet.backends.cuda.modules import compile_module
+from rabbet.backends.cuda.cubins import compile_cubin
 from rabbet.backends.cupy import cublaslt, cudnn, trials
 from rabbet.backends.cupy.calls import Call, Fusion, Gemm, Loop, Plan, Recipe
 from rabbet.backends.cupy.native import LibraryError
@@ -91,7 +91,7 @@ class Builder:
     def _loop(self, call: Call) -> Plan:
         assert isinstance(call, Loop)
         capability = self._backend.device.capability
-        return self._once(call, lambda: LoopPlan(call, compile_module(call.source, capability, self._cache)))
+        return self._once(call, lambda: LoopPlan(call, compile_cubin(call.source, capability, self._cache)))
 
     def _plan(self, call: Call, rank: int) -> Plan | None:
         return self._loop(call) if isinstance(call, Loop) else self._once((call, rank), lambda: self._build(call, rank))

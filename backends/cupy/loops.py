@@ -8,7 +8,7 @@ from math import gcd, prod
 
 import numpy as np
 
-from rabbet.backends.cuda.modules import AWAIT_INPUTS
+from rabbet.backends.cuda.cubins import AWAIT_INPUTS
 from rabbet.backends.cupy.calls import ALIGNMENT, Loop
 from rabbet.backends.cupy.fusions import dense_strides
 from rabbet.graph import Graph, Node, Shape, Value

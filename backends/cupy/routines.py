@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rabbet.backends.base import Weight
-from rabbet.backends.cuda.modules import Module
+from rabbet.backends.cuda.cubins import Cubin
 from rabbet.backends.cupy import loops
 from rabbet.backends.cupy.calls import Loop, Plan, Recipe
 from rabbet.graph import Graph, Value
@@ -20,12 +20,12 @@ _SCRATCH_ALIGNMENT = 256
 @dataclass(frozen=True)
 class LoopPlan:
     loop: Loop
-    module: Module
+    module: Cubin
     workspace: int = 0
 
     def bind(self, addresses: Sequence[int], workspace: int, stream: "CudaStream") -> Callable[[], None]:
         blocks = -(-self.loop.threads // loops.BLOCK)
-        return self.module.bind("loop", [blocks], [loops.BLOCK], addresses, stream, early=True)
+        return self.module.bind("loop", blocks, loops.BLOCK, addresses, stream, early=True)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from importlib import metadata
 from typing import Any
 
 from rabbet.backends.base import Status
-from rabbet.backends.cuda import CudaStack, modules
+from rabbet.backends.cuda import CudaStack
+from rabbet.backends.cuda.cubins import AWAIT_INPUTS, Cubin, compile_cubin
 from rabbet.backends.tvm.gpu.backend import GpuBackend
 from rabbet.backends.tvm.gpu.schedules import tensor_cores
 from rabbet.backends.tvm.gpu.target import Function, Target
@@ -30,7 +31,7 @@ PRELUDE = f"""\
 HELPER float from_half(ushort x) {{ float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }}
 HELPER ushort half_from_float32(float x) {{ ushort y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }}
 HELPER ushort half_from_float64(double x) {{ ushort y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y) : "d"(x)); return y; }}
-HELPER void await_inputs() {{{modules.AWAIT_INPUTS}}}
+HELPER void await_inputs() {{{AWAIT_INPUTS}}}
 """
 _BYTE_HELPERS = """\
 HELPER int uint8_within(uint word, int place) { return __byte_perm(word, 0, 0x4440 + place); }
@@ -63,13 +64,11 @@ _STATIC_SHARED_BYTES = 48 * 1024
 class CudaModule:
     """Generated functions as a cubin."""
 
-    compiled: modules.Module
+    cubin: Cubin
 
     def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]:
-        grid = (function.blocks,), (function.threads,)
-        return self.compiled.bind(
-            function.name, *grid, handles, stream, shared_bytes=function.dynamic_bytes, early=True
-        )
+        grid = function.blocks, function.threads
+        return self.cubin.bind(function.name, *grid, handles, stream, shared_bytes=function.dynamic_bytes, early=True)
 
 
 def cuda_target(multiprocessors: int, capability: int = 75) -> Target:
@@ -104,4 +103,4 @@ class TvmCuda(GpuBackend, CudaStack):
 
     def build(self, functions: Sequence[Function]) -> CudaModule:
         source = cuda_source(functions)
-        return CudaModule(modules.compile_module(source, self.device.capability, self.resources.cache, OPTIONS))
+        return CudaModule(compile_cubin(source, self.device.capability, self.resources.cache, OPTIONS))

@@ -1,4 +1,4 @@
-"""CUDA source to cached machine code, and launches of its kernels on handles. Compiling needs no GPU."""
+"""Compiling CUDA source to cubins, which are cached, and binding their kernels. Compiling needs no GPU."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rabbet.backends.base import CodeCache
-from rabbet.backends.cuda import driver, extra
+from rabbet.backends.cuda import extra
 from rabbet.graph import BackendUnavailableError, Error, fingerprint
 from rabbet.lowering.backend import Handle
 
@@ -23,14 +23,14 @@ AWAIT_INPUTS = """
 
 
 @dataclass(frozen=True)
-class Module:
-    """Kernels in machine code. It pickles, and is loaded on a device when it is first launched there."""
+class Cubin:
+    """Kernels in machine code. A cubin pickles, and is loaded on a device when it is first launched there."""
 
-    cubin: bytes
+    image: bytes
     capability: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Module, (self.cubin, self.capability)
+        return Cubin, (self.image, self.capability)
 
     @cached_property
     def _loaded(self) -> dict[int, Any]:
@@ -39,8 +39,8 @@ class Module:
     def bind(
         self,
         name: str,
-        grid: Sequence[int],
-        block: Sequence[int],
+        blocks: int,
+        threads: int,
         arguments: Sequence[Handle | int],
         stream: "CudaStream",
         *,
@@ -53,10 +53,12 @@ class Module:
         """
         import cupy
 
+        from rabbet.backends.cuda import driver
+
         with stream.space.current():
             if (module := self._loaded.get(stream.space.number)) is None:
                 module = cupy.cuda.Module()
-                module.load(self.cubin)
+                module.load(self.image)
                 module = self._loaded.setdefault(stream.space.number, module)
             function = module.get_function(name).ptr
             if shared_bytes:
@@ -64,19 +66,19 @@ class Module:
                 cupy.cuda.driver.funcSetAttribute(function, limit, shared_bytes)
         values = [x if isinstance(x, int) else x.data.ptr for x in arguments]
         early = early and self.capability >= 90
-        return driver.launcher(function, grid, block, shared_bytes, stream.pointer, values, early=early)
+        return driver.launcher(function, blocks, threads, shared_bytes, stream.pointer, values, early=early)
 
 
-def compile_module(source: str, capability: int, cache: CodeCache, options: Sequence[str] = ()) -> Module:
-    """Compile with NVRTC, which lets other threads run. Arithmetic is IEEE's, but for fused multiply-adds."""
+def compile_cubin(source: str, capability: int, cache: CodeCache, options: Sequence[str] = ()) -> Cubin:
+    """Find the source's cubin in the cache, or compile it with NVRTC, which lets other threads run."""
     from cuda.pathfinder import find_nvidia_header_directory
     from cupy.cuda import nvrtc
 
     # Only the target with an "a" has the instructions of Hopper's warp groups.
     flags = [f"-arch=sm_{capability}{'a' * (capability == 90)}", "--std=c++17", *options]
     key = fingerprint("cubin", source, flags, nvrtc.getVersion())
-    if (cubin := cache.get(key)) is not None:
-        return Module(cubin, capability)
+    if (image := cache.get(key)) is not None:
+        return Cubin(image, capability)
     if "#include" in source:
         if (headers := find_nvidia_header_directory("cudart")) is None:
             raise BackendUnavailableError(f"CUDA's headers are missing: pip install 'rabbet[{extra()}]'")
@@ -84,10 +86,10 @@ def compile_module(source: str, capability: int, cache: CodeCache, options: Sequ
     program = nvrtc.createProgram(source, "kernels.cu", [], [])
     try:
         nvrtc.compileProgram(program, flags)
-        cubin = bytes(nvrtc.getCUBIN(program))
+        image = bytes(nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError:
         raise Error(f"generated CUDA source did not compile:\n{nvrtc.getProgramLog(program)}") from None
     finally:
         nvrtc.destroyProgram(program)
-    cache.put(key, cubin)
-    return Module(cubin, capability)
+    cache.put(key, image)
+    return Cubin(image, capability)
