@@ -40,7 +40,7 @@ def launcher(
     # On a little-endian machine a narrower parameter is the start of its 64-bit slot.
     slots = np.array(arguments, np.int64)
     first, kernel = slots.ctypes.data, cu.CUfunction(function)
-    pointers = np.arange(first, first + slots.nbytes, slots.itemsize, np.uintp)
+    pointers = np.arange(first, first + slots.nbytes, slots.itemsize, dtype=np.uintp)
 
     def launch(_alive: object = slots) -> None:
         _call(cu.cuLaunchKernelEx, config, kernel, pointers, 0)

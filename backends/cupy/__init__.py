@@ -6,34 +6,37 @@ from itertools import chain
 
 from rabbet.backends import cuda
 from rabbet.backends.base import Resources, Status
-from rabbet.backends.cupy import arrays, matching
-from rabbet.backends.cupy.building import Builder
-from rabbet.backends.cupy.calls import ALIGNMENT, Plan, Recipe
-from rabbet.backends.cupy.cublaslt import CUBLASLT
-from rabbet.backends.cupy.cudnn import CUDNN, OLDEST
-from rabbet.backends.cupy.matching import FLOATS, HALVES, Product, Unit
-from rabbet.backends.cupy.planner import Planner
-from rabbet.backends.cupy.routines import Routine
+from rabbet.backends.cupy import arrays
+from rabbet.backends.cupy.algorithms.cublaslt import CUBLASLT
+from rabbet.backends.cupy.algorithms.cudnn import CUDNN, OLDEST
+from rabbet.backends.cupy.algorithms.picker import AlgorithmPicker, choice_of, chosen_by
+from rabbet.backends.cupy.code import TacticCode
+from rabbet.backends.cupy.specs import ALIGNMENT, Algorithm, Tactic
+from rabbet.backends.cupy.tactics import matching
+from rabbet.backends.cupy.tactics.capabilities import Capabilities
+from rabbet.backends.cupy.tactics.matching import ACTIVATIONS, FLOATS, HALVES, FusedProduct, Match
 from rabbet.backends.threads import parallel_map
 from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Node, Value, fingerprint
 from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Choice, Claim, Fit, Kernel, Trials, View
+from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.groups import subgraph
 from rabbet.lowering.transform import expand_layers
 
-_FUSED_LAYERS = (c.relu, c.relu6, c.gelu, c.sigmoid, c.silu)
-_PLANS_TO_TRY = {"rapid": 4, "normal": 8, "exhaustive": 32}
+_RANKS_TO_TRY = {"rapid": 4, "normal": 8, "exhaustive": 32}
 
 
 class Cupy(cuda.CudaStack):
+    """Makes a kernel of each match: by the best of its tactics, or with CuPy's functions if none works."""
+
     name = "cupy"
     alignment = ALIGNMENT
     compiles_in_parallel = True
 
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
-        self._builder = Builder(self)
+        self._picker = AlgorithmPicker(self)
 
     @classmethod
     def status(cls) -> Status:
@@ -48,13 +51,13 @@ class Cupy(cuda.CudaStack):
         return Status(True, f"{device.detail}, cuBLASLt {_dotted(CUBLASLT.version)}, cuDNN {_dotted(CUDNN.version)}")
 
     @cached_property
-    def planner(self) -> Planner:
-        return Planner(self.resources.options.precision, self.device.capability, cudnn=CUDNN.version >= OLDEST)
+    def capabilities(self) -> Capabilities:
+        return Capabilities(self.resources.options.precision, self.device.capability, cudnn=CUDNN.version >= OLDEST)
 
     def takes_whole(self, node: Node) -> bool:
         if node.op is c.attention:
-            return self.planner.has_flash_attention_for(node)
-        return node.op in _FUSED_LAYERS and node.output.dtype in FLOATS
+            return self.capabilities.has_flash_attention_for(node)
+        return node.op in ACTIVATIONS and node.output.dtype in FLOATS
 
     def refusal(self, node: Node) -> str | None:
         return None if self.takes_whole(node) else arrays.refusal(node)
@@ -65,58 +68,59 @@ class Cupy(cuda.CudaStack):
             return Claim(Fit.NO, reason)
         if node.op is p.reshape or (node.op is c.attention and self.takes_whole(node)):
             return Claim(Fit.WELL, nodes=1)
-        if node.op not in (p.conv, p.matmul) or node.output.dtype not in FLOATS:
+        if (product := Contraction.of(node)) is None or node.output.dtype not in FLOATS:
             return Claim(Fit.CAN, "its libraries do not have this layer, and CuPy does not fuse it", 1)
-        taken = len(Product.of(group).nodes) if self.resources.options.fusion else 1
-        if node.op is p.conv and matching.is_depthwise(node):
+        taken = len(FusedProduct.of(group).nodes) if self.resources.options.fusion else 1
+        if product.conv is None:
+            return Claim(Fit.WELL, nodes=taken)
+        if product.is_depthwise and product.conv.groups > 1:
             return Claim(Fit.CAN, "cuDNN does not fuse a depthwise convolution with its epilogue", taken)
-        if node.op is p.conv and node.output.dtype not in HALVES and self.planner.precision != "tf32":
+        if node.output.dtype not in HALVES and self.capabilities.precision != "tf32":
             return Claim(Fit.CAN, "the libraries' convolutions are slow without tensor cores", taken)
-        if node.op is p.conv and not self.planner.has_call_for(node):
+        if not self.capabilities.has_call_for(node):
             return Claim(Fit.CAN, "cuDNN is missing, or has no convolution of this rank", taken)
         return Claim(Fit.WELL, nodes=taken)
 
     def prologues(self, node: Node) -> Iterable[Sequence[Node]]:
-        return matching.prologues(node) if self.resources.options.fusion and self.planner.cudnn else ()
+        return matching.prologues(node) if self.resources.options.fusion and self.capabilities.cudnn else ()
 
     def compile(self, region: Graph) -> list[Kernel | View]:
         fusing = self.resources.options.fusion
-        units = matching.split(region) if fusing else [Unit((node,)) for node in region.nodes]
-        graphs = [subgraph([*unit.prologue, *unit.group], region) for unit in units]
+        matches = matching.matches(region) if fusing else [Match((node,)) for node in region.nodes]
+        graphs = [subgraph([*match.prologue, *match.group], region) for match in matches]
         # cuDNN compiles a kernel for most fused calls, which takes about a second.
-        return parallel_map(lambda pair: self._kernel(*pair), zip(units, graphs, strict=True))
+        return parallel_map(lambda pair: self._kernel(*pair), zip(matches, graphs, strict=True))
 
     def variants(self, kernel: Kernel, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
-        (unit,) = matching.split(kernel.graph)
-        recipes = list(self.planner.recipes(unit, kernel.graph))
-        for rank in range(_PLANS_TO_TRY[trials.level]):
-            for recipe in recipes:
-                if plans := self._builder.plans(recipe, rank):
-                    yield {"recipe": recipe.name, "plan": rank}, self._routine(unit, kernel.graph, recipe, plans)
+        (match,) = matching.matches(kernel.graph)
+        tactics = list(self.capabilities.tactics(match, kernel.graph))
+        for rank in range(_RANKS_TO_TRY[trials.level]):
+            for tactic in tactics:
+                if algorithms := self._picker.algorithms(tactic, rank):
+                    yield choice_of(tactic, rank), self._kernel_of(match, kernel.graph, tactic, algorithms)
 
-    def _kernel(self, unit: Unit, graph: Graph) -> Kernel | View:
-        if unit.group[0].op is p.reshape:
+    def _kernel(self, match: Match, graph: Graph) -> Kernel | View:
+        if match.group[0].op is p.reshape:
             return View(graph)
-        recipes, key = list(self.planner.recipes(unit, graph)), self._tuning_key(graph)
+        tactics, key = list(self.capabilities.tactics(match, graph)), self._tuning_key(graph)
         choice = self.resources.tuned.get(key)
-        # True float32 is not raced, so that it rounds alike whenever it is compiled.
-        if choice is None and unit.group[0].outputs[0].dtype in HALVES:
-            choice = self._builder.winner(key, recipes)
-        chosen = [(x, choice.get("plan", 0)) for x in recipes if choice and x.name == choice.get("recipe")]
-        for recipe, rank in chain(chosen, self._builder.in_order(recipes)):
-            if plans := self._builder.plans(recipe, rank):
-                return self._routine(unit, graph, recipe, plans)
-        return Kernel(f"{_title(unit)} (CuPy)", graph, self._interpreter(graph))
+        # True float32 is not timed, so that it rounds alike whenever it is compiled.
+        if choice is None and match.group[0].outputs[0].dtype in HALVES:
+            choice = self._picker.fastest(key, tactics)
+        for tactic, rank in chain(chosen_by(choice, tactics), self._picker.in_order(tactics)):
+            if algorithms := self._picker.algorithms(tactic, rank):
+                return self._kernel_of(match, graph, tactic, algorithms)
+        return Kernel(f"{_title(match)} (CuPy)", graph, self._interpreter(graph))
 
-    def _routine(self, unit: Unit, graph: Graph, recipe: Recipe, plans: Sequence[Plan]) -> Kernel:
-        code = Routine.of(recipe, plans, graph, self.plain_weight)
-        key = None if recipe.name == "loop" else self._tuning_key(graph)
-        return Kernel(f"{_title(unit)} ({recipe.name})", graph, code, code.scratch, key)
+    def _kernel_of(self, match: Match, graph: Graph, tactic: Tactic, algorithms: Sequence[Algorithm]) -> Kernel:
+        code = TacticCode.of(tactic, algorithms, graph, self.plain_weight)
+        key = self._tuning_key(graph) if tactic.library_call else None
+        return Kernel(f"{_title(match)} ({tactic.name})", graph, code, code.scratch, key)
 
     def _tuning_key(self, graph: Graph) -> str:
-        """Equal for layers that differ only in their weights."""
+        """A kernel's key in tuning records, which is equal for layers that differ only in their weights."""
         nodes = [(node.signature, [(x.type, x.is_constant) for x in node.inputs]) for node in graph.nodes]
-        return fingerprint(self.name, nodes, self.planner, self.fingerprint)
+        return fingerprint(self.name, nodes, self.capabilities, self.fingerprint)
 
     def _interpreter(self, graph: Graph) -> arrays.Interpreter:
         # The code gets a copy of the nodes, so that it keeps no other part of the network alive.
@@ -127,8 +131,8 @@ class Cupy(cuda.CudaStack):
         return arrays.Interpreter(Graph(tuple(copies.values()), tuple(outputs)), weights)
 
 
-def _title(unit: Unit) -> str:
-    return "+".join(node.op.name for node in unit.group)
+def _title(match: Match) -> str:
+    return "+".join(node.op.name for node in match.group)
 
 
 def _dotted(version: int) -> str:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rabbet.backends.base import Weight
-from rabbet.graph import DType, Graph, Node, Shape, dtypes
+from rabbet.graph import DType, Graph, Node, Op, Shape, dtypes
+from rabbet.graph import primitives as p
 from rabbet.graph.attributes import Padding, Reducer, ScatterMode
+from rabbet.graph.primitives import elementwise as e
 from rabbet.graph.primitives.movement import slices
 from rabbet.graph.primitives.products import taps, window_positions
 from rabbet.graph.primitives.reductions import UFUNCS, identity
@@ -49,7 +51,7 @@ def _shift(name: str) -> Callable[..., Handle]:
 
 
 def _divmod(cp: Any, x: Handle, y: Handle) -> tuple[Handle, Handle]:
-    """As NumPy's. For floats CuPy's goes through a rounded quotient, where `fmod` is exact."""
+    """NumPy's `divmod`. For floats CuPy's goes through a rounded quotient, where `fmod` is exact."""
     if dtypes.is_integer(x.dtype):
         divisor = cp.where(y == 0, 1, y)
         return cp.where(y == 0, 0, x // divisor), x % divisor
@@ -65,7 +67,7 @@ def _fmod(cp: Any, x: Handle, y: Handle) -> Handle:
 
 
 def _scatter(cp: Any, x: Handle, updates: Handle, *indices: Handle, axis: int, mode: ScatterMode) -> Handle:
-    """Updates of one element are brought together and combined first, so that there is no race for it."""
+    """A scatter that sorts the updates and combines those of one element first, so that none race for it."""
     targets = cp.arange(x.size).reshape(x.shape)[*(slice(None),) * axis, *indices].ravel()
     order = cp.argsort(targets, kind="stable")
     targets, values, result = targets[order], updates.ravel()[order], x.flatten()
@@ -80,7 +82,7 @@ def _scatter(cp: Any, x: Handle, updates: Handle, *indices: Handle, axis: int, m
 
 
 def _gaps(length: int) -> list[int]:
-    """For a scan in which each pass doubles how many elements every result covers."""
+    """The distances of a scan in which each pass doubles how many elements every result covers."""
     return [1 << bit for bit in range((length - 1).bit_length())]
 
 
@@ -150,61 +152,66 @@ def _named(name: str) -> Callable[..., Handle]:
     return lambda cp, *operands: getattr(cp, name)(*operands)
 
 
-_SAME_NAME = """abs negative real imag conj ceil floor trunc sqrt exp expm1 log log1p log2 log10 sin cos tan sinh cosh
-    tanh add subtract multiply divide maximum minimum hypot copysign nextafter logaddexp bitwise_and bitwise_or
-    bitwise_xor equal not_equal less less_equal isnan isinf signbit where matmul"""
-_ARCS = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
+_SAME_NAME = (
+    e.abs, e.negative, e.real, e.imag, e.conj, e.ceil, e.floor, e.trunc, e.sqrt, e.exp, e.expm1, e.log, e.log1p, e.log2,
+    e.log10, e.sin, e.cos, e.tan, e.sinh, e.cosh, e.tanh, e.add, e.subtract, e.multiply, e.divide, e.maximum, e.minimum,
+    e.hypot, e.copysign, e.nextafter, e.logaddexp, e.bitwise_and, e.bitwise_or, e.bitwise_xor, e.equal, e.not_equal,
+    e.less, e.less_equal, e.isnan, e.isinf, e.signbit, p.where, p.matmul,
+)  # fmt: skip
+_OTHER_NAMES = {
+    e.asin: "arcsin", e.acos: "arccos", e.atan: "arctan", e.asinh: "arcsinh", e.acosh: "arccosh", e.atanh: "arctanh",
+    e.atan2: "arctan2", e.round: "rint", e.bitwise_invert: "invert",
+}  # fmt: skip
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: _named(name) for name in _SAME_NAME.split()},
-    **{f"a{name}": _named(f"arc{name}") for name in _ARCS},
-    **{f"bitwise_{name}": _shift(name) for name in ("left_shift", "right_shift")},
-    "floor_divide": lambda cp, x, y: _divmod(cp, x, y)[0],
-    "remainder": lambda cp, x, y: _divmod(cp, x, y)[1],
-    "fmod": _fmod,
-    "sign": lambda cp, x: cp.where(x != x, x, cp.sign(x)),
-    "round": _named("rint"),
-    "bitwise_invert": _named("invert"),
-    "erf": _erf,
-    "pow": _pow,
-    "cast": _cast,
-    "bitcast": lambda cp, x, dtype: cp.ascontiguousarray(x).view(dtype).reshape(x.shape),
-    "reshape": lambda cp, x, shape: x.reshape(shape),
-    "transpose": lambda cp, x, axes: x.transpose(axes),
-    "broadcast": lambda cp, x, shape: cp.broadcast_to(x, shape),
-    "slice": lambda cp, x, starts, steps, shape: x[slices(starts, steps, shape)],
-    "pad": _pad,
-    "concat": lambda cp, *parts, axis: cp.concatenate(parts, axis),
-    "iota": _iota,
-    "gather": lambda cp, x, *indices, axis: x[*(slice(None),) * axis, *indices],
-    "scatter": _scatter,
-    "conv": _conv,
-    "window_reduce": _window_reduce,
-    "reduce": _reduce,
-    "arg_reduce": _arg_reduce,
-    "cumulative": _cumulative,
-    "sort": _sort,
-    "fft": lambda cp, x, axis, inverse: (cp.fft.ifft if inverse else cp.fft.fft)(x, axis=axis),
+FUNCTIONS: dict[Op, Callable[..., Any]] = {
+    **{op: _named(op.name) for op in _SAME_NAME},
+    **{op: _named(name) for op, name in _OTHER_NAMES.items()},
+    e.bitwise_left_shift: _shift("left_shift"),
+    e.bitwise_right_shift: _shift("right_shift"),
+    e.floor_divide: lambda cp, x, y: _divmod(cp, x, y)[0],
+    e.remainder: lambda cp, x, y: _divmod(cp, x, y)[1],
+    e.fmod: _fmod,
+    e.sign: lambda cp, x: cp.where(x != x, x, cp.sign(x)),
+    e.erf: _erf,
+    e.pow: _pow,
+    p.cast: _cast,
+    p.bitcast: lambda cp, x, dtype: cp.ascontiguousarray(x).view(dtype).reshape(x.shape),
+    p.reshape: lambda cp, x, shape: x.reshape(shape),
+    p.transpose: lambda cp, x, axes: x.transpose(axes),
+    p.broadcast: lambda cp, x, shape: cp.broadcast_to(x, shape),
+    p.slice: lambda cp, x, starts, steps, shape: x[slices(starts, steps, shape)],
+    p.pad: _pad,
+    p.concat: lambda cp, *parts, axis: cp.concatenate(parts, axis),
+    p.iota: _iota,
+    p.gather: lambda cp, x, *indices, axis: x[*(slice(None),) * axis, *indices],
+    p.scatter: _scatter,
+    p.conv: _conv,
+    p.window_reduce: _window_reduce,
+    p.reduce: _reduce,
+    p.arg_reduce: _arg_reduce,
+    p.cumulative: _cumulative,
+    p.sort: _sort,
+    p.fft: lambda cp, x, axis, inverse: (cp.fft.ifft if inverse else cp.fft.fft)(x, axis=axis),
 }
-_KEEP_HALVES = ("bitcast", "reshape", "transpose", "broadcast", "slice", "pad", "concat", "gather")
+_KEEP_HALVES = (p.bitcast, p.reshape, p.transpose, p.broadcast, p.slice, p.pad, p.concat, p.gather)
 
 
 def refusal(node: Node) -> str | None:
-    name, values = node.op.name, (*node.inputs, *node.outputs)
-    if name not in FUNCTIONS:
-        return f"it has no {name}"
+    op, values = node.op, (*node.inputs, *node.outputs)
+    if op not in FUNCTIONS:
+        return f"it has no {op}"
     if storage := [x.dtype for x in values if dtypes.category(x.dtype) is dtypes.Category.STORAGE]:
         return f"CuPy has no {storage[0].name}"
     if not all(x.size for x in values):
         return "an operand is empty"
-    if name == "nextafter" and node.output.dtype.itemsize == 2:
+    if op is e.nextafter and node.output.dtype.itemsize == 2:
         return "halves are computed in float32, whose neighbours are others"
     return None
 
 
 @dataclass(frozen=True)
 class Interpreter(Returns):
-    """Runs a graph of primitives, whose last inputs are weights."""
+    """Code that runs a graph of primitives one by one. The graph's last inputs are weights."""
 
     graph: Graph
     weights: Sequence[Weight]
@@ -213,9 +220,9 @@ class Interpreter(Returns):
         import cupy
 
         def run(node: Node, operands: list[Handle]) -> list[Handle]:
-            if node.op.name not in _KEEP_HALVES:
+            if node.op not in _KEEP_HALVES:
                 operands = [x.astype(dtypes.accumulator(x.dtype), copy=False) for x in operands]
-            results = FUNCTIONS[node.op.name](cupy, *operands, **node.attrs)
+            results = FUNCTIONS[node.op](cupy, *operands, **node.attrs)
             results = results if isinstance(results, tuple) else (results,)
             return [x.astype(value.dtype, copy=False) for x, value in zip(results, node.outputs, strict=True)]
 

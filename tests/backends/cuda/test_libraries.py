@@ -6,7 +6,7 @@ import pytest
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.backends.cupy import Cupy
-from rabbet.backends.cupy.planner import Planner
+from rabbet.backends.cupy.tactics.capabilities import Capabilities
 from tests.support import random, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -88,18 +88,18 @@ def names(function):
 
 
 @pytest.mark.parametrize("case", ["3x3", "1x1 relu6", "stem", "relu6 stem", "residual", "linear residual"])
-def test_every_recipe_agrees(case, monkeypatch, tmp_path):
+def test_every_tactic_agrees(case, monkeypatch, tmp_path):
     function, shapes = CASES[case]
-    recipes, tried = Planner.recipes, set()
+    tactics, tried = Capabilities.tactics, set()
     for position in range(6):
 
         def only_one(*arguments, position=position):
-            found = list(recipes(*arguments))
+            found = list(tactics(*arguments))
             tried.add(found[position % len(found)].name)
             return [found[position % len(found)]]
 
         monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path / str(position)))
-        monkeypatch.setattr(Planner, "recipes", only_one)
+        monkeypatch.setattr(Capabilities, "tactics", only_one)
         _, got, want = both(function, [random(*shape) for shape in shapes], "float16")
         assert relative_error(got, want) < TOLERANCES["float16"]
     assert len(tried - {"loop"}) > 1
@@ -108,7 +108,7 @@ def test_every_recipe_agrees(case, monkeypatch, tmp_path):
 @pytest.mark.parametrize("case", ["3x3", "1x1 relu6", "stem", "masked"])
 def test_everything_runs_without_cudnn(case, monkeypatch, tmp_path):
     monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(Cupy, "planner", Planner("float16", capability=80, cudnn=False))
+    monkeypatch.setattr(Cupy, "capabilities", Capabilities("float16", capability=80, cudnn=False))
     function, shapes = CASES[case]
     _, got, want = both(function, [random(*shape) for shape in shapes], "float16")
     assert relative_error(got, want) < TOLERANCES["float16"]

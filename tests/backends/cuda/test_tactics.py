@@ -5,10 +5,11 @@ import pytest
 
 from rabbet import nn, xp
 from rabbet.backends.base import Resources
-from rabbet.backends.cupy import Cupy, matching
-from rabbet.backends.cupy.calls import RELU, Activation, Fusion, Gemm, Loop
-from rabbet.backends.cupy.planner import Planner
-from rabbet.backends.cupy.shaping import Convolution
+from rabbet.backends.cupy import Cupy
+from rabbet.backends.cupy.specs import GELU_TANH, RELU, Activation, CudnnSpec, ElementwiseSpec, GemmSpec, OpType
+from rabbet.backends.cupy.tactics import matching
+from rabbet.backends.cupy.tactics.capabilities import Capabilities
+from rabbet.backends.cupy.tactics.layouts import Convolution
 from rabbet.graph import Graph
 from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Fit
@@ -24,19 +25,19 @@ def half(*shape):
 
 def backend(precision="float32", cudnn=True):
     cupy = Cupy(Resources(Options(precision), cache=None))
-    cupy.planner = Planner(precision, capability=90, cudnn=cudnn)
+    cupy.capabilities = Capabilities(precision, capability=90, cudnn=cudnn)
     return cupy
 
 
-def recipes(function, *inputs, **options):
-    """Those of a function that is one unit."""
+def tactics(function, *inputs, **options):
+    """Those of a function that is one match."""
     graph = graph_of(function, *inputs)
-    (unit,) = matching.split(graph)
-    return list(backend(**options).planner.recipes(unit, subgraph([*unit.prologue, *unit.group], graph)))
+    (match,) = matching.matches(graph)
+    return list(backend(**options).capabilities.tactics(match, subgraph([*match.prologue, *match.group], graph)))
 
 
-def calls(recipe):
-    return [call for call, _ in recipe.steps]
+def specs(tactic):
+    return [spec for spec, _ in tactic.steps]
 
 
 def claim(function, *inputs, **options):
@@ -45,9 +46,9 @@ def claim(function, *inputs, **options):
 
 
 def test_a_residual_block_is_one_cudnn_call_with_the_residual_before_the_bias():
-    best, *_ = recipes(lambda x: nn.relu(nn.conv2d(x, half(3, 3, 8, 8), half(8), padding=1) + x), half(1, 6, 6, 8))
-    (fusion,) = calls(best)
-    assert [step.name for step in fusion.operations] == ["conv", "add", "add", "clip"]
+    best, *_ = tactics(lambda x: nn.relu(nn.conv2d(x, half(3, 3, 8, 8), half(8), padding=1) + x), half(1, 6, 6, 8))
+    (fusion,) = specs(best)
+    assert [step.type for step in fusion.operations] == [OpType.CONV, OpType.ADD, OpType.ADD, OpType.CLIP]
     assert [step.inputs[1].shape for step in fusion.operations[1:3]] == [(1, 8, 6, 6), (1, 8, 1, 1)]
 
 
@@ -61,13 +62,13 @@ def test_an_epilogue_is_claimed_as_far_as_the_libraries_know_it():
 )
 def test_only_halves_that_were_asked_for_fold_a_window_with_zeros(precision, window, folds):
     weights = half(window, window, 3, 16)
-    found = recipes(lambda x: nn.conv2d(x, weights, stride=2, padding=3), half(1, 16, 16, 3), precision=precision)
-    assert any("folded" in recipe.name for recipe in found) == folds
+    found = tactics(lambda x: nn.conv2d(x, weights, stride=2, padding=3), half(1, 16, 16, 3), precision=precision)
+    assert any("folded" in tactic.name for tactic in found) == folds
 
 
 def test_bounds_become_one_clip():
     graph = graph_of(lambda x: xp.minimum(xp.maximum(x @ half(8, 8), -1), 2), half(4, 8))
-    assert matching.Product.of(graph.nodes).activation == Activation("clip", -1, 2)
+    assert matching.FusedProduct.of(graph.nodes).activation == Activation(OpType.CLIP, -1, 2)
 
 
 @pytest.mark.parametrize(
@@ -95,22 +96,22 @@ def test_true_float32_convolutions_are_left_to_generated_kernels():
 
 @pytest.mark.parametrize("precision", ["float32", "tf32"])
 def test_tensor_cores_see_float32_only_when_asked(precision):
-    def call(window):
-        (recipe,) = recipes(
+    def spec(window):
+        (tactic,) = tactics(
             lambda x: nn.conv2d(x, random(window, window, 8, 8)), random(1, 6, 6, 8), precision=precision
         )
-        return calls(recipe)[0]
+        return specs(tactic)[0]
 
-    assert call(1).tf32 == call(3).tensor_cores == (precision == "tf32")
+    assert spec(1).tf32 == spec(3).tensor_cores == (precision == "tf32")
 
 
 def test_gelu_is_approximated_only_when_halves_were_asked_for():
     def activations(precision, dtype="float16"):
         x = random(8, 8, dtype=dtype)
-        found = recipes(lambda y: nn.gelu(y @ x), x, precision=precision)
-        return {call.activation for recipe in found for call in calls(recipe) if isinstance(call, Gemm)}
+        found = tactics(lambda y: nn.gelu(y @ x), x, precision=precision)
+        return {spec.activation for tactic in found for spec in specs(tactic) if isinstance(spec, GemmSpec)}
 
-    assert Activation("gelu_tanh") in activations("float16")
+    assert GELU_TANH in activations("float16")
     assert activations("float32") == activations("float32", "float32") == activations("float16", "float32") == {None}
 
 
@@ -119,15 +120,15 @@ def test_a_stem_casts_transposes_and_pads_its_image_in_one_loop():
         pixels = xp.permute_dims(xp.astype(image, xp.float16), (0, 2, 3, 1))
         return nn.relu(nn.conv2d(pixels, half(7, 7, 3, 8), half(8), stride=2, padding=3))
 
-    loop, fusion = calls(recipes(stem, random(1, 3, 32, 32), precision="float16")[0])
-    assert isinstance(loop, Loop)
+    loop, fusion = specs(tactics(stem, random(1, 3, 32, 32), precision="float16")[0])
+    assert isinstance(loop, ElementwiseSpec)
     assert fusion.operations[0].inputs[0].shape[1] % 8 == 0
     assert fusion.operations[-1].detail == RELU
 
 
 def test_patches_are_a_matmul():
-    best, *_ = recipes(lambda x: nn.conv2d(x, half(4, 4, 3, 8), stride=4), half(1, 8, 8, 3))
-    assert [type(call) for call in calls(best)] == [Loop, Gemm]
+    best, *_ = tactics(lambda x: nn.conv2d(x, half(4, 4, 3, 8), stride=4), half(1, 8, 8, 3))
+    assert [type(spec) for spec in specs(best)] == [ElementwiseSpec, GemmSpec]
 
 
 @pytest.mark.parametrize(
@@ -149,8 +150,8 @@ def test_attention_reads_one_product_in_place():
     def attend(qkv):
         return nn.attention(*(xp.reshape(qkv[..., start : start + 32], (2, 5, 2, 16)) for start in (0, 32, 64)))
 
-    (recipe,) = recipes(attend, half(2, 5, 96))
-    (fusion,) = calls(recipe)
+    (tactic,) = tactics(attend, half(2, 5, 96))
+    (fusion,) = specs(tactic)
     q, k, v, _ = (x for x in fusion.tensors if x.operand is not None)
     assert [x.offset for x in (q, k, v)] == [0, 32, 64]
     assert q.strides == (480, 16, 96, 1)
@@ -160,5 +161,5 @@ def test_attention_copies_slices_that_are_not_aligned():
     def attend(qkv):
         return nn.attention(*(qkv[..., start : start + 16] for start in (0, 17, 40)))
 
-    (recipe,) = recipes(attend, half(2, 5, 2, 56))
-    assert [type(call) for call in calls(recipe)] == [Loop, Fusion]
+    (tactic,) = tactics(attend, half(2, 5, 2, 56))
+    assert [type(spec) for spec in specs(tactic)] == [ElementwiseSpec, CudnnSpec]

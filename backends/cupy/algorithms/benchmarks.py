@@ -1,4 +1,4 @@
-"""Trying the libraries' plans on the device, for what their estimates and their documentation leave open."""
+"""Running the libraries' algorithms on the device, for what their estimates and their documentation leave open."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rabbet.backends.cupy.calls import Plan, Recipe
+from rabbet.backends.cupy.specs import Algorithm, Tactic
 from rabbet.graph import NDArray, Value
 
 if TYPE_CHECKING:
     from rabbet.backends.cuda.space import CudaSpace, CudaStream
 
 ONE_AT_A_TIME = RLock()
-"""Held during a trial, so that two do not disturb each other."""
+"""Held during a benchmark, so that two do not disturb each other."""
 
 _LAUNCHES, _ROUNDS = 5, 3
 _HOPELESS = 1.5
@@ -30,7 +30,7 @@ def _stream(space: "CudaSpace") -> "CudaStream":
 
 
 @contextmanager
-def _trial(space: "CudaSpace") -> Iterator["CudaStream"]:
+def _alone(space: "CudaSpace") -> Iterator["CudaStream"]:
     with ONE_AT_A_TIME, (stream := _stream(space)):
         try:
             yield stream
@@ -38,44 +38,44 @@ def _trial(space: "CudaSpace") -> Iterator["CudaStream"]:
             stream.release_memory()
 
 
-def passes(special: float, plan: Plan, operands: Sequence[Value], space: "CudaSpace") -> bool:
-    """Whether NaN or -inf comes out of a call whose first operand is full of it. Neither library says where it does."""
-    with _trial(space) as stream:
-        results = _first_results(special, plan, operands, stream)
+def keeps(special: float, algorithm: Algorithm, operands: Sequence[Value], space: "CudaSpace") -> bool:
+    """Whether NaN or -inf comes out of an algorithm whose first operand is full of it. Neither library says."""
+    with _alone(space) as stream:
+        results = _first_results(special, algorithm, operands, stream)
     # Windows that lie in the padding give ordinary numbers.
     return bool(np.isclose(results.astype(np.float32), special, equal_nan=True).any())
 
 
-def _first_results(special: float, plan: Plan, operands: Sequence[Value], stream: "CudaStream") -> NDArray:
+def _first_results(special: float, algorithm: Algorithm, operands: Sequence[Value], stream: "CudaStream") -> NDArray:
     space, (x, *others, result) = stream.space, operands
     first, rest = space.allocate(x.type.nbytes), space.allocate(max(other.type.nbytes for other in others))
-    output, workspace = space.allocate(result.type.nbytes), space.allocate(plan.workspace)
+    output, workspace = space.allocate(result.type.nbytes), space.allocate(algorithm.workspace)
     stream.fill(first, np.array(special, x.dtype) if special == special else _NAN)
     stream.fill(rest, _SMALL)
-    plan.bind([first.data.ptr, *[rest.data.ptr] * len(others), output.data.ptr], workspace.data.ptr, stream)()
+    algorithm.bind([first.data.ptr, *[rest.data.ptr] * len(others), output.data.ptr], workspace.data.ptr, stream)()
     found = np.empty(min(result.size, _MOST_READ), result.dtype)
     stream.download(found, space.view(output, 0, result.type.with_shape(found.shape)))
     return found
 
 
-def fastest(entrants: Sequence[tuple[Recipe, Sequence[Plan]]], space: "CudaSpace") -> int:
-    """The position of the winner. The libraries' own first choice is often a tenth slower than their best."""
-    with _trial(space) as stream:
-        times = _times(entrants, stream)
+def fastest(entries: Sequence[tuple[Tactic, Sequence[Algorithm]]], space: "CudaSpace") -> int:
+    """The position of the fastest entry. The libraries' own first choice is often a tenth slower than their best."""
+    with _alone(space) as stream:
+        times = _times(entries, stream)
     return times.index(min(times))
 
 
-def _times(entrants: Sequence[tuple[Recipe, Sequence[Plan]]], stream: "CudaStream") -> list[float]:
-    values = {x for recipe, _ in entrants for _, operands in recipe.steps for x in operands}
+def _times(entries: Sequence[tuple[Tactic, Sequence[Algorithm]]], stream: "CudaStream") -> list[float]:
+    values = {x for tactic, _ in entries for _, operands in tactic.steps for x in operands}
     buffers = {x: stream.space.allocate(x.type.nbytes) for x in values}
     for buffer in buffers.values():
         stream.fill(buffer, _SMALL)
-    workspace = stream.space.allocate(max(plan.workspace for _, plans in entrants for plan in plans))
+    workspace = stream.space.allocate(max(algorithm.workspace for _, algorithms in entries for algorithm in algorithms))
     replays = []
-    for recipe, plans in entrants:
+    for tactic, algorithms in entries:
         launches = [
-            plan.bind([buffers[x].data.ptr for x in operands], workspace.data.ptr, stream)
-            for plan, (_, operands) in zip(plans, recipe.steps, strict=True)
+            algorithm.bind([buffers[x].data.ptr for x in operands], workspace.data.ptr, stream)
+            for algorithm, (_, operands) in zip(algorithms, tactic.steps, strict=True)
         ]
         replays.append(stream.record(partial(_launch_all, launches * _LAUNCHES)))
     times = [float("inf")] * len(replays)

@@ -1,36 +1,48 @@
-"""The ways to compute a layer with the libraries, and with loops around them."""
+"""The tactics of each kind of layer: a library call, with generated kernels before and after it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 
-from rabbet.backends.cupy import cublaslt, fusions, loops
-from rabbet.backends.cupy.calls import ALIGNMENT, RELU, Activation, Call, Gemm, Recipe, Window
-from rabbet.backends.cupy.fusions import Layout
-from rabbet.backends.cupy.matching import HALVES, Product, is_stem
-from rabbet.backends.cupy.shaping import Convolution, pad_last, strided
+from rabbet.backends.cupy.specs import (
+    ALIGNMENT,
+    GELU,
+    GELU_TANH,
+    GEMM_ACTIVATIONS,
+    RELU,
+    Activation,
+    GemmSpec,
+    Spec,
+    Tactic,
+    Window,
+)
+from rabbet.backends.cupy.tactics import cudnn_graphs, loops
+from rabbet.backends.cupy.tactics.layouts import Convolution, Layout, pad_last, strided
+from rabbet.backends.cupy.tactics.matching import HALVES, FusedProduct, is_stem
 from rabbet.graph import Graph, Node, Value, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.attributes import Attention
+from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.options import Precision
 
-# How many plans of a recipe enter the race. One that cuDNN has to compile costs half a second, and the others nothing.
+# How many of a tactic's algorithms are timed. One that cuDNN has to compile costs half a second, and others nothing.
 _PRECOMPILED, _COMPILED, _RESERVE = 8, 4, 0
 
 
 @dataclass
 class _Steps:
-    """A recipe that is being written."""
+    """A tactic that is being written."""
 
     stored: list[Value]
     """The tensors that are in memory so far."""
-    steps: list[tuple[Call, Sequence[Value]]] = field(default_factory=list)
+    steps: list[tuple[Spec, Sequence[Value]]] = field(default_factory=list)
 
-    def add(self, call: Call, inputs: Sequence[Value], result: Value) -> None:
-        self.steps.append((call, [*map(self.operand, inputs), result]))
+    def add(self, spec: Spec, inputs: Sequence[Value], result: Value) -> None:
+        self.steps.append((spec, [*map(self.operand, inputs), result]))
         self.stored.append(result)
 
     def operand(self, value: Value) -> Value:
-        """A tensor in memory with this one's bytes, after a loop that computes it if there is none."""
+        """A tensor in memory with this one's bytes, after a kernel that computes it if there is none."""
         while value not in self.stored and (reshape := value.made_by(p.reshape)):
             value = reshape.inputs[0]
         if not value.is_constant and value not in self.stored:
@@ -41,27 +53,30 @@ class _Steps:
         self.add(*loops.generate(Graph(tuple(self.stored), (value,))), into)
 
 
-def loop(node: Node, graph: Graph) -> Recipe:
+def elementwise(node: Node, graph: Graph) -> Tactic:
+    """A lone node as a generated kernel."""
     steps = _Steps(list(graph.inputs))
     steps.compute(node.output, node.output)
-    return Recipe("loop", steps.steps, _RESERVE)
+    return Tactic("loop", steps.steps, _RESERVE)
 
 
-def attention(node: Node, graph: Graph) -> Recipe:
-    """Query, key and value are read where they are, if they are strided views of something, as of one product."""
+def attention(node: Node[Attention], graph: Graph) -> Tactic:
+    """Flash attention. It reads query, key and value in place if they are strided views, as of one product."""
     steps = _Steps(list(graph.inputs))
     bases, layouts = zip(*(strided(x, graph.inputs) for x in node.inputs[:3]), strict=True)
     bias = list(node.inputs[3:])
     if bias and bias[0].shape[3] != (keys := node.inputs[1].shape[1]):
         bias = [p.broadcast(bias[0], shape=(*bias[0].shape[:3], keys))]
-    call = fusions.attention(node.output.dtype, layouts, bias[0].type if bias else None, node.attrs.scale)
-    steps.add(call, [*bases, *bias], node.output)
-    return Recipe("cudnn", steps.steps, _COMPILED)
+    spec = cudnn_graphs.attention(node.output.dtype, layouts, bias[0].type if bias else None, node.attrs.scale)
+    steps.add(spec, [*bases, *bias], node.output)
+    return Tactic("cudnn", steps.steps, _COMPILED)
 
 
 @dataclass(frozen=True)
-class ProductRecipes:
-    product: Product
+class ProductTactics:
+    """The tactics of a convolution or a matmul, likeliest first. Tuning records hold their names."""
+
+    product: FusedProduct
     graph: Graph
     precision: Precision
     cudnn: bool
@@ -72,7 +87,7 @@ class ProductRecipes:
 
     @property
     def _lanes(self) -> int:
-        """Tensor cores want a multiple of this many channels."""
+        """The multiple of channels that tensor cores want."""
         dtype = self.product.result.dtype
         return ALIGNMENT // dtype.itemsize if dtype in HALVES else 1
 
@@ -83,24 +98,25 @@ class ProductRecipes:
     @property
     def _gemm_activation(self) -> Activation | None:
         # cuBLASLt has only the tanh form of GELU. That is within 5e-4, which a caller who asked for halves accepts.
-        if self._halves_were_asked_for and self.product.activation == Activation("gelu"):
-            return Activation("gelu_tanh")
+        if self._halves_were_asked_for and self.product.activation == GELU:
+            return GELU_TANH
         return self.product.activation
 
-    def matmul(self) -> Iterator[Recipe]:
-        x, y = self.product.anchor.inputs
+    def matmul(self) -> Iterator[Tactic]:
+        contraction = Contraction.at(self.product.anchor)
+        x, y = contraction.x, contraction.w
         *batch, rows, columns = self.product.result.shape
-        if y.size == prod(y.shape[-2:]):
+        if contraction.batches == 1:
             yield from self._flat("", x, p.reshape(y, shape=y.shape[-2:]))
             return
         x, y = (
             v if prod(v.shape[:-2]) in (1, prod(batch)) else p.broadcast(v, shape=(*batch, *v.shape[-2:]))
             for v in (x, y)
         )
-        gemm = Gemm(x.dtype, rows, x.shape[-1], columns, (prod(x.shape[:-2]), prod(y.shape[:-2])), tf32=self._tf32)
+        gemm = GemmSpec(x.dtype, rows, x.shape[-1], columns, (prod(x.shape[:-2]), prod(y.shape[:-2])), tf32=self._tf32)
         yield from self._gemm("", gemm, x, y, _PRECOMPILED)
 
-    def conv(self) -> Iterator[Recipe]:
+    def conv(self) -> Iterator[Tactic]:
         for prefix, conv in self._forms(Convolution.of(self.product.anchor)):
             if conv.is_pointwise and conv.pixels == 1:
                 yield from self._flat(prefix, conv.x, p.reshape(conv.w, shape=conv.w.shape[-2:]))
@@ -120,35 +136,35 @@ class ProductRecipes:
                     yield f"folded by {pixels} ", conv.widened(pixels).folded(32)
             yield "padded ", conv.with_channels(4)
 
-    def _flat(self, prefix: str, x: Value, y: Value) -> Iterator[Recipe]:
+    def _flat(self, prefix: str, x: Value, y: Value) -> Iterator[Tactic]:
         """All the rows of `x` times one matrix. Weights are stored transposed, which tensor cores read fastest."""
         (depth, columns), transposed = y.shape, y.is_constant
         y, rows = p.transpose(y, axes=(1, 0)) if transposed else y, x.size // depth
-        gemm = Gemm(x.dtype, rows, depth, columns, transposed=transposed, tf32=self._tf32)
+        gemm = GemmSpec(x.dtype, rows, depth, columns, transposed=transposed, tf32=self._tf32)
         if not (self.cudnn and x.dtype in HALVES and depth % self._lanes == columns % self._lanes == 0):
             yield from self._gemm(prefix, gemm, x, y, _PRECOMPILED)
             return
         w = Layout.dense((1, *y.shape)).transposed(*((0, 2, 1) if transposed else (0, 1, 2)))
         layouts = [Layout.dense((1, rows, depth)), w, Layout.dense((1, rows, columns))]
-        if self._gemm_activation in cublaslt.ACTIVATIONS:
+        if self._gemm_activation in GEMM_ACTIVATIONS:
             yield from self._gemm(prefix, gemm, x, y, _PRECOMPILED)
             # On the few rows of one short sequence, cuDNN's smaller kernels are often a microsecond or two faster.
-            trials = 2 if self.product.anchor.op is p.matmul and 16 < rows <= 256 else _RESERVE
-            yield self._fusion(f"{prefix}cudnn", x, y, layouts, None, trials)
+            timed = 2 if self.product.anchor.op is p.matmul and 16 < rows <= 256 else _RESERVE
+            yield self._cudnn(f"{prefix}cudnn", x, y, layouts, None, timed)
         else:
-            yield self._fusion(f"{prefix}cudnn", x, y, layouts, None, _COMPILED)
+            yield self._cudnn(f"{prefix}cudnn", x, y, layouts, None, _COMPILED)
             yield from self._gemm(prefix, gemm, x, y, _RESERVE)
 
-    def _gemm(self, prefix: str, gemm: Gemm, x: Value, y: Value, trials: int) -> Iterator[Recipe]:
-        product, fused = self.product, self._gemm_activation in cublaslt.ACTIVATIONS
+    def _gemm(self, prefix: str, gemm: GemmSpec, x: Value, y: Value, timed: int) -> Iterator[Tactic]:
+        product, fused = self.product, self._gemm_activation in GEMM_ACTIVATIONS
         bias, residual = product.bias is not None, product.residual is not None
-        call = replace(gemm, bias=bias, residual=residual, activation=self._gemm_activation if fused else None)
+        spec = replace(gemm, bias=bias, residual=residual, activation=self._gemm_activation if fused else None)
         gives = product.result if fused else product.linear
-        yield self._recipe(f"{prefix}cublaslt", call, [x, y, *product.addends()], gives, trials)
-        if call != gemm:
-            yield self._recipe(f"{prefix}cublaslt unfused", gemm, [x, y], product.anchor.output, _RESERVE)
+        yield self._tactic(f"{prefix}cublaslt", spec, [x, y, *product.addends()], gives, timed)
+        if spec != gemm:
+            yield self._tactic(f"{prefix}cublaslt unfused", gemm, [x, y], product.anchor.output, _RESERVE)
 
-    def _cudnn_conv(self, prefix: str, conv: Convolution) -> Iterator[Recipe]:
+    def _cudnn_conv(self, prefix: str, conv: Convolution) -> Iterator[Tactic]:
         lanes = self._lanes if conv.groups == 1 else 1
         w = pad_last(conv.w, lanes)
         filters = p.transpose(w, axes=(w.ndim - 1, *range(w.ndim - 1)))
@@ -158,33 +174,33 @@ class ProductRecipes:
         precompiled = fuses and self.product.activation in (None, RELU)
         if fuses:
             # cuDNN's compiled convolutions are slower than its precompiled ones, often by more than fusing saves.
-            trials = _PRECOMPILED if precompiled else 1
-            yield self._fusion(f"{prefix}cudnn", conv.x, filters, layouts, conv.window, trials, conv.pixels)
+            timed = _PRECOMPILED if precompiled else 1
+            yield self._cudnn(f"{prefix}cudnn", conv.x, filters, layouts, conv.window, timed, conv.pixels)
         if not fuses or len(self.product.nodes) > 1:
-            bare = fusions.product(w.dtype, layouts, conv.window, tf32=self._tf32)
-            gives, trials = self.product.anchor.output, _RESERVE if precompiled else _PRECOMPILED
-            yield self._recipe(f"{prefix}cudnn unfused", bare, [conv.x, filters], gives, trials, lanes)
+            bare = cudnn_graphs.product(w.dtype, layouts, conv.window, tf32=self._tf32)
+            gives, timed = self.product.anchor.output, _RESERVE if precompiled else _PRECOMPILED
+            yield self._tactic(f"{prefix}cudnn unfused", bare, [conv.x, filters], gives, timed, lanes)
 
-    def _fusion(
-        self, name: str, x: Value, w: Value, layouts: list[Layout], window: Window | None, trials: int, pixels: int = 1
-    ) -> Recipe:
+    def _cudnn(
+        self, name: str, x: Value, w: Value, layouts: list[Layout], window: Window | None, timed: int, pixels: int = 1
+    ) -> Tactic:
         product = self.product
         bias, residual = product.bias is not None, product.residual is not None
-        call = fusions.product(x.dtype, layouts, window, bias, residual, product.activation, tf32=self._tf32)
-        return self._recipe(name, call, [x, w, *product.addends(pixels)], product.result, trials)
+        spec = cudnn_graphs.product(x.dtype, layouts, window, bias, residual, product.activation, tf32=self._tf32)
+        return self._tactic(name, spec, [x, w, *product.addends(pixels)], product.result, timed)
 
-    def _recipe(
-        self, name: str, call: Call, inputs: Sequence[Value], gives: Value, trials: int, lanes: int = 1
-    ) -> Recipe:
-        """A call that gives one of the product's values, its channels padded to `lanes`, and a loop for the rest."""
+    def _tactic(
+        self, name: str, spec: Spec, inputs: Sequence[Value], gives: Value, timed: int, lanes: int = 1
+    ) -> Tactic:
+        """A call that gives one of the product's values, its channels padded to `lanes`, and a kernel for the rest."""
         steps, graph = _Steps(list(self.graph.inputs)), self.graph
         if gives.shape[-1] % lanes:
             wide = Value(pad_last(gives, lanes).type)
-            steps.add(call, inputs, wide)
+            steps.add(spec, inputs, wide)
             narrow = p.slice(wide, starts=(0,) * wide.ndim, steps=(1,) * wide.ndim, shape=gives.shape)
             (result,) = Graph((gives, *graph.inputs), graph.outputs).inline((narrow, *graph.inputs))
             steps.compute(result, self.product.result)
         else:
-            steps.add(call, inputs, gives)
+            steps.add(spec, inputs, gives)
             steps.operand(self.product.result)
-        return Recipe(name, steps.steps, trials)
+        return Tactic(name, steps.steps, timed)

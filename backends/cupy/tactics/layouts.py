@@ -1,4 +1,4 @@
-"""Operands in the shapes that suit tensor cores. These only add nodes: weights fold, and the rest becomes a loop."""
+"""Operands in the layouts that suit tensor cores. These only add nodes: weights fold, and a kernel does the rest."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -9,11 +9,35 @@ from typing import cast
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from rabbet.backends.cupy.calls import ALIGNMENT, Window
-from rabbet.backends.cupy.fusions import Layout
+from rabbet.backends.cupy.specs import ALIGNMENT, Window
 from rabbet.graph import Node, Primitive, Shape, Value, constant
 from rabbet.graph import primitives as p
-from rabbet.graph.attributes import Padding
+from rabbet.graph.attributes import Conv, Padding
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tensor's elements lie in an operand, counted in elements."""
+
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def dense(cls, shape: Shape) -> "Layout":
+        return cls(shape, dense_strides(shape))
+
+    def transposed(self, *axes: int) -> "Layout":
+        return Layout(tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes), self.offset)
+
+    def channels_second(self) -> "Layout":
+        """A channels-last tensor with its axes in the order in which cuDNN lists them."""
+        last = len(self.shape) - 1
+        return self.transposed(0, last, *range(1, last))
 
 
 def _pad(x: Value, padding: Padding) -> Value:
@@ -38,7 +62,7 @@ class Convolution:
     """How many of the layer's output pixels lie side by side in the channels of this one's."""
 
     @classmethod
-    def of(cls, node: Node) -> "Convolution":
+    def of(cls, node: Node[Conv]) -> "Convolution":
         (x, w), attrs, shape = node.inputs, node.attrs, node.output.shape
         window = Window(attrs.strides, attrs.padding, attrs.dilation)
         if x.ndim == 3:
@@ -49,12 +73,13 @@ class Convolution:
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether it is a matmul of every pixel."""
+        """Whether the convolution is a matmul of every pixel."""
         dense = prod(self.w.shape[:-2]) == prod(self.window.strides) == self.groups == 1
         return dense and not any(map(any, self.window.padding))
 
     @property
     def folds(self) -> bool:
+        """Whether `folded` applies."""
         return self.w.is_constant and prod(self.window.strides) > 1 and prod(self.window.dilation) == 1
 
     def with_channels(self, multiple: int) -> "Convolution":

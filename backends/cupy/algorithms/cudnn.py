@@ -10,8 +10,8 @@ from math import inf
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
-from rabbet.backends.cupy.calls import ALIGNMENT, Activation, Fusion, Operation, Tensor, Window
-from rabbet.backends.cupy.native import Library, LibraryError, Owned
+from rabbet.backends.cupy.algorithms.native import Library, LibraryError, Owned
+from rabbet.backends.cupy.specs import ALIGNMENT, Activation, CudnnOperation, CudnnSpec, CudnnTensor, OpType, Window
 
 if TYPE_CHECKING:
     from rabbet.backends.cuda.space import CudaStream
@@ -22,10 +22,10 @@ OLDEST = 91200
 _DTYPES = {"float32": 0, "float64": 1, "float16": 2, "int8": 3, "int32": 4, "bfloat16": 9}
 _FLOAT = _DTYPES["float32"]
 _POINTWISE = {
-    "add": 0, "multiply": 1, "divide": 6, "subtract": 9, "exp": 13, "log": 15,
-    "clip": 100, "sigmoid": 102, "gelu": 104, "silu": 106, "gelu_tanh": 107,
+    OpType.ADD: 0, OpType.MULTIPLY: 1, OpType.DIVIDE: 6, OpType.SUBTRACT: 9, OpType.EXP: 13, OpType.LOG: 15,
+    OpType.CLIP: 100, OpType.SIGMOID: 102, OpType.GELU: 104, OpType.SILU: 106, OpType.GELU_TANH: 107,
 }  # fmt: skip
-_REDUCERS = {"sum": 0, "max": 3}
+_REDUCERS = {OpType.SUM: 0, OpType.MAX: 3}
 _CROSS_CORRELATION = _PROPAGATE_NAN = 1
 _HEURISTICS, _FALLBACKS = 3, 2
 _MOST_ENGINES = 32
@@ -139,7 +139,7 @@ class Descriptor(Owned):
         return parts[: self._read(name, (c_void_p * most)(*parts))]
 
 
-def _tensor(x: Tensor) -> Descriptor:
+def _tensor(x: CudnnTensor) -> Descriptor:
     return Descriptor(
         "tensor",
         number=x.number,
@@ -152,7 +152,7 @@ def _tensor(x: Tensor) -> Descriptor:
     )
 
 
-def _operation(step: Operation, tensors: dict[Tensor, Descriptor]) -> Descriptor:
+def _operation(step: CudnnOperation, tensors: dict[CudnnTensor, Descriptor]) -> Descriptor:
     (x, *others), y = (tensors[x] for x in step.inputs), tensors[step.output]
     if isinstance(window := step.detail, Window):
         before, after = zip(*window.padding, strict=True)
@@ -167,14 +167,14 @@ def _operation(step: Operation, tensors: dict[Tensor, Descriptor]) -> Descriptor
             dilation=window.dilation,
         )
         return Descriptor("conv", how=how, x=x, w=others[0], y=y, alpha=1, beta=0)
-    if step.name == "matmul":
+    if step.type is OpType.MATMUL:
         return Descriptor("matmul", how=Descriptor("product", dtype=_FLOAT), x=x, w=others[0], y=y)
-    if step.name in _REDUCERS:
-        return Descriptor("reduction", how=Descriptor("reducer", mode=_REDUCERS[step.name], dtype=_FLOAT), x=x, y=y)
+    if step.type in _REDUCERS:
+        return Descriptor("reduction", how=Descriptor("reducer", mode=_REDUCERS[step.type], dtype=_FLOAT), x=x, y=y)
     bounds = {}
-    if isinstance(clip := step.detail, Activation) and step.name == "clip":
+    if isinstance(clip := step.detail, Activation) and step.type is OpType.CLIP:
         bounds = {"nan": _PROPAGATE_NAN, "low": clip.low} | ({"high": clip.high} if clip.high < inf else {})
-    how = Descriptor("function", mode=_POINTWISE[step.name], dtype=_FLOAT, **bounds)
+    how = Descriptor("function", mode=_POINTWISE[step.type], dtype=_FLOAT, **bounds)
     return Descriptor("pointwise", how=how, x=x, y=y, **dict(zip("b", others, strict=False)))
 
 
@@ -191,17 +191,17 @@ def _handle(stream: "CudaStream") -> Owned:
 
 
 @dataclass(eq=False)
-class FusionPlan:
+class CudnnAlgorithm:
     """A plan, kept as the text that cuDNN makes of it, which holds any kernel that it compiled."""
 
-    tensors: Sequence[Tensor]
+    tensors: Sequence[CudnnTensor]
     json: bytes
     workspace: int
     _loaded: dict[int, Descriptor] = field(default_factory=dict)
     _launching: Lock = field(default_factory=Lock)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FusionPlan, (self.tensors, self.json, self.workspace)
+        return CudnnAlgorithm, (self.tensors, self.json, self.workspace)
 
     def bind(self, addresses: Sequence[int], workspace: int, stream: "CudaStream") -> Callable[[], None]:
         handle, device = stream.owned(_handle), stream.space.number
@@ -223,17 +223,17 @@ class FusionPlan:
         return launch
 
 
-def candidates(fusion: Fusion, device: int) -> list[Callable[[], FusionPlan]]:
+def candidates(spec: CudnnSpec, device: int) -> list[Callable[[], CudnnAlgorithm]]:
     """Builders of the plans that are exact enough, in the order of cuDNN's estimates. A builder may still fail."""
     handle = _planning_handle(device)
-    tensors = {x: _tensor(x) for x in fusion.tensors}
-    graph = Descriptor("graph", handle=handle, operations=[_operation(step, tensors) for step in fusion.operations])
-    unwanted = _INEXACT if fusion.tensor_cores else _INEXACT | _ROUNDING
-    fuses_conv = fusion.operations[0].name == "conv" and len(fusion.operations) > 1
+    tensors = {x: _tensor(x) for x in spec.tensors}
+    graph = Descriptor("graph", handle=handle, operations=[_operation(step, tensors) for step in spec.operations])
+    unwanted = _INEXACT if spec.tensor_cores else _INEXACT | _ROUNDING
+    fuses_conv = spec.operations[0].type is OpType.CONV and len(spec.operations) > 1
 
-    def build(configuration: Descriptor) -> FusionPlan:
+    def build(configuration: Descriptor) -> CudnnAlgorithm:
         plan = Descriptor("plan", handle=handle, configuration=configuration)
-        return FusionPlan(fusion.tensors, plan.text("json"), plan.get("workspace")[0], {device: plan})
+        return CudnnAlgorithm(spec.tensors, plan.text("json"), plan.get("workspace")[0], {device: plan})
 
     def is_wanted(configuration: Descriptor) -> bool:
         (engine,) = configuration.parts("engine", "engine", 1)

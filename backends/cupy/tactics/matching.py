@@ -4,26 +4,33 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from rabbet.backends.cupy import loops
-from rabbet.backends.cupy.calls import RELU, Activation
-from rabbet.graph import Graph, Node, Value, dtypes
+from rabbet.backends.cupy.specs import GELU, GELU_TANH, RELU, Activation, OpType
+from rabbet.backends.cupy.tactics import loops
+from rabbet.frontend import composites as c
+from rabbet.graph import Graph, Node, Op, Value, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.primitives import elementwise as e
+from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.groups import Group, form_groups
 
 HALVES = (dtypes.float16, dtypes.bfloat16)
 FLOATS = (*HALVES, dtypes.float32)
 
+ACTIVATIONS: dict[Op, Activation] = {
+    c.relu: RELU,
+    c.relu6: Activation(OpType.CLIP, 0.0, 6.0),
+    c.gelu: GELU,
+    c.sigmoid: Activation(OpType.SIGMOID),
+    c.silu: Activation(OpType.SILU),
+}
+"""The layers that the libraries can do at the end of a product."""
+
 _FEW_CHANNELS = 4
 _LONGEST_PROLOGUE = 4
-_ACTIVATIONS = {
-    "relu": RELU,
-    "relu6": Activation("clip", 0.0, 6.0),
-    **{name: Activation(name) for name in ("gelu", "sigmoid", "silu")},
-}
 
 
 @dataclass(frozen=True)
-class Product:
+class FusedProduct:
     """A convolution or a matmul, with as much of its epilogue as the libraries know: sums, and then an activation."""
 
     nodes: Group
@@ -34,7 +41,8 @@ class Product:
     activation: Activation | None = None
 
     @classmethod
-    def of(cls, group: Sequence[Node]) -> "Product":
+    def of(cls, group: Sequence[Node]) -> "FusedProduct":
+        """The longest start of a group that one call can compute. A group is an anchor, then its epilogue."""
         product = cls((group[0],), group[0].output)
         for node in group[1:] if group[0].output.dtype in FLOATS else ():
             if (longer := product._with(node)) is None:
@@ -57,33 +65,30 @@ class Product:
             bias = p.broadcast(p.reshape(bias, shape=(1, bias.size)), shape=(pixels, bias.size))
         return [x for x in (bias, self.residual) if x is not None]
 
-    def _with(self, node: Node) -> "Product | None":
-        name, others = node.op.name, [x for x in node.inputs if x is not self.result]
-        if name in _ACTIVATIONS and self.activation is None:
-            approximate = node.attrs.get("approximate")
-            return replace(self, activation=Activation("gelu_tanh") if approximate else _ACTIVATIONS[name])
+    def _with(self, node: Node) -> "FusedProduct | None":
+        """This product with the next node of its epilogue taken into its fields, if the libraries can do that."""
+        if node.op in ACTIVATIONS and self.activation is None:
+            approximate = node.op is c.gelu and node.attrs.approximate
+            return replace(self, activation=GELU_TANH if approximate else ACTIVATIONS[node.op])
+        others = [x for x in node.inputs if x is not self.result]
         if len(others) != 1:
             return None
         (other,) = others
-        if name == "add" and self.activation is None:
+        if node.op is e.add and self.activation is None:
             if self.bias is None and other.size == other.shape[-1] == node.output.shape[-1]:
                 return replace(self, bias=other, linear=node.output)
             if self.residual is None and other.shape == node.output.shape:
                 return replace(self, residual=other, linear=node.output)
-        if name in ("maximum", "minimum") and other.is_constant and other.size == 1:
-            clip, bound = self.activation or Activation("clip"), float(other.data.item())
-            if clip.name == "clip" and clip.low < bound < clip.high:
-                clip = replace(clip, low=bound) if name == "maximum" else replace(clip, high=bound)
+        if node.op in (e.maximum, e.minimum) and other.is_constant and other.size == 1:
+            clip, bound = self.activation or Activation(OpType.CLIP), float(other.data.item())
+            if clip.type is OpType.CLIP and clip.low < bound < clip.high:
+                clip = replace(clip, low=bound) if node.op is e.maximum else replace(clip, high=bound)
                 return replace(self, activation=clip)
         return None
 
 
-def is_depthwise(conv: Node) -> bool:
-    return bool(conv.attrs.groups > 1 and conv.inputs[1].shape[-2] == 1)
-
-
 def is_stem(node: Node) -> bool:
-    """Whether it is a convolution whose input has too few channels for tensor cores, and so is laid out anew."""
+    """Whether a node is a convolution whose input has too few channels for tensor cores, and so is laid out anew."""
     if node.op is not p.conv or node.attrs.groups > 1:
         return False
     return node.inputs[0].shape[-1] <= _FEW_CHANNELS and node.output.dtype in HALVES
@@ -91,16 +96,16 @@ def is_stem(node: Node) -> bool:
 
 def prologues(node: Node) -> Iterator[list[Node]]:
     """For each operand that a call reads by strides or lays out anew, the nodes that can be part of that."""
-    if node.op.name == "attention":
-        yield from (_producers(x, ("reshape", "slice", "transpose")) for x in node.inputs[:3])
+    if node.op is c.attention:
+        yield from (_producers(x, (p.reshape, p.slice, p.transpose)) for x in node.inputs[:3])
     elif is_stem(node):
-        yield _producers(node.inputs[0], ("cast", "pad", "reshape", "transpose"))
+        yield _producers(node.inputs[0], (p.cast, p.pad, p.reshape, p.transpose))
 
 
-def _producers(value: Value, names: Sequence[str]) -> list[Node]:
+def _producers(value: Value, ops: Sequence[Op]) -> list[Node]:
     chain: list[Node] = []
     while len(chain) < _LONGEST_PROLOGUE and not value.is_constant and (node := value.node) is not None:
-        if node.op.name not in names or not loops.supports(node):
+        if node.op not in ops or not loops.supports(node):
             break
         chain.append(node)
         value = node.inputs[0]
@@ -108,15 +113,15 @@ def _producers(value: Value, names: Sequence[str]) -> list[Node]:
 
 
 @dataclass(frozen=True)
-class Unit:
-    """The nodes of one kernel."""
+class Match:
+    """The nodes of one kernel: an anchor with its epilogue or a lone node, and those that it does as it reads."""
 
     group: Group
     prologue: Group = ()
 
 
-def split(region: Graph) -> list[Unit]:
-    """Every node of a region in one unit, in running order."""
+def matches(region: Graph) -> list[Match]:
+    """Every node of a region in one match, in running order."""
     members, outputs = set(region.nodes), set(region.outputs)
 
     def is_private(node: Node) -> bool:
@@ -128,8 +133,8 @@ def split(region: Graph) -> list[Unit]:
         for group in groups
     }
     absorbed = {node for nodes in before.values() for node in nodes}
-    units = []
+    found = []
     for group in groups:
-        head = Product.of(group).nodes if group[0].op in (p.conv, p.matmul) else group[:1]
-        units += [Unit(head, before[group[0]]), *(Unit((node,)) for node in group[len(head) :])]
-    return [unit for unit in units if unit.group[0] not in absorbed]
+        head = FusedProduct.of(group).nodes if Contraction.of(group[0]) else group[:1]
+        found += [Match(head, before[group[0]]), *(Match((node,)) for node in group[len(head) :])]
+    return [match for match in found if match.group[0] not in absorbed]

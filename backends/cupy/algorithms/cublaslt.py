@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from rabbet.backends.cupy.calls import ALIGNMENT, RELU, Activation, Gemm
-from rabbet.backends.cupy.native import Library, Owned
+from rabbet.backends.cupy.algorithms.native import Library, Owned
+from rabbet.backends.cupy.specs import ALIGNMENT, GELU_TANH, RELU, GemmSpec
 
 if TYPE_CHECKING:
     from rabbet.backends.cuda.space import CudaStream
 
 CUBLASLT = Library("cublasLt", "GetStatusString")
 
-ACTIVATIONS = {None: 0, RELU: 2, Activation("gelu_tanh"): 32}
+ACTIVATIONS = {None: 0, RELU: 2, GELU_TANH: 32}
 _PLAIN, _BIAS = 1, 4
 _DTYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_FLOAT, _COMPUTE_DOUBLE, _COMPUTE_TF32 = 68, 70, 77
@@ -43,7 +43,7 @@ def _create(kind: str, arguments: Sequence[Any], attributes: dict[int, Any]) -> 
     return made
 
 
-def _describe(gemm: Gemm, bias: int) -> tuple[Owned, Owned, Owned, Owned]:
+def _describe(gemm: GemmSpec, bias: int) -> tuple[Owned, Owned, Owned, Owned]:
     """The operation, and the layouts of y, x and the result."""
 
     def layout(rows: int, columns: int, batches: int) -> Owned:
@@ -72,8 +72,8 @@ def _handle(device: int) -> Owned:
 
 
 @dataclass(frozen=True)
-class GemmPlan:
-    gemm: Gemm
+class GemmAlgorithm:
+    gemm: GemmSpec
     algorithm: bytes
     workspace: int
 
@@ -90,7 +90,7 @@ class GemmPlan:
         return partial(CUBLASLT, "Matmul", handle, operation, *product, *addend, result, layout, *how, queue)
 
 
-def candidates(gemm: Gemm, device: int) -> list[Callable[[], GemmPlan]]:
+def candidates(gemm: GemmSpec, device: int) -> list[Callable[[], GemmAlgorithm]]:
     """Builders of the plans that keep their sums in float32 or wider, in the order of the library's estimates."""
     # The bias is not read here: its address only tells its alignment.
     operation, y, x, result = _describe(gemm, ALIGNMENT if gemm.bias else 0)
@@ -99,4 +99,4 @@ def candidates(gemm: Gemm, device: int) -> list[Callable[[], GemmPlan]]:
     found, count = (_Suggestion * _MOST_ALGORITHMS)(), c_int()
     problem = (operation, y, x, result, result, preference)
     CUBLASLT("MatmulAlgoGetHeuristic", _handle(device), *problem, len(found), found, byref(count))
-    return [partial(GemmPlan, gemm, bytes(one.algorithm), one.workspace) for one in found[: count.value]]
+    return [partial(GemmAlgorithm, gemm, bytes(one.algorithm), one.workspace) for one in found[: count.value]]

@@ -9,8 +9,8 @@ from math import gcd, prod
 import numpy as np
 
 from rabbet.backends.cuda.cubins import AWAIT_INPUTS
-from rabbet.backends.cupy.calls import ALIGNMENT, Loop
-from rabbet.backends.cupy.fusions import dense_strides
+from rabbet.backends.cupy.specs import ALIGNMENT, ElementwiseSpec
+from rabbet.backends.cupy.tactics.layouts import dense_strides
 from rabbet.graph import Graph, Node, Shape, Value
 
 Index = Sequence[str]
@@ -123,7 +123,7 @@ class _Writer:
         return f"float({self.runs.setdefault(load, f'run{len(self.runs)}')}.lanes[lane])"
 
 
-def generate(graph: Graph) -> tuple[Loop, list[Value]]:
+def generate(graph: Graph) -> tuple[ElementwiseSpec, list[Value]]:
     """The kernel for a short graph with one output, and the tensors that it reads."""
     writer = _Writer(graph)
     result, lanes, (*outer, last) = writer.result, writer.lanes, writer.shape
@@ -146,4 +146,4 @@ def generate(graph: Graph) -> tuple[Loop, list[Value]]:
         "  result[thread] = run;",
         "}",
     ]
-    return Loop(_PRELUDE + "\n".join(lines), result.size // lanes), list(writer.operands)
+    return ElementwiseSpec(_PRELUDE + "\n".join(lines), result.size // lanes), list(writer.operands)
