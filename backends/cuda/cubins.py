@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rabbet.backends.base import CodeCache
-from rabbet.backends.cuda import extra
-from rabbet.graph import BackendUnavailableError, Error, fingerprint
+from rabbet.graph import Error, fingerprint
 from rabbet.lowering.backend import Handle
 
 if TYPE_CHECKING:
@@ -69,9 +68,8 @@ class Cubin:
         return driver.launcher(function, blocks, threads, shared_bytes, stream.pointer, values, early=early)
 
 
-def compile_cubin(source: str, capability: int, cache: CodeCache, options: Sequence[str] = ()) -> Cubin:
+def compile_cubin(source: str, capability: int, cache: CodeCache, options: Sequence[str]) -> Cubin:
     """Find the source's cubin in the cache, or compile it with NVRTC, which lets other threads run."""
-    from cuda.pathfinder import find_nvidia_header_directory
     from cupy.cuda import nvrtc
 
     # Only the target with an "a" has the instructions of Hopper's warp groups.
@@ -79,10 +77,6 @@ def compile_cubin(source: str, capability: int, cache: CodeCache, options: Seque
     key = fingerprint("cubin", source, flags, nvrtc.getVersion())
     if (image := cache.get(key)) is not None:
         return Cubin(image, capability)
-    if "#include" in source:
-        if (headers := find_nvidia_header_directory("cudart")) is None:
-            raise BackendUnavailableError(f"CUDA's headers are missing: pip install 'rabbet[{extra()}]'")
-        flags.append(f"-I{headers}")
     program = nvrtc.createProgram(source, "kernels.cu", [], [])
     try:
         nvrtc.compileProgram(program, flags)

@@ -43,7 +43,7 @@ class TacticCode(Fills):
         return self.temporaries[-1] + max(algorithm.workspace for algorithm, _ in self.steps)
 
     def source(self) -> str | None:
-        return "\n\n".join(x.source for x, _ in self.steps if isinstance(x, ElementwiseAlgorithm)) or None
+        return "\n\n".join(x.function.text for x, _ in self.steps if isinstance(x, ElementwiseAlgorithm)) or None
 
     def bind(
         self, inputs: Sequence[Handle], outputs: Sequence[Handle], scratch: Handle, stream: "CudaStream"

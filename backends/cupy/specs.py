@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from rabbet.graph import DType, Shape, Value
 from rabbet.graph.attributes import Padding
+from rabbet.lowering.sketches import Sketch
 
 if TYPE_CHECKING:
     from rabbet.backends.cuda.space import CudaStream
@@ -135,8 +136,8 @@ class CudnnSpec:
 class ElementwiseSpec:
     """A generated kernel, for what a library call needs done before it or leaves undone."""
 
-    source: str
-    threads: int
+    sketch: Sketch
+    """Nodes without an anchor. The operands are the sketch's inputs, its weights and its output."""
 
 
 LibrarySpec: TypeAlias = GemmSpec | CudnnSpec

@@ -104,7 +104,8 @@ class AlgorithmPicker:
         return future.result()
 
     def _generated(self, spec: ElementwiseSpec) -> Algorithm:
-        return self._once(spec, lambda: elementwise.generate(spec, self._backend.device, self._cache))
+        # The key is a digest, so that the cache keeps no graph alive.
+        return self._once(spec.sketch.key, lambda: elementwise.generate(spec, self._backend.device, self._cache))
 
     def _ranked(self, spec: LibrarySpec, rank: int) -> Algorithm | None:
         """The library's algorithm of this rank. cuDNN's are kept on disk, as it may have to compile them."""

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rabbet.backends.cupy.specs import Tactic
-from rabbet.backends.cupy.tactics import layers, loops
+from rabbet.backends.cupy.tactics import layers
 from rabbet.backends.cupy.tactics.layouts import Convolution
-from rabbet.backends.cupy.tactics.matching import FLOATS, HALVES, FusedProduct, Match
+from rabbet.backends.cupy.tactics.matching import FLOATS, HALVES, FusedProduct, Match, is_generated
 from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Node, dtypes
 from rabbet.graph import primitives as p
@@ -45,5 +45,5 @@ class Capabilities:
             yield from layers.ProductTactics(FusedProduct.of(match.group), graph, self.precision, self.cudnn).conv()
         elif node.op is c.attention:
             yield layers.attention(node, graph)
-        elif loops.supports(node):
+        elif is_generated(node):
             yield layers.elementwise(node, graph)

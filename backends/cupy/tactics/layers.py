@@ -11,12 +11,13 @@ from rabbet.backends.cupy.specs import (
     GEMM_ACTIVATIONS,
     RELU,
     Activation,
+    ElementwiseSpec,
     GemmSpec,
     Spec,
     Tactic,
     Window,
 )
-from rabbet.backends.cupy.tactics import cudnn_graphs, loops
+from rabbet.backends.cupy.tactics import cudnn_graphs
 from rabbet.backends.cupy.tactics.layouts import Convolution, Layout, pad_last, strided
 from rabbet.backends.cupy.tactics.matching import HALVES, FusedProduct, is_stem
 from rabbet.graph import Graph, Node, Value, dtypes
@@ -24,6 +25,8 @@ from rabbet.graph import primitives as p
 from rabbet.graph.attributes import Attention
 from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.options import Precision
+from rabbet.lowering.sketches import Sketch
+from rabbet.lowering.transform import expand_layers
 
 # How many of a tactic's algorithms are timed. One that cuDNN has to compile costs half a second, and others nothing.
 _PRECOMPILED, _COMPILED, _RESERVE = 8, 4, 0
@@ -50,7 +53,10 @@ class _Steps:
         return value
 
     def compute(self, value: Value, into: Value) -> None:
-        self.add(*loops.generate(Graph(tuple(self.stored), (value,))), into)
+        """Add a generated kernel that computes a value from what is stored."""
+        graph = expand_layers(Graph(tuple(self.stored), (value,)))
+        sketch = Sketch(Graph(tuple(x for x in graph.operands if x in self.stored), graph.outputs))
+        self.add(ElementwiseSpec(sketch), [*sketch.graph.inputs, *sketch.weights], into)
 
 
 def elementwise(node: Node, graph: Graph) -> Tactic:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from rabbet.backends.cupy.specs import GELU, GELU_TANH, RELU, Activation, OpType
-from rabbet.backends.cupy.tactics import loops
 from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Node, Op, Value, dtypes
 from rabbet.graph import primitives as p
@@ -25,6 +24,10 @@ ACTIVATIONS: dict[Op, Activation] = {
 }
 """The layers that the libraries can do at the end of a product."""
 
+_GENERATED = {
+    *ACTIVATIONS, e.add, e.subtract, e.multiply, e.maximum, e.minimum,
+    p.cast, p.reshape, p.broadcast, p.transpose, p.slice, p.pad,
+}  # fmt: skip
 _FEW_CHANNELS = 4
 _LONGEST_PROLOGUE = 4
 
@@ -87,6 +90,11 @@ class FusedProduct:
         return None
 
 
+def is_generated(node: Node) -> bool:
+    """Whether a node is of the kinds that surround library calls, and so gets a generated kernel."""
+    return node.op in _GENERATED and all(x.dtype in FLOATS and x.size for x in (*node.inputs, *node.outputs))
+
+
 def is_stem(node: Node) -> bool:
     """Whether a node is a convolution whose input has too few channels for tensor cores, and so is laid out anew."""
     if node.op is not p.conv or node.attrs.groups > 1:
@@ -105,7 +113,7 @@ def prologues(node: Node) -> Iterator[list[Node]]:
 def _producers(value: Value, ops: Sequence[Op]) -> list[Node]:
     chain: list[Node] = []
     while len(chain) < _LONGEST_PROLOGUE and not value.is_constant and (node := value.node) is not None:
-        if node.op not in ops or not loops.supports(node):
+        if node.op not in ops or not is_generated(node):
             break
         chain.append(node)
         value = node.inputs[0]

@@ -6,7 +6,7 @@ from functools import cached_property
 from importlib import metadata
 from typing import Any
 
-from rabbet.backends.base import Status
+from rabbet.backends.base import CodeCache, Status
 from rabbet.backends.cuda import CudaStack
 from rabbet.backends.cuda.cubins import AWAIT_INPUTS, Cubin, compile_cubin
 from rabbet.backends.tvm.gpu.backend import GpuBackend
@@ -66,7 +66,7 @@ class CudaModule:
 
     cubin: Cubin
 
-    def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]:
+    def launcher(self, function: Function, handles: Sequence[Handle | int], stream: Any) -> Callable[[], object]:
         grid = function.blocks, function.threads
         return self.cubin.bind(function.name, *grid, handles, stream, shared_bytes=function.dynamic_bytes, early=True)
 
@@ -78,6 +78,10 @@ def cuda_target(multiprocessors: int, capability: int = 75) -> Target:
 def cuda_source(functions: Sequence[Function]) -> str:
     helpers = [tensor_cores.source()] if any("sum_bytes<" in function.text for function in functions) else []
     return "\n".join([PRELUDE, _BYTE_HELPERS, *helpers, *(function.text for function in functions)])
+
+
+def compile_functions(functions: Sequence[Function], capability: int, cache: CodeCache) -> CudaModule:
+    return CudaModule(compile_cubin(cuda_source(functions), capability, cache, OPTIONS))
 
 
 class TvmCuda(GpuBackend, CudaStack):
@@ -102,5 +106,4 @@ class TvmCuda(GpuBackend, CudaStack):
         return self.device.name
 
     def build(self, functions: Sequence[Function]) -> CudaModule:
-        source = cuda_source(functions)
-        return CudaModule(compile_cubin(source, self.device.capability, self.resources.cache, OPTIONS))
+        return compile_functions(functions, self.device.capability, self.resources.cache)
