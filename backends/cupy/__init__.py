@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from importlib.util import find_spec
 from itertools import chain
 
 from rabbet.backends import cuda
 from rabbet.backends.base import Resources, Status
 from rabbet.backends.cupy import arrays
-from rabbet.backends.cupy.algorithms.cublaslt import CUBLASLT
-from rabbet.backends.cupy.algorithms.cudnn import CUDNN, OLDEST
+from rabbet.backends.cupy.algorithms import cudnn_api
 from rabbet.backends.cupy.algorithms.picker import AlgorithmPicker, choice_of, chosen_by
 from rabbet.backends.cupy.code import TacticCode
 from rabbet.backends.cupy.specs import ALIGNMENT, Algorithm, Tactic
@@ -28,7 +28,7 @@ _RANKS_TO_TRY = {"rapid": 4, "normal": 8, "exhaustive": 32}
 
 
 class Cupy(cuda.CudaStack):
-    """Makes a kernel of each match: by the best of its tactics, or with CuPy's functions if none works."""
+    """The backend. Each match becomes a kernel: by the best of its tactics, or by CuPy's functions if none works."""
 
     name = "cupy"
     alignment = ALIGNMENT
@@ -43,16 +43,22 @@ class Cupy(cuda.CudaStack):
         if not (device := cuda.status()).usable:
             return device
         fix = f"pip install 'rabbet[{cuda.extra()}]'"
-        if not CUBLASLT.version:
+        if find_spec("nvmath") is None:
+            return Status(False, f"nvmath-python is missing: {fix}")
+        from rabbet.backends.cupy.algorithms import cublaslt
+
+        if not cublaslt.version():
             return Status(False, f"cuBLAS is missing: {fix}")
-        if CUDNN.version < OLDEST:
+        # The detail goes into tuning keys, so any change to its wording orphans users' records.
+        detail = f"{device.detail}, cuBLASLt {_dotted(cublaslt.version())}"
+        if not _has_cudnn():
             missing = f"cuDNN 9.12 or later is missing, so convolution and attention are slower: {fix}"
-            return Status(True, f"{device.detail}, cuBLASLt {_dotted(CUBLASLT.version)}; {missing}")
-        return Status(True, f"{device.detail}, cuBLASLt {_dotted(CUBLASLT.version)}, cuDNN {_dotted(CUDNN.version)}")
+            return Status(True, f"{detail}; {missing}")
+        return Status(True, f"{detail}, cuDNN {_dotted(cudnn_api.version())}")
 
     @cached_property
     def capabilities(self) -> Capabilities:
-        return Capabilities(self.resources.options.precision, self.device.capability, cudnn=CUDNN.version >= OLDEST)
+        return Capabilities(self.resources.options.precision, self.device.capability, cudnn=_has_cudnn())
 
     def takes_whole(self, node: Node) -> bool:
         if node.op is c.attention:
@@ -129,6 +135,10 @@ class Cupy(cuda.CudaStack):
         outputs = graph.interpret([copies[x] for x in graph.inputs], Node.rebuild, copies.__getitem__)
         weights = [self.plain_weight(x) for x in graph.constants]
         return arrays.Interpreter(Graph(tuple(copies.values()), tuple(outputs)), weights)
+
+
+def _has_cudnn() -> bool:
+    return cudnn_api.version() >= cudnn_api.OLDEST
 
 
 def _title(match: Match) -> str:

@@ -1,6 +1,8 @@
-"""The backend's three terms. A *spec* says as plain data what one library call or generated kernel computes.
+"""Specs, tactics and algorithms: the terms in which the rest of the backend speaks.
 
-A *tactic* is one way to compute a layer, as a few specs in order. An *algorithm* is one way to run a spec.
+A *spec* says as plain data what one library call or generated kernel computes. A *tactic* is one way to compute a
+layer, as a few specs in order. An *algorithm* is one way to run a spec.
+
 A spec names its operands by position, and the last one is its result.
 """
 

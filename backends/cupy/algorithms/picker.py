@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rabbet.backends.cuda import CudaStack
-from rabbet.backends.cupy.algorithms import benchmarks, cublaslt, cudnn, elementwise
-from rabbet.backends.cupy.algorithms.native import LibraryError
+from rabbet.backends.cupy.algorithms import benchmarks, cudnn, elementwise
 from rabbet.backends.cupy.specs import Algorithm, CudnnSpec, ElementwiseSpec, GemmSpec, LibrarySpec, Tactic
 from rabbet.backends.threads import parallel_map
 from rabbet.graph import fingerprint
@@ -122,22 +121,16 @@ class AlgorithmPicker:
     def _build(self, spec: LibrarySpec, rank: int) -> Algorithm | None:
         if rank >= len(candidates := self._candidates(spec)):
             return None
-        try:
+        with self._backend.space.current():
+            return candidates[rank]()
+
+    def _candidates(self, spec: LibrarySpec) -> Sequence[Callable[[], Algorithm | None]]:
+        from rabbet.backends.cupy.algorithms import cublaslt
+
+        def ask() -> Sequence[Callable[[], Algorithm | None]]:
             with self._backend.space.current():
-                return candidates[rank]()
-        except LibraryError:
-            return None
-
-    def _candidates(self, spec: LibrarySpec) -> Sequence[Callable[[], Algorithm]]:
-        device = self._backend.device.number
-
-        def ask() -> Sequence[Callable[[], Algorithm]]:
-            try:
-                with self._backend.space.current():
-                    if isinstance(spec, CudnnSpec):
-                        return cudnn.candidates(spec, device)
-                    return cublaslt.candidates(spec, device)
-            except LibraryError:
-                return ()
+                if isinstance(spec, CudnnSpec):
+                    return cudnn.candidates(spec, self._backend.device.number)
+                return cublaslt.candidates(spec, self._backend.device.number)
 
         return self._once(("candidates", spec), ask)

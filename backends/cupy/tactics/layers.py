@@ -60,7 +60,7 @@ class _Steps:
 
 
 def elementwise(node: Node, graph: Graph) -> Tactic:
-    """A lone node as a generated kernel."""
+    """A lone node as a generated kernel, which reports call a loop."""
     steps = _Steps(list(graph.inputs))
     steps.compute(node.output, node.output)
     return Tactic("loop", steps.steps, _RESERVE)

@@ -7,6 +7,7 @@ import rabbet as rb
 from rabbet import nn, xp
 from rabbet.backends.cupy import Cupy
 from rabbet.backends.cupy.tactics.capabilities import Capabilities
+from tests.runtime import processes
 from tests.support import random, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -150,3 +151,24 @@ def test_a_query_that_sees_no_key(hidden):
     x = random(1, 16, 2, 32)
     _, got, want = both(lambda x, mask: nn.attention(x, x, x, mask, nan_to_zero=True), [x, mask], "float16")
     assert relative_error(got, want) < TOLERANCES["float16"]
+
+
+def test_float64_products_are_summed_in_float64():
+    x, w = random(33, 64, dtype="float64"), random(64, 7, dtype="float64")
+    model, got, want = both(lambda x: x @ w, [x], "float32")
+    assert relative_error(got, want) < 1e-14
+    assert [kernel["name"] for kernel in model.explain({"x": x}).to_dict()["kernels"]] == ["matmul (cublaslt)"]
+
+
+def test_only_generating_a_kernel_imports_tvm(monkeypatch, tmp_path):
+    monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path))
+    code = """
+        import sys
+        x = np.linspace(-1, 1, 64, dtype="float32").reshape(8, 8)
+        for function in (lambda x: nn.relu(x @ x), lambda x: nn.silu(x @ x)):
+            got = rb.compile(rb.trace(function), backends=["cupy"])(x)
+            np.testing.assert_allclose(got, np.asarray(function(xp.asarray(x))), atol=1e-6)
+            print("tvm" in sys.modules)
+    """
+    cold, warm = (processes.run(code).split() for _ in range(2))
+    assert (cold, warm) == (["False", "True"], ["False", "False"])

@@ -6,10 +6,13 @@ import pytest
 from rabbet import nn, xp
 from rabbet.backends.base import Resources
 from rabbet.backends.cupy import Cupy
+from rabbet.backends.cupy.algorithms.picker import choice_of, chosen_by
 from rabbet.backends.cupy.specs import GELU_TANH, RELU, Activation, CudnnSpec, ElementwiseSpec, GemmSpec, OpType
 from rabbet.backends.cupy.tactics import matching
 from rabbet.backends.cupy.tactics.capabilities import Capabilities
 from rabbet.backends.cupy.tactics.layouts import Convolution
+from rabbet.backends.tvm.gpu.cuda import cuda_target
+from rabbet.backends.tvm.gpu.schedules.table import write_function
 from rabbet.graph import Graph
 from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Fit
@@ -30,7 +33,7 @@ def backend(precision="float32", cudnn=True):
 
 
 def tactics(function, *inputs, **options):
-    """Those of a function that is one match."""
+    """The tactics of a function that is one match."""
     graph = graph_of(function, *inputs)
     (match,) = matching.matches(graph)
     return list(backend(**options).capabilities.tactics(match, subgraph([*match.prologue, *match.group], graph)))
@@ -115,13 +118,13 @@ def test_gelu_is_approximated_only_when_halves_were_asked_for():
     assert activations("float32") == activations("float32", "float32") == activations("float16", "float32") == {None}
 
 
-def test_a_stem_casts_transposes_and_pads_its_image_in_one_loop():
+def test_a_stem_casts_transposes_and_pads_its_image_in_one_kernel():
     def stem(image):
         pixels = xp.permute_dims(xp.astype(image, xp.float16), (0, 2, 3, 1))
         return nn.relu(nn.conv2d(pixels, half(7, 7, 3, 8), half(8), stride=2, padding=3))
 
-    loop, fusion = specs(tactics(stem, random(1, 3, 32, 32), precision="float16")[0])
-    assert isinstance(loop, ElementwiseSpec)
+    before, fusion = specs(tactics(stem, random(1, 3, 32, 32), precision="float16")[0])
+    assert isinstance(before, ElementwiseSpec)
     assert fusion.operations[0].inputs[0].shape[1] % 8 == 0
     assert fusion.operations[-1].detail == RELU
 
@@ -163,3 +166,22 @@ def test_attention_copies_slices_that_are_not_aligned():
 
     (tactic,) = tactics(attend, half(2, 5, 2, 56))
     assert [type(spec) for spec in specs(tactic)] == [ElementwiseSpec, CudnnSpec]
+
+
+def test_an_epilogue_that_a_call_leaves_is_a_sketch_on_its_result():
+    x, w, bias = half(4, 8), half(8, 8), half(8)
+    *_, unfused = tactics(lambda x: nn.gelu(nn.linear(x, w, bias)), x)
+    (_, (*_, product)), (spec, (read, weight, _)) = unfused.steps
+    assert read is product
+    np.testing.assert_array_equal(weight.data.ravel(), bias)
+    np.testing.assert_array_equal(spec.sketch.graph.interpret([x])[0], np.asarray(nn.gelu(xp.asarray(x) + bias)))
+    assert "erf" in write_function(spec.sketch, cuda_target(132, 90)).text
+
+
+def test_tuning_records_of_the_first_release_still_name_a_layer_and_its_tactics(monkeypatch):
+    monkeypatch.setattr(Cupy, "fingerprint", "a card")
+    layer = (lambda x: nn.relu(nn.conv2d(x, half(7, 7, 3, 8), half(8), stride=2, padding=3)), half(1, 32, 32, 3))
+    assert backend("float16")._tuning_key(graph_of(*layer)) == "46959d4912c9848a5e0ac27a37ee10b4"
+    found = tactics(*layer, precision="float16")
+    assert chosen_by({"recipe": "folded by 2 cudnn unfused", "plan": 3}, found) == [(found[3], 3)]
+    assert choice_of(found[4], 1) == {"recipe": "padded cudnn", "plan": 1}
