@@ -132,6 +132,7 @@ def test_indices_are_64_bit_only_where_they_must_be():
 
     assert "int64_t" not in doubled(2**20)
     assert "int64_t" in doubled(2**32)
+    assert "(int64_t)blockIdx.x" in doubled(2**42)
 
 
 def test_every_schedule_gives_cuda_source_without_a_gpu(tmp_path):

@@ -61,9 +61,11 @@ class ThreadBuilder(Builder):
         return self._axis("blockIdx.x", blocks), self._axis("threadIdx.x", threads)
 
     def _axis(self, tag: str, extent: int) -> Index:
-        number = tirx.Var(tag, "int32")
-        self._axes.append((tirx.IterVar(ir.Range(0, extent), number, tirx.IterVar.ThreadIndex, tag), extent))
-        return self.variable(Expr(number, "int32"), 0, extent - 1)
+        # No device has the memory for a grid that needs 64 bits, and allocating is where the user is told so.
+        dtype = "int32" if extent < 2**31 else "int64"
+        number, domain = tirx.Var(tag, dtype), ir.Range(literal(0, dtype).tir, literal(extent, dtype).tir)
+        self._axes.append((tirx.IterVar(domain, number, tirx.IterVar.ThreadIndex, tag), extent))
+        return self.variable(Expr(number, dtype), 0, extent - 1)
 
     def body(self) -> Any:
         body = super().body()
