@@ -119,7 +119,10 @@ def _describe(spec: GemmSpec, bias: int) -> tuple[_Descriptor, _Descriptor, _Des
 
 @cache
 def _handle(device: int) -> int:
-    """The library's handle for the device, which must be current. Threads share it until the process ends."""
+    """The library's handle for the device, which must be current. Threads share it.
+
+    It is never destroyed: that waits for the whole device, which breaks any CUDA graph that a thread is capturing.
+    """
     return int(lt.create())
 
 
