@@ -6,10 +6,11 @@ from functools import cached_property
 from importlib import metadata
 from typing import Any
 
-from rabbet.backends.base import Status
-from rabbet.backends.cuda import CudaStack, modules
-from rabbet.backends.tvm.gpu import tensor_cores
+from rabbet.backends.base import CodeCache, Status
+from rabbet.backends.cuda import CudaStack
+from rabbet.backends.cuda.cubins import AWAIT_INPUTS, Cubin, compile_cubin
 from rabbet.backends.tvm.gpu.backend import GpuBackend
+from rabbet.backends.tvm.gpu.schedules import tensor_cores
 from rabbet.backends.tvm.gpu.target import Function, Target
 from rabbet.graph import Node
 from rabbet.lowering.backend import Handle
@@ -30,7 +31,7 @@ PRELUDE = f"""\
 HELPER float from_half(ushort x) {{ float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }}
 HELPER ushort half_from_float32(float x) {{ ushort y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }}
 HELPER ushort half_from_float64(double x) {{ ushort y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y) : "d"(x)); return y; }}
-HELPER void await_inputs() {{{modules.AWAIT_INPUTS}}}
+HELPER void await_inputs() {{{AWAIT_INPUTS}}}
 """
 _BYTE_HELPERS = """\
 HELPER int uint8_within(uint word, int place) { return __byte_perm(word, 0, 0x4440 + place); }
@@ -61,13 +62,13 @@ _STATIC_SHARED_BYTES = 48 * 1024
 
 @dataclass(frozen=True)
 class CudaModule:
-    compiled: modules.Module
+    """Generated functions as a cubin."""
 
-    def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]:
-        grid = (function.blocks,), (function.threads,)
-        return self.compiled.bind(
-            function.name, *grid, handles, stream, shared_bytes=function.dynamic_bytes, early=True
-        )
+    cubin: Cubin
+
+    def launcher(self, function: Function, handles: Sequence[Handle | int], stream: Any) -> Callable[[], object]:
+        grid = function.blocks, function.threads
+        return self.cubin.bind(function.name, *grid, handles, stream, shared_bytes=function.dynamic_bytes, early=True)
 
 
 def cuda_target(multiprocessors: int, capability: int = 75) -> Target:
@@ -77,6 +78,10 @@ def cuda_target(multiprocessors: int, capability: int = 75) -> Target:
 def cuda_source(functions: Sequence[Function]) -> str:
     helpers = [tensor_cores.source()] if any("sum_bytes<" in function.text for function in functions) else []
     return "\n".join([PRELUDE, _BYTE_HELPERS, *helpers, *(function.text for function in functions)])
+
+
+def compile_functions(functions: Sequence[Function], capability: int, cache: CodeCache) -> CudaModule:
+    return CudaModule(compile_cubin(cuda_source(functions), capability, cache, OPTIONS))
 
 
 class TvmCuda(GpuBackend, CudaStack):
@@ -101,5 +106,4 @@ class TvmCuda(GpuBackend, CudaStack):
         return self.device.name
 
     def build(self, functions: Sequence[Function]) -> CudaModule:
-        source = cuda_source(functions)
-        return CudaModule(modules.compile_module(source, self.device.capability, self.resources.cache, OPTIONS))
+        return compile_functions(functions, self.device.capability, self.resources.cache)

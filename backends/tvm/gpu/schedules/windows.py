@@ -1,0 +1,105 @@
+"""Pooling and depthwise convolution.
+
+A thread takes a vector of channels at a few neighbouring pixels. The taps are unrolled, so each element that several of
+its windows cover is loaded once.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from rabbet.backends.tvm.arithmetic import held_as
+from rabbet.backends.tvm.expr import Expr
+from rabbet.backends.tvm.gpu.codegen.bytes import BYTES
+from rabbet.backends.tvm.gpu.codegen.operands import depthwise_step, padded, under_tap, zero
+from rabbet.backends.tvm.gpu.codegen.writer import Writer, last_long_axis
+from rabbet.backends.tvm.index import Index, Position, unflatten
+from rabbet.graph import Shape
+
+_MOST_UNROLLED_TAPS = 9
+_MOST_FUSED_NODES = 256
+"""Each result has its own copy of the epilogue."""
+_BUSY = 256
+
+
+def write_window_reduce(writer: Writer) -> None:
+    node = writer.anchor
+    (x,), reducer = node.inputs, node.attrs.reducer
+    # Bytes would be narrowed and widened again at each tap. A sum or a product that wraps only at the end is the same.
+    dtype = "int32" if x.dtype.name in BYTES else held_as(x.dtype)
+    nothing = writer.identity(reducer).astype(dtype)
+
+    def step(total: Expr, output: Position, tap: Position) -> Expr:
+        position = under_tap(node, output, tap)
+        value = padded(writer, x, position, range(x.ndim), lambda: writer.read(x, position).astype(dtype), nothing)
+        return writer.math.combine(reducer, total, value)
+
+    _slide(writer, node.attrs.window, nothing, step)
+
+
+def write_depthwise(writer: Writer) -> None:
+    """A convolution in which each filter sees one channel."""
+    node = writer.anchor
+    _slide(writer, node.inputs[1].shape[:-2], zero(node), partial(depthwise_step, writer, node))
+
+
+def _slide(writer: Writer, window: Shape, initial: Expr, step: Callable[[Expr, Position, Position], Expr]) -> None:
+    builder, held = writer.builder, "uint8" if initial.dtype == "bool" else initial.dtype
+    with writer.each_tile(writer.anchor.output.shape, _tile(writer, window)) as outputs:
+        cells = [builder.cell(held, 1, initial.astype(held)) for _ in outputs]
+        for taps in _taps(writer, window):
+            for cell, output in zip(cells, outputs, strict=True):
+                total = cell.get().astype(initial.dtype)
+                for tap in taps:
+                    total = step(total, output, tap)
+                cell.set(total.astype(held))
+        for cell, output in zip(cells, outputs, strict=True):
+            writer.write(output, cell.get().astype(held_as(writer.anchor.output.dtype)))
+
+
+def _taps(writer: Writer, window: Shape) -> Iterator[Sequence[Position]]:
+    """The taps along the window's last axes, within one loop over as many of the first as must stay rolled."""
+    rolled = next(axis for axis in range(len(window) + 1) if prod(window[axis:]) <= _MOST_UNROLLED_TAPS)
+    with writer.builder.loop(prod(window[:rolled])) as counter:
+        outer = unflatten(counter, window[:rolled])
+        yield [(*outer, *map(Index.of, inner)) for inner in np.ndindex(window[rolled:])]
+
+
+def _tile(writer: Writer, window: Shape) -> Shape:
+    """The patch of pixels that loads least for each result and still fills the device, and a vector of channels.
+
+    A large patch of few channels beats a small one of many, as what bounds these kernels is instructions, not bytes.
+    """
+    output, attrs = writer.anchor.output, writer.anchor.attrs
+    tile, last = [1] * output.ndim, last_long_axis(output.shape)
+    if last < 0:
+        return tuple(tile)
+    # A convolution's attributes leave out the first axis and the last.
+    outside = (1,) * ((output.ndim - len(window)) // 2)
+    spans, strides = ((*outside, *x, *outside) for x in (window, attrs.strides))
+    widest = writer.vector_width(output.shape[last], output.size // 4)
+    narrowest, pixels = (2, 16) if max(strides) == 1 else (4, 7)
+    narrowest = min(widest, max(narrowest, 4 // writer.anchor.inputs[0].dtype.itemsize))
+    most = min(pixels * narrowest, _MOST_FUSED_NODES // len(writer.sketch.graph.nodes))
+    axes = range(max(last - 2, 0), last)
+
+    def fits(patch: Shape) -> bool:
+        results = prod(patch) * narrowest
+        return prod(patch) == 1 or (results <= most and writer.fills_device(output.size // results, _BUSY))
+
+    def loads(patch: Shape) -> float:
+        covered = prod((size - 1) * strides[axis] + spans[axis] for axis, size in zip(axes, patch, strict=True))
+        return (covered + prod(window)) / prod(patch)
+
+    sizes = ([size for size in range(1, 8) if output.shape[axis] % size == 0] for axis in axes)
+    patch = min(filter(fits, product(*sizes)), key=lambda patch: (loads(patch), patch[::-1]))
+    vector = widest
+    while vector > narrowest and (
+        vector * prod(patch) > 16 or not writer.fills_device(output.size // vector // prod(patch), _BUSY)
+    ):
+        vector //= 2
+    tile[axes.start : last + 1] = *patch, vector
+    return tuple(tile)
