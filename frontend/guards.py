@@ -99,6 +99,10 @@ class Trace:
     def has_computed_sizes(self) -> bool:
         return bool(self._binds)
 
+    def close(self) -> None:
+        """Let go of the call's arrays, which would otherwise wait for the collector."""
+        self._values, self._evaluated = None, {}
+
     def new_symbol(self, low: int, high: int, typical: int | None) -> Symbol:
         layers = current_layers()
         name = self._names.unique(f"{layers[-1].name}.size" if layers else "size")

@@ -126,7 +126,7 @@ class Network:
             f"input {name!r}: the shape {tuple(shape)} is not all sizes and names of open dimensions",
         )
         labels = tuple(n if isinstance(n, str) else int(n) for n in shape)
-        extents = [self._dimensions.setdefault(n, dims.Symbol(n, 1)).dim if isinstance(n, str) else n for n in labels]
+        extents = [self._dimensions.setdefault(n, dims.Symbol(n)).dim if isinstance(n, str) else n for n in labels]
         x = self._read(name, TensorType(tuple(extents), np.dtype(dtype)))
         self.inputs += (Spec(name, labels, x.dtype),)
         return x

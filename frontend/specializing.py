@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -150,7 +150,7 @@ class Tracer:
         inputs = {name: Value(type.with_shape(shapes[name]), name=name) for name, type in request.types.items()}
         state = {name: Value(TensorType(x.shape, x.dtype), name=name) for name, x in network.initial_state.items()}
         trace.reads = {x: name for name, x in (*inputs.items(), *state.items())}
-        with answered_by(trace), sizes.within(trace.scope):
+        with closing(trace), answered_by(trace), sizes.within(trace.scope):
             given, variables = ({name: Array(x) for name, x in xs.items()} for xs in (inputs, state))
             built = network.build(given, variables, request.keep)
             changed = {name: reshaped(x.value, state[name].shape) for name, x in built.state.items()}

@@ -206,7 +206,9 @@ class Node(Generic[A]):
         if isinstance(self.attrs, Bind):
             sizes.update(zip(self.attrs.symbols, operands[0].tolist(), strict=True))
             return operands
-        attrs = self.attrs if self.subgraphs else self.attrs_at(sizes)
+        if not sizes or self.subgraphs:
+            return self.op.evaluate(self, operands)
+        attrs = self.attrs_at(sizes)
         return self.op.evaluate(Node(self.op, self.inputs, attrs, [x.type for x in self.outputs]), operands)
 
     def rebuild(self, inputs: Sequence[Value], **changes: Any) -> tuple[Value, ...]:

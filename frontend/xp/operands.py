@@ -9,7 +9,19 @@ import numpy as np
 
 from rabbet.frontend.array import Array, ArrayIndexError, ArrayTypeError, as_array
 from rabbet.frontend.sizes import hope
-from rabbet.graph import DType, ModelError, Op, Shape, ShapeError, Value, constant, dims, dtypes, shape_arithmetic
+from rabbet.graph import (
+    DType,
+    ModelError,
+    Op,
+    Shape,
+    ShapeError,
+    TensorType,
+    Value,
+    constant,
+    dims,
+    dtypes,
+    shape_arithmetic,
+)
 from rabbet.graph import primitives as p
 from rabbet.graph.conditions import provably
 from rabbet.graph.dtypes import Category
@@ -149,7 +161,7 @@ def axis_of(x: Value | Array, axis: int, added: int = 0) -> int:
     """`axis` counted from the front, among the axes of `x` and some that are being added."""
     rank = x.ndim + added
     if not -rank <= (axis := operator.index(axis)) < rank:
-        raise ArrayIndexError(f"axis {axis} is out of range for {value_of(x).type}")
+        raise ArrayIndexError(f"axis {axis} is out of range for {TensorType(x.shape, x.dtype)}")
     return axis % rank
 
 

@@ -80,6 +80,11 @@ class Call:
         self._streams = [workspace.stream(space) for space in spaces if space is not HOST]
         self._shared = [workspace.stream(space) for space in callers]
 
+    def __del__(self) -> None:
+        # The frame's launchers refer to it, and would keep its memory until the next collection.
+        if hasattr(self, "frame"):
+            self.frame.forget_arenas()
+
     def _is_pinned(self, port: _Port) -> bool:
         return port.tensor.buffer in self._pinned
 

@@ -263,7 +263,9 @@ class Bound:
         context, mode = self._context, Mode.BOUND if self._memory == "auto" else Mode.named(self._memory)
         plans, operands = context.plans.of(self._signature), Operands(self._inputs, context.handles, self._buffers)
         call = Call(plans.find(context.request(operands, plans)), context.workspace, operands, mode, pin=True)
-        call.frame.begin(self._inputs)
+        with call.entered():
+            call.frame.begin(self._inputs)
+            call.frame.bind_steps()
         self._state_kinds = [*map(type, context.handles.values())]
         return call
 

@@ -1,7 +1,7 @@
 """Frames: a plan's steps bound to one context's memory, so that running it is a loop over ready functions."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
@@ -52,10 +52,7 @@ class Frame:
         self.plan, self._workspace = plan, workspace
         self.addresses = addresses = Addresses(plan, workspace, pinned, loose)
         self._backends = [] if stepwise else [workspace.backends[name] for name in sorted(plan.backends)]
-        self._assembled: dict[Step, tuple[int, Callable[[], Launcher]]] = {}
-        """By the first step of a native run: its length, and what gives its code."""
-        self._prepare([plan.start])
-        self._prepare(plan.steps)
+        drafts = [*self._prepare([plan.start]), *self._prepare(plan.steps)]
         for port in (*plan.entries, *plan.exits):
             addresses.measure(port.tensor)
         self._names = list(plan.extents) if plan.domain.is_open else []
@@ -64,15 +61,16 @@ class Frame:
             for position, name in enumerate(self._names)
             for axis, extent in enumerate(plan.extents[name])
         ]
-        self._compute_start: Launcher = partial(addresses.registers.compute, plan.start)
-        if plan.start in self._assembled:
-            self._compute_start = self._assembled[plan.start][1]()
+        self._assembled = {run[0]: (len(run), finish()) for run, finish in drafts}
+        """By the first step of a native run: its length, and its code."""
+        in_python = 1, partial(addresses.registers.compute, plan.start)
+        self._compute_start: Launcher = self._assembled.get(plan.start, in_python)[1]
         self._shapes: list[tuple[int, ...]] | None = None
         self._launchers: list[Launcher] | None = None
         workspace.tenants.add(self)
 
-    def _prepare(self, steps: Sequence[Step]) -> None:
-        """Ask for every register that the steps need."""
+    def _prepare(self, steps: Sequence[Step]) -> Iterator[tuple[Sequence[Step], Callable[[], Launcher]]]:
+        """Ask for every register that the steps need. Gives the native runs, each with what finishes its code."""
         addresses, workspace = self.addresses, self._workspace
 
         def driver(step: Step) -> Stack | None:
@@ -81,16 +79,13 @@ class Frame:
         for backend, group in groupby(steps, driver):
             run = list(group)
             if backend is not None:
-                self._assembled[run[0]] = (
-                    len(run),
-                    cache(backend.assemble(run, addresses, workspace.stream(backend.space))),
-                )
+                yield run, backend.assemble(run, addresses, workspace.stream(backend.space))
                 continue
             for step in run:
                 for tensor in step.tensors:
                     addresses.measure(tensor)
                 for body in step.bodies:
-                    self._prepare(body)
+                    yield from self._prepare(body)
 
     def forget_arenas(self) -> None:
         self._shapes = self._launchers = None
@@ -114,10 +109,13 @@ class Frame:
             addresses.make_room(start)
         self._shapes = shapes
 
+    def bind_steps(self) -> list[Launcher]:
+        """Inside the streams, after `begin`."""
+        self._launchers = self._launch_and_release()
+        return self._launchers
+
     def run(self) -> None:
-        if self._launchers is None:
-            self._launchers = self._launch_and_release()
-        for launch in self._launchers:
+        for launch in self._launchers or self.bind_steps():
             launch()
 
     def walk(self, steps: Sequence[Step], on_bind: Callable[[Bind], object]) -> Iterator[Launch | Copy]:
@@ -181,8 +179,8 @@ class Frame:
         position = 0
         while position < len(steps):
             if (first := steps[position]) in self._assembled:
-                length, finish = self._assembled[first]
-                run, native = steps[position : position + length], finish()
+                length, native = self._assembled[first]
+                run = steps[position : position + length]
                 may_halt = any(isinstance(step, Bind) for step in flattened(run))
                 yield run, partial(self._run_native, native) if may_halt else native
             elif (space := self._resting_space(first)) is not None:

@@ -38,7 +38,7 @@ COMMANDS = [
     "explain --details --source --html plan.html --dot plan.dot",
     "profile --runs 1 --html profile.html --trace trace.json",
     "verify",
-    "tune --budget 0 --level rapid",
+    "tune --budget 0.001 --level rapid",
 ]
 
 

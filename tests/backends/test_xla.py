@@ -34,7 +34,7 @@ def normal(*shape, seed=0):
 def test_every_primitive_has_an_emitter():
     primitives = {name for name, op in Op.by_name.items() if isinstance(op, Primitive)}
     built_in = {name for name in primitives if Op.by_name[name].rule.__module__.startswith("rabbet.graph")}
-    assert built_in == {*map(str, EMITTERS), "cast", "cond", "loop"}
+    assert built_in == {*map(str, EMITTERS), "cast", "cond", "loop", "bind", "sizes"}
 
 
 def test_float_arithmetic_rounds_where_numpy_does():
@@ -146,5 +146,5 @@ def test_a_gather_before_many_elementwise_steps_does_not_pile_up_transposes():
 
     x = np.arange(32, dtype=np.int8).reshape(1, 8, 2, 2)
     assert_same_as_eager(function, x)
-    (launch,) = on_xla(function).explain({"x": x}).plan.launches
-    assert launch.code._compiled.as_text().count(" transpose(") < 10
+    (code,) = on_xla(function).explain({"x": x}).plan.code
+    assert code._compiled.as_text().count(" transpose(") < 10

@@ -8,6 +8,7 @@ import pytest
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.graph import TensorType
+from tests.support import program_of
 
 X = np.array([[1, -2, 3], [-4, 5, -6]], "float32")
 compiled = partial(rb.compile, backends=["reference"])
@@ -85,7 +86,7 @@ def test_captured_weights_are_shared_between_shapes_for_as_long_as_they_are_equa
     network = rb.trace(lambda x: x @ weights)
 
     def captured(rows):
-        (only,) = network.specialize({"x": TensorType((rows, 100), weights.dtype)}, None).graph.constants
+        (only,) = program_of(network, x=TensorType((rows, 100), weights.dtype)).graph.constants
         return only
 
     first = captured(1)

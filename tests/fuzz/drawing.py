@@ -7,7 +7,7 @@ import numpy as np
 
 from rabbet import xp
 from rabbet.frontend.array import Array
-from rabbet.graph import Graph, Kind, TensorType, Value, constant, dtypes
+from rabbet.graph import Graph, Kind, TensorType, Value, constant, dims, dtypes
 
 FLOATS = ("float32",) * 6 + ("float16", "float64")
 INTEGERS = ("int8", "uint8", "int16", "int32", "int32", "int64", "uint32")
@@ -42,6 +42,10 @@ class Draw(Random):
 
     def chance(self, share=0.5):
         return self.random() < share
+
+    def now(self, size):
+        """A size as a number."""
+        return size
 
     def extent(self):
         return 0 if self.has_empty and self.chance(0.1) else self.choice(_EXTENTS)
@@ -124,20 +128,20 @@ class Draw(Random):
         if fitting and self.chance():
             return Array(self.choice(fitting))
         shape = self.choice([(), x.shape[-1:], x.shape, tuple(n if self.chance() else 1 for n in x.shape)])
-        if self.chance(0.3):
+        if self.chance(0.3) or dims.is_open(*shape):
             return self.fresh(shape, x.dtype)
         return self.constant(self.elements(shape, x.dtype, self.has_special and self.chance(0.3)))
 
     def keep(self, result):
         """Evaluate a new tensor, and keep it unless it is huge, or nears the ends of its dtype's range."""
         made = Graph(tuple(self.data), (result.value,))
-        if result.value.is_constant or result.size > _LARGEST:
+        if result.value.is_constant or self.now(result.size) > _LARGEST:
             return
         data = dict(self.data)
         for node in made.nodes:
             operands = [x.data if x.is_constant else data[x] for x in node.inputs]
             data.update(zip(node.outputs, node.evaluate(operands), strict=True))
-            if not all(_is_moderate(data[x]) for x in node.outputs):
+            if not all(is_moderate(data[x]) for x in node.outputs):
                 return
             if rounds(node) or self.inexact.intersection(node.inputs):
                 self.inexact.update(x for x in node.outputs if dtypes.is_float(x.dtype))
@@ -152,7 +156,7 @@ class Draw(Random):
         return Case(Graph(inputs, outputs), tuple(self.data[x] for x in inputs))
 
 
-def _is_moderate(data):
+def is_moderate(data):
     if not dtypes.is_float(data.dtype):
         return True
     sizes = np.abs(data[np.isfinite(data) & (data != 0)].astype(np.float64))

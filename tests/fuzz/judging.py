@@ -9,13 +9,16 @@ from functools import lru_cache
 
 import numpy as np
 
+from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Kind, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.primitives.control import compute
 from rabbet.lowering.transform import expand_layers
 from tests.fuzz.drawing import rounds
 
 _ULPS = 2
 _MARGIN = 4
+_WHOLE = (c.prelu, c.suppress, c.top_places, c.true_places)
 _SUMS = {"add", "subtract", "matmul", "conv", "reduce", "window_reduce", "cumulative"}
 
 
@@ -44,11 +47,11 @@ def _distance(x, y):
     return np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, np.where(np.isnan(gap), np.inf, gap))
 
 
-@lru_cache(2)
+@lru_cache(16)
 def expect(case, trials):
     wanted = case.graph.interpret(case.inputs)
     # Noise may take an element to the other side of prelu's kink, where the same error counts for more.
-    graph, rng = expand_layers(case.graph, keep=lambda node: node.op.name == "prelu"), np.random.default_rng(0)
+    graph, rng = expand_layers(case.graph, keep=lambda node: node.op in _WHOLE), np.random.default_rng(0)
     # Integers come only from floats that are exact, so noise must not reach them, as it would through a quantiser.
     whole = tuple(x for node in graph.nodes for x in node.outputs if not dtypes.is_float(x.dtype))
     exact = dict(zip(whole, Graph(graph.inputs, whole).interpret(case.inputs), strict=True))
@@ -65,10 +68,10 @@ def _noisy(rng, exact):
         if all(x in exact for x in node.outputs):
             return [exact[x] for x in node.outputs]
         if node.op is p.cond:
-            return node.attrs["then" if operands[0] else "otherwise"].interpret(operands[1:], run)
+            return compute(node.attrs["then" if operands[0] else "otherwise"], operands[1:], run)
         if node.op is p.loop:
             while operands[0]:
-                operands[: len(node.outputs)] = node.attrs["body"].interpret(operands, run)
+                operands[: len(node.outputs)] = compute(node.attrs["body"], operands, run)
             return operands[: len(node.outputs)]
         results = node.evaluate(operands)
         if node.op.kind is Kind.INDEX or len(results) > 1 or not dtypes.is_float(results[0].dtype):
@@ -98,9 +101,15 @@ def _rounding(node, operands, result):
     return np.where(np.isfinite(ulps), ulps, 0)
 
 
+def _is_same(got, want):
+    return (got.shape, got.dtype) == (want.shape, want.dtype) and not _distance(got, want).any()
+
+
 def disagreement(case, outputs):
     """What is wrong with the outputs, or None. A few trials' noise may cancel by chance, so many have the last word."""
-    for trials in (3, 200):
+    if all(map(_is_same, outputs, case.graph.interpret(case.inputs))):
+        return None
+    for trials in (3, 20, 200):
         problems = (want.problem(np.asarray(got)) for got, want in zip(outputs, expect(case, trials), strict=True))
         if not (found := [f"output {i} {problem}" for i, problem in enumerate(problems) if problem]):
             return None

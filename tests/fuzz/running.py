@@ -1,7 +1,7 @@
 """Running a graph in several ways, and shrinking one that fails."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from random import Random
 from unittest import mock
@@ -10,7 +10,6 @@ import numpy as np
 
 import rabbet as rb
 from rabbet.backends import registry
-from rabbet.backends.tvm.cpu.kernel_cache import Blueprints
 from rabbet.frontend.array import Array
 from rabbet.graph import Graph, Value
 from rabbet.lowering.backend import Claim, Fit
@@ -27,27 +26,27 @@ class Way:
     optimize: bool = True
     split: bool = False
     """Whether the backends also decline at random, so that tensors cross between them."""
-    open: bool = False
-    """Whether `tvm-cpu` takes it that some sizes were different before, and so leaves them to run time."""
 
     def __str__(self):
         name = "/".join([*self.backends, "reference"]) + " at random" if self.split else "/".join(self.backends)
-        return ("" if self.optimize else "unoptimised ") + (name or "reference") + " with open sizes" * self.open
+        return ("" if self.optimize else "unoptimised ") + (name or "reference")
 
     def run(self, case, seed):
         network = rb.Network()
         inputs = [network.input(f"x{i}", x.shape, x.dtype).value for i, x in enumerate(case.inputs)]
         for i, value in enumerate(case.graph.inline(inputs)):
             network.output(f"y{i}", Array(value))
+        with self.compiled(network, seed) as model:
+            return list(model.run({f"x{i}": x for i, x in enumerate(case.inputs)}).values())
+
+    @contextmanager
+    def compiled(self, network, seed):
         rng = Random(seed)
         with ExitStack() as stack:
             for name in self.backends if self.split else ():
                 stack.enter_context(_declining(registry.entry(name).stack, rng))
-            if self.open:
-                stack.enter_context(_opening(rng))
             backends = [*rng.sample(self.backends, len(self.backends)), "reference"]
-            model = stack.enter_context(rb.compile(network, backends, optimize=self.optimize))
-            return list(model.run({f"x{i}": x for i, x in enumerate(case.inputs)}).values())
+            yield stack.enter_context(rb.compile(network, backends, optimize=self.optimize))
 
 
 def _declining(stack, rng):
@@ -57,19 +56,10 @@ def _declining(stack, rng):
     return mock.patch.object(stack, "claim", claim)
 
 
-def _opening(rng):
-    def forms(blueprints, place, form):
-        earlier = {n: 3 * n + rng.randrange(2) for n in sorted(set(form.sizes)) if n > 1 and rng.random() < 0.6}
-        numbers = tuple(rng.choice([number, b""]) for number in form.numbers)
-        return [form, replace(form, sizes=tuple(earlier.get(n, n) for n in form.sizes), numbers=numbers)]
-
-    return mock.patch.object(Blueprints, "_forms_of", forms)
-
-
 def ways(backends):
     """Unoptimised and optimised on `reference`, on each of the other backends, and split between them all."""
     others = tuple(name for name in backends if name != "reference")
-    split = Way(others, split=True, open="tvm-cpu" in others)
+    split = Way(others, split=True)
     return [Way(optimize=False), Way(), *(Way((name,)) for name in others), *[split] * bool(others)]
 
 

@@ -7,9 +7,15 @@ import numpy as np
 from rabbet import nn, xp
 from rabbet.frontend.nn.quantized.affine import requantize
 from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized
+from rabbet.graph import dims
 from tests.fuzz.drawing import ANY, FLOATS, INTEGERS, NUMBERS, Draw
 
 STEPS = {}
+
+
+def _closed(shape):
+    """The shape of a constant that broadcasts to this one."""
+    return tuple(1 if dims.is_open(n) else n for n in shape)
 
 
 def step(weight):
@@ -28,9 +34,9 @@ def generate(seed):
     return draw.case()
 
 
-_ACTIVATIONS = [nn.relu, nn.relu, nn.relu6, nn.sigmoid, nn.silu, nn.gelu, nn.hard_swish, nn.leaky_relu, xp.tanh]
+ACTIVATIONS = [nn.relu, nn.relu, nn.relu6, nn.sigmoid, nn.silu, nn.gelu, nn.hard_swish, nn.leaky_relu, xp.tanh]
 _SMOOTH = [
-    *_ACTIVATIONS, nn.elu, nn.erf, nn.softplus, xp.abs, xp.negative, xp.sin, xp.cos, xp.sqrt, xp.log, xp.log1p, xp.atan,
+    *ACTIVATIONS, nn.elu, nn.erf, nn.softplus, xp.abs, xp.negative, xp.sin, xp.cos, xp.sqrt, xp.log, xp.log1p, xp.atan,
     lambda x: xp.exp(xp.minimum(x, 4)),
     lambda x: 1 / (1 + x * x),
     lambda x: 0.5 * x * (1 + nn.erf(x / math.sqrt(2))),
@@ -63,7 +69,7 @@ def arithmetic(draw):
 @step(1)
 def shift(draw):
     x = draw.tensor(INTEGERS)
-    amounts = draw.numpy.integers(0, 8 * x.dtype.itemsize, x.shape[-1:]).astype(x.dtype)
+    amounts = draw.numpy.integers(0, 8 * x.dtype.itemsize, _closed(x.shape[-1:])).astype(x.dtype)
     return draw.choice([xp.bitwise_left_shift, xp.bitwise_right_shift])(x, amounts)
 
 
@@ -102,7 +108,7 @@ def broadcast(draw):
 @step(2)
 def cut(draw):
     def part(n):
-        start = draw.randrange(max(n, 1))
+        start = draw.randrange(max(draw.now(n), 1))
         return draw.choice(
             [slice(None), slice(None), slice(start, start + 1), slice(start, None, draw.choice([1, 2, -1]))]
         )
@@ -130,14 +136,17 @@ def concat(draw):
 def gather(draw):
     x = draw.tensor(filled=True)
     axis = draw.axis(x)
-    indices = draw.numpy.integers(-x.shape[axis], x.shape[axis], draw.shape(draw.randint(1, 2)))
+    shape = draw.shape(draw.randint(1, 2))
+    if dims.is_open(x.shape[axis], *shape):
+        return xp.take(x, draw.fresh(shape, "int64") % x.shape[axis], axis=axis)
+    indices = draw.numpy.integers(-x.shape[axis], x.shape[axis], shape)
     return x[*[slice(None)] * axis, draw.choice([draw.input, draw.constant])(indices)]
 
 
 @step(0.5)
 def scatter(draw):
     x = draw.tensor(NUMBERS, filled=True)
-    indices = draw.numpy.integers(-len(x), len(x), (draw.extent(), 1))
+    indices = draw.numpy.integers(-draw.now(x.shape[0]), draw.now(x.shape[0]), (draw.extent(), 1))
     updates = draw.fresh((len(indices), *x.shape[1:]), x.dtype)
     return nn.scatter_nd(x, draw.input(indices), updates, draw.choice(["update", "max"]))
 
@@ -152,7 +161,9 @@ def reduce(draw):
 @step(1)
 def along_an_axis(draw):
     def top(x, axis):
-        return nn.top_k(x, draw.randint(1, x.shape[axis]), axis=axis, largest=draw.chance())
+        return nn.top_k(
+            x, dims.minimum(draw.randint(1, draw.now(x.shape[axis])), x.shape[axis]), axis=axis, largest=draw.chance()
+        )
 
     x = draw.tensor(NUMBERS, exact=True, filled=True)
     functions = [xp.argmax, xp.argmin, xp.sort, xp.argsort, xp.cumulative_sum, top]
@@ -174,9 +185,9 @@ def normalize(draw):
 def _epilogue(draw, y):
     """Some of a bias, a scale, a residual and an activation."""
     for function in (xp.add, xp.multiply):
-        y = function(y, draw.constant(draw.elements(y.shape[-1:], y.dtype))) if draw.chance() else y
+        y = function(y, draw.constant(draw.elements(_closed(y.shape[-1:]), y.dtype))) if draw.chance() else y
     y = y + draw.partner(y) if draw.chance(0.3) else y
-    return draw.choice(_ACTIVATIONS)(y) if y.dtype.kind == "f" and draw.chance() else y
+    return draw.choice(ACTIVATIONS)(y) if y.dtype.kind == "f" and draw.chance() else y
 
 
 @step(4)
@@ -205,7 +216,9 @@ def _windows(draw, x):
     """A window that fits `[N, *spatial, C]`, and the options that place it."""
     padding = [(draw.randrange(3), draw.randrange(3)) if draw.chance() else (1, 1) for _ in x.shape[1:-1]]
     dilation, size = [draw.choice([1, 1, 1, 2]) for _ in padding], draw.choice([1, 2, 3, 3, 3, 5])
-    room = [(n + sum(pair) - 1) // gap + 1 for n, pair, gap in zip(x.shape[1:-1], padding, dilation, strict=True)]
+    room = [
+        (draw.now(n) + sum(pair) - 1) // gap + 1 for n, pair, gap in zip(x.shape[1:-1], padding, dilation, strict=True)
+    ]
     window = [max(1, min(n, size if draw.chance(0.8) else 1)) for n in room]
     return window, {"stride": [draw.choice([1, 1, 1, 2, 3]) for _ in padding], "padding": padding, "dilation": dilation}
 
@@ -273,6 +286,7 @@ def pool(draw):
 def rescale_image(draw):
     def layer(x):
         size, channels = (draw.randint(1, 9), draw.randint(1, 9)), x.shape[-1]
+        size = (size[0], x.shape[2] * 2) if dims.is_open(x.shape[2]) else size
         choices = [
             lambda: nn.resize_image(x, size, draw.choice(["nearest", "linear"]), align_corners=draw.chance()),
             lambda: nn.conv_transpose(x, draw.weights((3, 2, channels, draw.randint(1, 5)), x.dtype), stride=2),
@@ -288,7 +302,7 @@ def rescale_image(draw):
 def attention(draw):
     query = draw.tensor(FLOATS, (4,), filled=True)
     batch, queries, heads, depth = query.shape
-    keys = max(draw.extent(), 1)
+    keys = max(draw.extent(), 1) if not dims.is_open(queries) else draw.choice([queries, 3])
     key, value = (draw.fresh((batch, keys, heads, depth), query.dtype) for _ in range(2))
     seen = draw.fresh((batch, 1, draw.choice([1, queries]), keys), "bool")
     if draw.chance():
@@ -335,7 +349,7 @@ def quantized_chain(draw):
 @step(0.7)
 def control_flow(draw):
     x = draw.tensor(FLOATS)
-    other, activation = draw.partner(x), draw.choice(_ACTIVATIONS)
+    other, activation = draw.partner(x), draw.choice(ACTIVATIONS)
     if draw.chance():
         return nn.cond(draw.fresh((), "bool"), lambda: activation(x.T).T, lambda: x + other)
     trips = draw.input(np.asarray(draw.randrange(3)))

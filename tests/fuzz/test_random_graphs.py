@@ -3,6 +3,7 @@ import pytest
 
 from rabbet.graph import dtypes
 from rabbet.lowering.rewrites import arithmetic
+from tests.fuzz import open_sizes
 from tests.fuzz.judging import expect
 from tests.fuzz.running import Way, failures, ways
 from tests.fuzz.steps import generate
@@ -28,8 +29,18 @@ def test_graphs_that_are_split_between_backends_agree_with_reference():
     assert_right(range(10, 20), [Way(("xla", "tvm-cpu"), split=True)])
 
 
-def test_kernels_with_open_sizes_agree_with_reference():
-    assert_right(range(20, 35), [Way(("tvm-cpu",), open=True)])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_graphs_with_open_sizes_agree_with_reference(backend):
+    need_backend(backend)
+    seeds, way = range(25 if backend == "tvm-cpu" else 5), Way((backend,) * (backend != "reference"))
+    reports = [report for seed in seeds for report in open_sizes.failures(seed, [way])]
+    assert not reports, "\n\n".join(reports)
+
+
+def test_most_open_graphs_hold_at_several_sizes_and_many_compute_some():
+    cases = {seed: open_sizes.generate(seed) for seed in range(60)}
+    assert np.mean([len(list(open_sizes.trials(seed, case))) >= 3 for seed, case in cases.items()]) > 0.8
+    assert np.mean([any(node.binds_sizes for node in case.graph.nodes) for case in cases.values()]) > 0.2
 
 
 def test_a_wrong_rewrite_is_caught_and_shrunk_to_its_node(monkeypatch):
@@ -52,7 +63,3 @@ def test_the_slack_is_tight_for_most_single_precision_results():
 )
 def test_special_numbers_on_cupy(seed):
     assert_right([seed], [Way(("cupy",))])
-
-
-def test_a_padded_read_in_the_tail_of_an_open_length():
-    assert_right([11075], [Way(("xla", "tvm-cpu"), split=True, open=True)])

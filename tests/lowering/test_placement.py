@@ -8,7 +8,7 @@ from rabbet.graph import TensorType, dtypes
 from rabbet.lowering.backend import Backend, Claim, Fit
 from rabbet.lowering.options import Options
 from rabbet.lowering.pipeline import lower
-from tests.support import random
+from tests.support import program_of, random
 
 
 def backend(name, well="", can="", **traits):
@@ -28,7 +28,7 @@ def backend(name, well="", can="", **traits):
 
 
 def lowered(function, *backends, shape=(4, 8)):
-    program = rb.trace(function).specialize({"x": TensorType(shape, dtypes.float32)}, None)
+    program = program_of(rb.trace(function), x=TensorType(shape, dtypes.float32))
     return lower(program, backends, Options(), rewrite=False)
 
 

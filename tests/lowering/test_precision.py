@@ -3,10 +3,9 @@ import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
-from rabbet.graph import TensorType
 from rabbet.lowering.options import Options
 from rabbet.lowering.precision import apply_precision
-from tests.support import random, relative_error
+from tests.support import program_of, random, relative_error
 
 W = random(16, 16) / 4
 
@@ -21,7 +20,7 @@ def block(x):
 
 
 def dtypes_by_op(function, x, pinned=()):
-    graph = rb.trace(function).specialize({"x": TensorType(x.shape, x.dtype)}, None).graph
+    graph = program_of(rb.trace(function), x=x).graph
     names = tuple(layer.name for node in graph.nodes if node.op.name in pinned for layer in node.layers)
     nodes = apply_precision(graph, Options("float16", float32_layers=names)).nodes
     return [(node.op.name, node.output.dtype.name) for node in nodes]

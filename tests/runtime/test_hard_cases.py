@@ -147,7 +147,7 @@ def test_no_name_reaches_generated_source_or_a_path(backend, cache_folder):
     network.output(f"{name} out", named(f"{name} 2", xp.sin, named(f"{name} 1", xp.matmul, x, random(8, 8))))
     model = rb.compile(network, [backend])
     assert model(random(4, 8)).shape == (4, 8)
-    assert not any("marker" in (kernel.code.source() or "") for kernel in model.explain().plan.launches)
+    assert not any("marker" in (code.source() or "") for code in model.explain().plan.code)
     assert not any("marker" in path.name for path in cache_folder.parent.rglob("*"))
 
 

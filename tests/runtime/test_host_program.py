@@ -1,5 +1,6 @@
 """rabbet inside somebody else's process: their imports, signals, threads and limits."""
 
+import gc
 import os
 import threading
 from importlib.util import find_spec
@@ -98,6 +99,8 @@ def test_xla_unloads_executables_before_the_mappings_run_out(monkeypatch):
     from rabbet.backends.xla import mappings
 
     model = rb.compile(rb.trace(lambda x: xp.sort(xp.exp(x)) + xp.sum(x)), ["xla"])
+
+    gc.collect()
 
     def run(length):
         np.testing.assert_array_equal(model(np.zeros(length)), np.ones(length))

@@ -75,15 +75,15 @@ def test_a_failed_check_leaves_the_state_alone(backend):
 
 
 @pytest.mark.parametrize("backend", KINDS)
-def test_a_size_that_depends_on_values_picks_its_plan(backend):
+def test_one_plan_serves_every_size_that_depends_on_values(backend):
     traces = []
     model = rb.compile(rb.trace(lambda x: (traces.append(1), xp.nonzero(x)[0])[1]), [backend])
     for x in ([1, 0, 1], [1, 1, 1], [0, 1, 1], [0, 0, 0], [1, 1, 1]):
         assert model(np.array(x)).tolist() == np.nonzero(x)[0].tolist()
-    assert len(traces) == 3
+    assert len(traces) == 1
 
 
-def test_an_input_that_is_a_shape_needs_no_plan_of_its_own():
+def test_numbers_that_a_recipe_must_know_pick_their_plan():
     def recipe(inputs, state):
         return Built({"y": xp.reshape(inputs["x"] * 2, tuple(concrete(inputs["shape"]).tolist()))})
 
@@ -181,7 +181,7 @@ def test_memory_is_freed_without_a_collection(ending):
     context = model.context()
     bound = context.bind({"x": random(2, 64)})
     bound.run()
-    arena = weakref.ref(context.workspace.arenas["host"].base)
+    arena = weakref.ref(context.workspace.arenas["host"][0].base)
     gc.disable()
     try:
         if ending == "close":

@@ -48,7 +48,7 @@ def test_a_fused_kernel_shows_its_layers_and_its_source():
     report = rb.compile(network, ["tvm-cpu"]).explain()
     (kernel,) = report.kernels_of("activation")
     assert "dense, activation" in report.sources("dense")
-    assert kernel.code.source().splitlines()[0] in report.sources("dense")
+    assert report.plan.code[kernel.code].source().splitlines()[0] in report.sources("dense")
     assert not report.sources("no such layer")
 
 
@@ -57,7 +57,7 @@ def test_arrows_pass_through_views():
     x = network.input("x", (16,))
     joined = xp.concat([xp.sin(x), xp.cos(x)])
     network.output("y", xp.sort(xp.reshape(joined, (2, 16))))
-    flow = Flow(rb.compile(network, ["watched"], optimize=False).explain().plan)
+    flow = Flow(rb.compile(network, ["watched"], optimize=False).explain().plan, {})
     arrows = {(flow.stations[a].name, flow.stations[b].name) for a, b, _ in flow.arrows()}
     assert arrows == {("x", "sin"), ("x", "cos"), ("sin", "sort"), ("cos", "sort"), ("sort", "y")}
 

@@ -11,7 +11,6 @@ from safetensors.numpy import load_file
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.backends.base import Status
-from rabbet.backends.reference import Reference
 from rabbet.backends.tvm.cpu import TvmCpu
 from rabbet.cli import main
 from rabbet.graph.primitives import elementwise
@@ -39,17 +38,17 @@ class Spoilt(Fills):
 class Planted(TvmCpu):
     """The real CPU backend, with one kernel wrong."""
 
-    name, chain = "planted", Reference.chain
+    name = "planted"
 
     @classmethod
     def status(cls):
         return Status(True, "for tests", default=False)
 
-    def compile(self, region):
+    def compile_all(self, regions):
         def spoil(item):
             return replace(item, code=Spoilt(item.code)) if "conv_27" in dict(item.graph.layers) else item
 
-        return [spoil(item) if isinstance(item, Kernel) else item for item in super().compile(region)]
+        return [[spoil(x) if isinstance(x, Kernel) else x for x in items] for items in super().compile_all(regions)]
 
 
 @dataclass(frozen=True)
@@ -157,7 +156,7 @@ def test_wrong_outputs_from_right_kernels_are_not_called_rounding():
 
 
 def test_a_wrong_rewrite_is_found_among_right_ones(monkeypatch):
-    @rule("exp")
+    @rule(elementwise.exp)
     def exp_is_abs(node, editor):
         return elementwise.abs(node.inputs[0])
 

@@ -7,6 +7,8 @@ import pytest
 
 import rabbet as rb
 from rabbet.backends.testing.case import sample
+from rabbet.frontend.specializing import Request, specialize
+from rabbet.graph import TensorType
 
 ROOT = Path(__file__).parents[2]
 SHARED_MODELS = ROOT.parent / "shared" / "models"
@@ -53,3 +55,9 @@ def shared_samples(name):
     for path in sorted(shared_model(name).parent.glob("input_*.npz")):
         expected = path.with_name(path.name.replace("input", "expected"))
         yield arrays(path), arrays(expected) if expected.exists() else None
+
+
+def program_of(network, keep=(), **inputs):
+    """A network's program for inputs of fixed types, each given by an array or a type."""
+    types = {name: TensorType(x.shape, x.dtype) for name, x in inputs.items()}
+    return specialize(network, Request(types, keep=keep))

@@ -36,7 +36,7 @@ def lesser_processor(monkeypatch):
 def kernels_of(case):
     model = rb.compile(case.network(), backends=["tvm-cpu"], threads=2)
     inputs = {spec.name: x for spec, x in zip(model.inputs, case.inputs, strict=True)}
-    return Stepper(model.context(), inputs).compiled.kernels.values()
+    return Stepper(model.context(), inputs).compiled.kernels
 
 
 @pytest.mark.parametrize(

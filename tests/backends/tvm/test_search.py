@@ -43,7 +43,7 @@ def product_of(case, backend):
     """A compiled case's backend, and its kernel that can be tuned."""
     model = rb.compile(case.network(), [backend], threads=2)
     stepper = Stepper(model.context(), {spec.name: x for spec, x in zip(model.inputs, case.inputs, strict=True)})
-    return model.plans.compiler.backends[backend], next(x for x in stepper.compiled.kernels.values() if x.tuning_key)
+    return model.plans.compiler.backends[backend], next(x for x in stepper.compiled.kernels if x.tuning_key)
 
 
 @pytest.mark.parametrize(

@@ -90,9 +90,17 @@ def structural(x, levels):
         yield name, [xp.astype(xp.where(x > 0.5, stored, stored), dtypes.complex64 if "complex" in name else x.dtype)]
 
 
+def open_sizes(x):
+    """`x` is a vector of any length."""
+    kept = x[x > 0.5]
+    boxes = xp.reshape(x, (-1, 1)) * np.float32([0, 0, 1, 1])
+    yield "open", [xp.sort(kept), xp.mean(x), xp.arange((x.shape[0] + 1) // 2 * kept.shape[0]), x[-3:]]
+    yield "suppress", [nn.non_max_suppression(boxes, x, 2, iou_threshold=0.5).indices]
+
+
 def recipe(inputs, state):
     x, outputs = inputs["x"], {"levels out": inputs["levels"], "total": state["total"] + inputs["x"]}
-    for name, results in (*elementwise(x), *structural(x, inputs["levels"])):
+    for name, results in (*elementwise(x), *structural(x, inputs["levels"]), *open_sizes(inputs["any"])):
         outputs |= {f"{name} {position}": result for position, result in enumerate(results)}
     return Built(outputs, {"total": outputs["total"]}, {"ünner/x:0": x * 3})
 
@@ -100,9 +108,10 @@ def recipe(inputs, state):
 def network():
     levels = Spec("levels", (4,), dtypes.int8, Quantization(0.5, -3))
     per_axis = Spec("levels out", quantization=Quantization((1.0, 2.0, 3.0, 4.0), (0, 1, 2, 3), 0))
-    inputs = [Spec("x", (4,), dtypes.float32), levels]
+    inputs = [Spec("x", (4,), dtypes.float32), levels, Spec("any", ("length",), dtypes.float32)]
     built = rb.Network.from_recipe(recipe, inputs, [per_axis], {"total": np.float32([1, 2, 3, 4])})
     built.defaults = {"x": np.float32([0.2, 0.7, 0.4, 0.9]), "levels": np.int8([-128, 5, 77, 127])}
+    built.defaults["any"], built.metadata = np.float32([0.6, 0.1, 0.9, 0.8, 0.3]), {"text": "ü", "bytes": b"\0\xff"}
     return built
 
 

@@ -77,7 +77,7 @@ def test_no_field_can_cause_another_error(path):
             part[last] = stranger
             write(path, manifest, tensors)
             with suppress(rb.ModelError):
-                assert rb.load(path).inputs[0].is_fixed
+                assert rb.load(path).inputs[0].name
 
 
 def test_damaged_bytes_are_refused_or_change_nothing(path):

@@ -7,8 +7,7 @@ import pytest
 
 import rabbet as rb
 from rabbet.frontend.onnx import from_proto
-from rabbet.graph import TensorType
-from tests.support import random
+from tests.support import program_of, random
 from tests.support.onnx_models import assert_agrees, compiled, one_node, parse
 
 ON_EACH = pytest.mark.parametrize("backends", [["reference"], ["xla"], None], ids=["reference", "xla", "default"])
@@ -16,8 +15,8 @@ X = random(2, 3)
 
 
 def operators(model, **feeds):
-    """The operators of the model's graph, which must need no stage."""
-    program = from_proto(model).specialize({name: TensorType(x.shape, x.dtype) for name, x in feeds.items()}, None)
+    """The operators of the model's graph."""
+    program = program_of(from_proto(model), **feeds)
     return [node.op.name for node in program.graph.nodes]
 
 

@@ -5,8 +5,7 @@ import pytest
 
 import rabbet as rb
 from rabbet import onnx_backend
-from rabbet.graph import TensorType
-from tests.support import CPU_BACKENDS, random
+from tests.support import CPU_BACKENDS, program_of, random
 from tests.support.onnx_models import assert_agrees, compiled, parse
 
 X, W = random(2, 3), random(3, 400)
@@ -36,7 +35,7 @@ def test_a_call_may_give_any_of_them(backend):
 
 
 def test_a_default_is_folded():
-    program = rb.load(model()).specialize({"x": TensorType(X.shape, X.dtype)}, None)
+    program = program_of(rb.load(model()), x=X)
     assert [node.op.name for node in program.graph.nodes] == ["matmul", "reshape"]
 
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import rabbet as rb
-from rabbet.graph import TensorType
-from tests.support import CPU_BACKENDS, random
+from tests.support import CPU_BACKENDS, program_of, random
 from tests.support.onnx_models import parse
 
 X, W = random(2, 3), random(3, 400)
@@ -91,6 +90,6 @@ def test_a_tensor_of_a_loops_body_is_refused():
 
 
 def test_only_the_constants_that_are_asked_for_are_held():
-    program = rb.load(MODEL).specialize({"x": TensorType(X.shape, X.dtype)}, None, ["twos"])
+    program = program_of(rb.load(MODEL), ["twos"], x=X)
     assert [name for name, x in program.tensors.items() if x.is_constant] == ["twos"]
     assert "more" not in program.tensors

@@ -12,6 +12,7 @@ import pytest
 
 import rabbet as rb
 from rabbet.frontend.onnx import from_proto
+from rabbet.frontend.specializing import Request, specialize
 from rabbet.graph import TensorType
 from tests.frontend.onnx.test_node_cases import cases
 
@@ -39,14 +40,11 @@ def enlarged(case):
 
 
 def build(model, feeds):
-    """Build the graph, without running it. A stage is answered from NumPy."""
+    """Build the graph, without running it."""
     types = {name: TensorType(x.shape, x.dtype) for name, x in feeds.items()}
     network = from_proto(model)
 
-    def run_stage(stage):
-        return stage.whole.graph.interpret([*map(np.asarray, feeds.values()), *network.initial_state.values()])[0]
-
-    network.specialize(types, run_stage)
+    specialize(network, Request(types, values=lambda name: np.asarray({**network.initial_state, **feeds}[name])))
 
 
 @pytest.fixture

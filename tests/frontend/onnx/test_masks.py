@@ -9,7 +9,7 @@ import rabbet as rb
 from rabbet import nn
 from rabbet.graph import TensorType, dtypes
 from rabbet.lowering.rewrites import optimize
-from tests.support import CPU_BACKENDS, random
+from tests.support import CPU_BACKENDS, program_of, random
 from tests.support.onnx_models import MICROSOFT, assert_agrees, parse
 
 LONG, JUST_UNFOLDED = 16_500, 2_100
@@ -73,7 +73,7 @@ def model(name):
 def assert_holds_no_mask(network):
     tracemalloc.start()
     try:
-        graph = optimize(network.specialize({"x": TensorType((1, LONG, 8), dtypes.float32)}, None).graph)
+        graph = optimize(program_of(network, x=TensorType((1, LONG, 8), dtypes.float32)).graph)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -108,10 +108,10 @@ def test_a_network_that_is_called_on_arrays_computes_its_mask_at_once():
 
 
 def test_a_short_mask_is_folded():
-    graph = rb.load(model("ranges and Where")).specialize({"x": TensorType((1, 512, 8), dtypes.float32)}, None).graph
+    graph = program_of(rb.load(model("ranges and Where")), x=TensorType((1, 512, 8), dtypes.float32)).graph
     assert (1, 512, 512) in [x.shape for x in graph.constants]
 
 
 def test_a_mask_past_the_limit_on_tensors_is_refused():
     with pytest.raises(rb.UnsupportedError, match="at most 4,294,967,296 elements"):
-        rb.load(model("is_causal")).specialize({"x": TensorType((1, 70_000, 8), dtypes.float32)}, None)
+        program_of(rb.load(model("is_causal")), x=TensorType((1, 70_000, 8), dtypes.float32))

@@ -6,7 +6,7 @@ import pytest
 import rabbet as rb
 from rabbet.graph import TensorType, primitives
 from tests.frontend.tflite.cases import Draw
-from tests.support import random
+from tests.support import program_of, random
 from tests.support.tflite import Layer, LiteRT, Subgraph, Tensor, fed, load, run, serialize
 
 ON_EACH = pytest.mark.parametrize("backends", [["reference"], None], ids=["reference", "default"])
@@ -24,7 +24,7 @@ def assert_agrees(folder, subgraphs, backends, *calls):
 
 def operators(network):
     types = {spec.name: TensorType(spec.shape, spec.dtype) for spec in network.inputs}
-    return [node.op for node in network.specialize(types, None).graph.nodes]
+    return [node.op for node in program_of(network, **types).graph.nodes]
 
 
 def function(op, *constants, options=None):

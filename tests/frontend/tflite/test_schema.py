@@ -202,6 +202,6 @@ def test_an_external_buffer_that_cannot_be_used(fields, error, problem, tmp_path
 
 
 def test_a_model_in_memory_has_no_external_buffers():
-    np.testing.assert_array_equal(tflite.load(serialize(product()), None)(X), X * W)
+    np.testing.assert_array_equal(rb.load(serialize(product()))(X), X * W)
     with pytest.raises(rb.ModelError, match="load the model by its path"):
-        tflite.load(external(), None)
+        rb.load(external())

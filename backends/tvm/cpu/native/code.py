@@ -105,6 +105,7 @@ class Assembler:
 
     def finish(self) -> Native:
         _call_all(self._writers)
+        self._writers.clear()
         plan = self._addresses.plan
         driver = next(code.driver for code in plan.code if isinstance(code, CpuCode))
         return self._job.finish(self._addresses.registers, driver, self._pool, plan)
