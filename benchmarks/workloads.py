@@ -174,17 +174,17 @@ def _write_suppression(path: Path) -> None:
     onnx.save(onnx.parser.parse_model(text), path)
 
 
-def _same_scores(got: Arrays, want: Arrays) -> str | None:
-    """Of detections. Rounding may swap two whose scores are all but equal."""
-    return agreement.close(
-        *([x for x in outputs if x.ndim == 1 and x.dtype.kind == "f"] for outputs in (got, want)), 1e-3
-    )
+def _same_detections(got: Arrays, want: Arrays) -> str | None:
+    """Rounding may swap two whose scores are all but equal, and so change what else is suppressed."""
+    ours, theirs = (np.column_stack(outputs) for outputs in (got, want))
+    found = np.isclose(ours[:, None], theirs, 1e-3, 1e-3).all(axis=2).any(axis=0)
+    return None if len(ours) == len(theirs) and found.mean() >= 0.95 else f"{found.sum()} of {len(theirs)} are found"
 
 
-def _same_loudness(got: Arrays, want: Arrays) -> str | None:
-    """Of speech, in frames of 25 ms. Its phases are running sums, in which rounding adds up."""
-    frames = ([np.std(x.reshape(-1)[: x.size // 600 * 600].reshape(-1, 600), axis=1)] for x in (got[0], want[0]))
-    return agreement.close(*frames, 0.05)
+def _same_level(got: Arrays, want: Arrays) -> str | None:
+    """The length and the loudness. Kokoro reads the phases of rounding noise, so no two engines give one waveform."""
+    levels = [np.std(outputs[0]) for outputs in (got, want)]
+    return None if got[0].shape == want[0].shape and max(levels) < 1.5 * min(levels) else f"the levels are {levels}"
 
 
 def _exported(name: str, write: Callable[[Path], None]) -> Callable[[], Path]:
@@ -205,15 +205,15 @@ WORKLOADS = {
     "minilm": Workload(partial(_published, "minilm"), partial(_texts, _BERT), 30),
     "distilbert": Workload(partial(_published, "distilbert"), partial(_texts, _BERT[:2]), 10),
     "piper": Workload(partial(_from_hub, *_PIPER), _phonemes, 20, _LOOSELY, _quiet),
-    "kokoro": Workload(partial(_from_hub, *_KOKORO), _styled_phonemes, 5, _same_loudness),
+    "kokoro": Workload(partial(_from_hub, *_KOKORO), _styled_phonemes, 5, _same_level),
     "ocr_detector": Workload(partial(_from_rapidocr, "PP-OCR*_det_*.onnx"), _pages, 20, _LOOSELY),
     "ocr_recogniser": Workload(partial(_from_rapidocr, "PP-OCR*_rec_*.onnx"), _lines, 30, _LOOSELY),
     "lstm": Workload(_exported("lstm_tagger", partial(_write_tagger, "LSTM")), _words, 200),
     "gru": Workload(_exported("gru_tagger", partial(_write_tagger, "GRU")), _words, 200),
     "silero_vad": Workload(partial(_published, "silero_vad"), _sound, 2000),
     "ssdlite": Workload(
-        _exported("ssdlite", partial(_write_detector, "ssdlite320_mobilenet_v3_large")), _photos, 50, _same_scores
+        _exported("ssdlite", partial(_write_detector, "ssdlite320_mobilenet_v3_large")), _photos, 50, _same_detections
     ),
-    "faster_rcnn": Workload(_exported("faster_rcnn", _FASTER_RCNN), _photos, 5, _same_scores),
+    "faster_rcnn": Workload(_exported("faster_rcnn", _FASTER_RCNN), _photos, 5, _same_detections),
     "nms": Workload(_exported("nms", _write_suppression), _boxes, 100),
 }

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from rabbet.graph import dims
 from rabbet.lowering.plan import Arena, Offset
 
@@ -33,7 +35,7 @@ def lay_out(blocks: Sequence[Block], alignment: int, largest: int, space: str) -
     Blocks are packed once, at their typical sizes. At any others they keep that order, each resting on those below it.
     No block crosses a multiple of `largest`, so that the arena can be made of several allocations.
     """
-    typical = [block._replace(size=max(dims.estimate(block.size), 0)) for block in blocks]
+    typical = [block._replace(size=min(max(dims.estimate(block.size), 0), 2**48)) for block in blocks]
     arena, offsets = pack(typical, alignment)
     if arena.size <= largest and not dims.is_open(*(block.size for block in blocks)):
         return arena, offsets, []
@@ -95,15 +97,14 @@ def _live_sets(blocks: Sequence[Block]) -> Iterable[list[int]]:
 
 def _fit(blocks: Sequence[Block], order: Iterable[int]) -> list[int]:
     """Put each block in the tightest gap between those that are placed and live with it, or else above them all."""
-    offsets = [0] * len(blocks)
-    taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
-    for index in order:
-        block, top, gaps = blocks[index], 0, []
-        for start, end in sorted({extent for step in block.steps for extent in taken[step]}):
-            if start - top >= block.size:
-                gaps.append((start - top, top))
-            top = max(top, end)
-        offsets[index] = offset = min(gaps)[1] if gaps else top
-        for step in block.steps:
-            taken[step].append((offset, offset + block.size))
+    offsets, placed = [0] * len(blocks), np.empty((4, len(blocks)), np.int64)
+    for count, index in enumerate(order):
+        block, (firsts, lasts, starts, ends) = blocks[index], placed[:, :count]
+        live = np.flatnonzero((firsts <= block.last) & (lasts >= block.first))
+        live = live[np.lexsort((ends[live], starts[live]))]
+        tops = np.maximum.accumulate(np.append(0, ends[live]))
+        gaps = starts[live] - tops[:-1]
+        fitting = np.flatnonzero(gaps >= block.size)
+        offsets[index] = offset = int(tops[fitting[gaps[fitting].argmin()] if fitting.size else -1])
+        placed[:, count] = block.first, block.last, offset, offset + block.size
     return offsets

@@ -5,8 +5,8 @@ from functools import partial
 from importlib.resources import files
 from typing import Any
 
-from rabbet.backends.tvm.builder import Buffer, Builder
-from rabbet.backends.tvm.cpu.codegen.writer import importing
+from rabbet.backends.tvm.builder import Buffer
+from rabbet.backends.tvm.cpu.codegen.writer import CellBuilder, importing
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.native.job import Launch, Op
 from rabbet.backends.tvm.cpu.native.thread_pool import LINE, SHARES_A_THREAD, SHARES_BITS, WORK_A_SHARE, State
@@ -18,6 +18,7 @@ from rabbet.lowering.registers import SATURATION, Opcode
 # About 0.2 ms of spinning keeps workers awake between back-to-back calls, and disturbs other thread pools little.
 _SPINS_BEFORE_SLEEP = 8000
 _SPINS_BEFORE_YIELD = 2000
+_PIECES = 16
 
 
 def driver_functions(machine: Machine) -> dict[str, Any]:
@@ -36,7 +37,7 @@ class _Function:
     """What the caller's thread and the workers have in common."""
 
     def __init__(self, machine: Machine, *parameters: str) -> None:
-        self.machine, self.builder = machine, Builder("int64")
+        self.machine, self.builder = machine, CellBuilder("int64")
         self.parameters = [Expr(tirx.Var(name, "int64"), "int64") for name in ("pool", *parameters)]
         self.pool = self.builder.at_address(self.parameters[0], "int64", "pool")
 
@@ -65,11 +66,17 @@ class _Function:
         with b.when(finished.get() > 0):
             self.atomic("add", State.DONE, finished.get())
 
-    def invoke(self, launch: Buffer, first: Operand, end: Expr, thread: Operand) -> None:
+    def invoke(self, launch: Buffer, first: Expr, end: Expr, thread: Expr) -> None:
         b = self.builder
-        self.call(
-            "rabbet_call", b.load(launch, Launch.ROUTINE), b.address_of(launch, Launch.ARGUMENTS), first, end, thread
-        )
+        routine, arguments = b.load(launch, Launch.ROUTINE), b.address_of(launch, Launch.ARGUMENTS)
+
+        def backwards() -> None:
+            with b.loop(_PIECES) as piece:
+                start, stop = (first + (end - first) * b.render(_PIECES - n - piece) / _PIECES for n in (1, 0))
+                self.call("rabbet_call", routine, arguments, start, stop, thread)
+
+        is_backwards = b.load(launch, Launch.DIRECTION) < 0
+        b.branch(is_backwards, backwards, lambda: self.call("rabbet_call", routine, arguments, first, end, thread))
 
     def wait(self, spins: Expr) -> None:
         def pause() -> None:
@@ -216,15 +223,22 @@ class _Interpreter(_Function):
                 # Left as it is, the word stays in the workers' caches.
                 with b.when(self.word(argument).equals(value).negated()):
                     b.store(self.words, argument, value)
-            work = self.register(Launch.WORK)
+            work, direction = self.register(Launch.WORK), self.word(Launch.DIRECTION)
+            with b.when(direction.astype("bool")):
+                b.store(self.words, Launch.DIRECTION, 0 - direction)
             is_shared = self.has_pool & (items > 1) & (work >= 2 * WORK_A_SHARE)
-            b.branch(is_shared, lambda: self.share(items, work), lambda: self.invoke(self.words, 0, items, 0))
+            b.branch(
+                is_shared,
+                lambda: self.share(items, work),
+                lambda: self.invoke(self.words, _number(0), items, _number(0)),
+            )
         self.advance(b.render(first + patches * 3))
 
     def share(self, items: Expr, work: Expr) -> None:
         b = self.builder
         threads, most = b.load(self.pool, State.THREADS), b.let(work / WORK_A_SHARE)
         each = b.let(b.let(most / (threads * SHARES_A_THREAD)).at_least(1)).at_most(SHARES_A_THREAD)
+        each = select(self.word(Launch.DIRECTION).equals(0), each, 1)
         shares = b.let(b.let(b.let(threads * each).at_most(items)).at_most(most))
         goal = b.let((b.load(self.pool, State.TICKET) >> SHARES_BITS) + shares)
         b.store(self.pool, State.LAUNCH, self.address)

@@ -168,7 +168,20 @@ class Writer:
         self.phases.append(Written(phase.function(), items, work, phase.arguments))
 
 
-class _PhaseBuilder(TransposingBuilder):
+class CellBuilder(TransposingBuilder):
+    def let(self, value: Expr) -> Expr:
+        # TVM's LLVM generator analyses whatever is bound to a name, which fails on vectors and takes exponential time
+        # on long chains. It does not look into memory, which LLVM turns back into registers.
+        if value.is_literal or value.is_named:
+            return value
+        if value.dtype == "bool":
+            return self.let(value.astype("uint8")).astype("bool")
+        cell, where = self.allocate(value.dtype, value.lanes).tir, [self.render(lane(value.lanes)).tir]
+        self.emit(tirx.BufferStore(cell, value.tir, where))
+        return Expr(tirx.BufferLoad(cell, where), value.dtype, value.lanes, is_named=True)
+
+
+class _PhaseBuilder(CellBuilder):
     def __init__(self, argument: Callable[[int], Expr]) -> None:
         super().__init__("int64")
         self._argument, self._sizes = argument, dict[int, Expr]()
@@ -186,17 +199,6 @@ class _PhaseBuilder(TransposingBuilder):
         gap = Index.of(right) - first
         is_whole = step == 1 and all(dims.known_divisor(k) % lanes == 0 for k in (gap.offset, *gap.terms.values()))
         return super().less(first if is_whole and not gap.varies_by_lane else left, right)
-
-    def let(self, value: Expr) -> Expr:
-        # TVM's LLVM generator analyses whatever is bound to a name, which fails on vectors and takes exponential time
-        # on long chains. It does not look into memory, which LLVM turns back into registers.
-        if value.is_literal or value.is_named:
-            return value
-        if value.dtype == "bool":
-            return self.let(value.astype("uint8")).astype("bool")
-        cell, where = self.allocate(value.dtype, value.lanes).tir, [self.render(lane(value.lanes)).tir]
-        self.emit(tirx.BufferStore(cell, value.tir, where))
-        return Expr(tirx.BufferLoad(cell, where), value.dtype, value.lanes, is_named=True)
 
 
 class Phase:

@@ -16,6 +16,8 @@ from rabbet.lowering.backend import Fills, Handle, Open
 from rabbet.lowering.plan import Bind, Copy, Launch, Loop, Step
 from rabbet.lowering.registers import Registers
 
+_LARGE_WEIGHT_BYTES = 32 << 10
+
 
 class Pointer(NamedTuple):
     """An argument that is an address: some bytes into one of the inputs, the output, the scratch, or the weights."""
@@ -101,7 +103,7 @@ class Assembler:
     def __init__(self, steps: Sequence[Step], addresses: Addresses, stream: Any) -> None:
         self._addresses, self._stream, self._job = addresses, stream, Job()
         self._pool: ThreadPool | None = None
-        self._writers = self._prepare(steps)
+        self._writers = self._prepare(False, steps)
 
     def finish(self) -> Native:
         _call_all(self._writers)
@@ -110,11 +112,12 @@ class Assembler:
         driver = next(code.driver for code in plan.code if isinstance(code, CpuCode))
         return self._job.finish(self._addresses.registers, driver, self._pool, plan)
 
-    def _prepare(self, steps: Sequence[Step]) -> list[Callable[[], object]]:
+    def _prepare(self, in_loop: bool, steps: Sequence[Step]) -> list[Callable[[], object]]:
         addresses, writers = self._addresses, list[Callable[[], object]]()
         for step in steps:
             if isinstance(step, Launch):
-                writers += [partial(self._job.launch, *launch) for launch in self._launches(step)]
+                zigzags = in_loop and _has_large_weights(addresses.plan.code[step.code])
+                writers += [partial(self._job.launch, *launch, zigzags=zigzags) for launch in self._launches(step)]
             elif isinstance(step, Copy):
                 ends = *addresses.address(step.target), *addresses.address(step.source)
                 writers.append(partial(self._job.emit, Op.COPY, addresses.registers.of(step.target.type.nbytes), *ends))
@@ -125,7 +128,13 @@ class Assembler:
                 writers.append(partial(self._write_bind, step, sources, addresses.halt(step)))
             else:
                 write = self._write_loop if isinstance(step, Loop) else self._write_branch
-                writers.append(partial(write, addresses.address(step.flag), *map(self._prepare, step.bodies)))
+                writers.append(
+                    partial(
+                        write,
+                        addresses.address(step.flag),
+                        *(self._prepare(in_loop or isinstance(step, Loop), x) for x in step.bodies),
+                    )
+                )
         return writers
 
     def _launches(self, step: Launch) -> list[tuple[Any, ...]]:
@@ -164,6 +173,10 @@ def is_native(step: Step, code: Sequence[object]) -> bool:
         return isinstance(code[step.code], CpuCode)
     inner = (x for body in step.bodies for x in body)
     return all(x.space == HOST.name for x in step.tensors) and all(is_native(x, code) for x in inner)
+
+
+def _has_large_weights(code: object) -> bool:
+    return isinstance(code, CpuCode) and sum(x.handle.nbytes for x in code.weights) > _LARGE_WEIGHT_BYTES
 
 
 def _call_all(functions: Sequence[Callable[[], object]]) -> None:

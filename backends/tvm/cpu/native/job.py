@@ -41,7 +41,10 @@ class Launch(IntEnum):
     WORK = 3
     ARGUMENTS_COUNT = 4
     PATCHES_COUNT = 5
-    ARGUMENTS = 6
+    DIRECTION = 6
+    """0 for a launch that takes its items in order. In a loop it is 1 and -1 in turn, so that a pass starts with the
+    items whose weights the last pass left in the cache."""
+    ARGUMENTS = 7
     """After them come the patches: an argument's number, and two registers whose sum it is to be."""
 
 
@@ -58,10 +61,12 @@ class Job:
         """Have an earlier jump go to the next instruction."""
         self.words[jump] = len(self.words)
 
-    def launch(self, routine: int, items: int, work: int, arguments: Sequence[int | Address]) -> None:
+    def launch(
+        self, routine: int, items: int, work: int, arguments: Sequence[int | Address], zigzags: bool = False
+    ) -> None:
         """An argument is a number, or what two registers add up to."""
         patches = [(number, *x) for number, x in enumerate(arguments) if isinstance(x, tuple)]
-        self.emit(Op.LAUNCH, routine, items, work, len(arguments), len(patches))
+        self.emit(Op.LAUNCH, routine, items, work, len(arguments), len(patches), zigzags)
         self.words.extend([0 if isinstance(x, tuple) else x for x in arguments])
         self.words.extend([word for patch in patches for word in patch])
 

@@ -25,7 +25,9 @@ from rabbet.graph.dims import ceil_divide, divide, estimate, is_open, maximum, m
 
 _CHUNK_BYTES = 256 * 1024
 _CACHED_WEIGHT_BYTES = 128 * 1024
-_CACHE_LINE = 64
+_CACHE_LINE, _FEWEST_TILES = 64, 8
+# It takes this many independent sums to keep the multipliers busy.
+_BUSY_SUMS, _LONG_DEPTH = 8, 64
 # A sum of an open length is taken in pieces of this many terms, as one running sum would lose digits.
 _PIECE = 2**12
 # Tiles are fitted to at least this many rows where their number is open.
@@ -170,14 +172,28 @@ class Gemm:
         b, taps, lanes = phase.builder, self.problem.taps, self.columns.lanes
         width = lanes * self.dot.depth
 
+        def step(tile: Tile, tap: Position, k: Index) -> None:
+            prefetch(number := flatten((*tap, k), (*taps, self.steps)))
+            tile.step(
+                lambda row: left(row, tap, k * self.dot.depth + lane(self.dot.depth)),
+                lambda vector: phase.load(right, weights + number * self.step_size + vector * width + lane(width)),
+            )
+
         def add_up(first: IndexLike, end: IndexLike) -> Tile:
-            tile = Tile(phase, self.dot, self.height, self.step_size // width, lanes)
-            with b.loops(taps) as tap, b.loop(first, end) as k:
-                prefetch(step := flatten((*tap, k), (*taps, self.steps)))
-                tile.step(
-                    lambda row: left(row, tap, k * self.dot.depth + lane(self.dot.depth)),
-                    lambda vector: phase.load(right, weights + step * self.step_size + vector * width + lane(width)),
-                )
+            """A small tile would wait for its own sums, so several take the steps in turn."""
+            vectors = self.step_size // width
+            ways = max(1, _BUSY_SUMS // (self.height * vectors)) if provably(self.steps >= _LONG_DEPTH) else 1
+            tile, *others = (Tile(phase, self.dot, self.height, vectors, lanes) for _ in range(ways))
+            turns, rest = divmod(Index.of(end) - first, ways) if ways > 1 else (Index.of(end) - first, ZERO)
+            with b.loops(taps) as tap:
+                with b.loop(turns) as turn:
+                    for way, part in enumerate((tile, *others)):
+                        step(part, tap, turn * ways + way + first)
+                if rest != ZERO:
+                    with b.loop(turns * ways + first, end) as k:
+                        step(tile, tap, k)
+            for other in others:
+                tile.add(other)
             return tile
 
         if not (is_open(self.steps) and self.dot.total == "float32" and possibly(self.steps > _PIECE)):
@@ -197,6 +213,8 @@ class Gemm:
         # Small weights stay cached whatever the order, and the results are then best written row after row.
         room = _CHUNK_BYTES // 16 if estimate(weight_bytes) <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
         room = writer.knob("chunk_bytes", [room, room // 4, room * 4])
+        # However deep the rows, enough of them share each panel's way from main memory.
+        room = max(room, _FEWEST_TILES * estimate(tile_bytes)) if estimate(weight_bytes) > _CHUNK_BYTES * 16 else room
         items = self.problem.batches * self.columns.panels
         enough = ceil_divide(4 * writer.threads, items) if writer.threads > 1 else 1
         chunks = maximum(ceil_divide(tiles * tile_bytes, room), enough)
@@ -208,7 +226,7 @@ class Gemm:
         """What a tile does at each step so that the chunk's tiles together bring in the next panel."""
         itemsize = bits(self.dot.right) // 8
         total = self.problem.batches * self.columns.panels * self.panel_size * itemsize
-        helps = estimate(total) > _CACHED_WEIGHT_BYTES and (is_open(tiles) or tiles > 1)
+        helps = estimate(total) > _CACHED_WEIGHT_BYTES and (is_open(tiles) or tiles > 1) and self.height > 1
         if not phase.writer.knob("prefetch", [helps, not helps]):
             return lambda step: None
         b, steps = phase.builder, prod(self.problem.taps) * self.steps

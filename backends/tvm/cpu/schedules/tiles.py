@@ -97,6 +97,11 @@ class Tile:
             for total, vector in zip(sums, vectors, strict=True):
                 total.set(self.dot.step(self.phase, total.get(), element, vector))
 
+    def add(self, other: "Tile") -> None:
+        for row, vector, total in other.sums():
+            own = self._sums[row][vector]
+            own.set(self.phase.math.add(own.get(), total))
+
     def sums(self) -> Iterator[tuple[int, int, Expr]]:
         """Each row, vector and sum, unrolled."""
         for row, vector in product(range(self.rows), range(self.vectors)):
