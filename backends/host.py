@@ -3,7 +3,8 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from ctypes import addressof, c_char
+from typing import Any, cast
 
 import numpy as np
 
@@ -34,8 +35,8 @@ class HostSpace(Space):
         return block[start : start + nbytes]
 
     def view(self, handle: NDArray, offset: int, type: TensorType) -> NDArray:
-        data = handle.reshape(-1).view(np.uint8)[offset : offset + type.nbytes]
-        return data.view(type.dtype).reshape(type.shape)
+        data = handle if handle.ndim == 1 and handle.dtype == np.uint8 else handle.reshape(-1).view(np.uint8)
+        return np.ndarray(type.shape, type.dtype, data, offset)
 
     def store(self, data: NDArray) -> NDArray:
         handle: NDArray = self.empty(TensorType(data.shape, data.dtype))
@@ -63,7 +64,11 @@ class HostSpace(Space):
         return "it is read-only" if writable and not flags.writeable else None
 
     def address(self, handle: NDArray) -> int:
-        return handle.ctypes.data
+        try:
+            return addressof(c_char.from_buffer(cast(Any, handle)))
+        except (TypeError, ValueError):
+            # It is read-only, empty or strided. This way takes three times as long.
+            return handle.ctypes.data
 
     def stream(self) -> Stream:
         return HostStream()

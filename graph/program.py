@@ -19,6 +19,10 @@ class Role(StrEnum):
     """A state variable's value: before the call where it enters, and after the call where it leaves."""
     CHECK = "check"
     """A bool scalar that is set if the inputs are wrong. Its name says how."""
+    SAVED = "saved"
+    """The rows of a state variable that a call overwrites in place."""
+    PLACES = "places"
+    """Where those rows belong."""
     SIZE = "size"
     """The result of a `bind` node. These come first, in the order in which they are bound."""
 
@@ -68,4 +72,4 @@ class Program:
         return replace(self, graph=Graph(self.graph.inputs, outputs), gives=gives)
 
 
-_RESULTS = (Role.SIZE, Role.OUTPUT, Role.STATE, Role.CHECK)
+_RESULTS = (Role.SIZE, Role.SAVED, Role.PLACES, Role.OUTPUT, Role.STATE, Role.CHECK)

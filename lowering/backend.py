@@ -139,6 +139,9 @@ class Backend(ABC):
     leaves_control_flow: ClassVar[bool] = False
     """Whether a loop or a branch that it takes becomes steps of the plan, with kernels for the nodes inside."""
 
+    updates_in_place: ClassVar[bool] = False
+    """Whether its scatters are kernels with `updates`, so that a plan may let them change state where it lies."""
+
     def takes_whole(self, node: Node) -> bool:
         """Whether it has something better for this layer than the expansion. Such a layer has no run-time indices."""
         return False

@@ -12,6 +12,7 @@ from rabbet.lowering.precision import apply_precision
 from rabbet.lowering.regions import Partition, partition
 from rabbet.lowering.rewrites import optimize, simplify
 from rabbet.lowering.transform import expand_layers
+from rabbet.lowering.undo import add_undo
 
 
 def lower(
@@ -26,5 +27,6 @@ def lower(
     graph = expand_layers(graph, lambda node: any(backend.takes_whole(node) for backend in backends), inside=True)
     program = add_checks(replace(program, graph=graph))
     program = distinct_checks(replace(program, graph=simplify(program.graph)))
+    program = add_undo(program) if backends[0].updates_in_place else program
     split = partition(program.graph, backends)
     return replace(program, graph=split.graph), split

@@ -197,7 +197,10 @@ def flattened(steps: Iterable[Step]) -> Iterator[Step]:
 
 
 class Port(NamedTuple):
-    """Where a tensor enters or leaves a plan. It fills its buffer, which no other port has."""
+    """Where a tensor enters or leaves a plan. The caller's fill their buffers, and share them with no other port.
+
+    A state variable that is updated in place has one buffer for both of its ports.
+    """
 
     role: Role
     name: str

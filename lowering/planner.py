@@ -29,6 +29,7 @@ from rabbet.lowering.plan import (
     Storage,
     Strategy,
     Tensor,
+    flattened,
 )
 from rabbet.lowering.views import concatenation_offsets, split_offset
 
@@ -113,9 +114,13 @@ class Planner:
         program, exits = self._program, dict[int, Port]()
         for label, value in zip(program.gives, program.graph.outputs, strict=True):
             if label.role is not Role.SIZE:
-                tensor = self._own_buffer(value, exits)
-                exits[self._buffers.locate(tensor).buffer] = Port(*label, tensor, self._writers.get(value, HOST))
+                is_inner = label.role in (Role.SAVED, Role.PLACES)
+                tensor = self._fetch(value, HOST, HOST) if is_inner else self._own_buffer(value, exits)
+                exits[-len(exits) - 1 if is_inner else self._buffers.locate(tensor).buffer] = Port(
+                    *label, tensor, self._writers.get(value, HOST)
+                )
         symbols = tuple(dict.fromkeys(x for shape in program.extents.values() for x in map(dims.sole_atom, shape) if x))
+        self._update_in_place(list(exits.values()))
         layout = self._buffers.finish(tuple(self._entries), tuple(self._steps), tuple(exits.values()))
         return Plan(
             extents=dict(program.extents),
@@ -129,6 +134,30 @@ class Planner:
             notes=program.notes,
             warnings=tuple(warnings),
         )
+
+    def _update_in_place(self, exits: Sequence[Port]) -> None:
+        """Let a state variable leave in the buffer that it enters in, if it is last read to be copied there.
+
+        Its old rows must all have been saved by then, and no step may still have to start the call again.
+        """
+
+        def buffer_of(tensor: Tensor) -> int:
+            return self._buffers.locate(tensor).buffer
+
+        steps = self._steps
+        undoing = {buffer_of(port.tensor) for port in exits if port.role in (Role.SAVED, Role.PLACES)}
+
+        def last(test: Callable[[Step], bool]) -> int:
+            return max((n for n, step in enumerate(steps) if any(map(test, flattened([step])))), default=-1)
+
+        ready = last(lambda step: isinstance(step, Bind) or any(buffer_of(x) in undoing for x in step.writes))
+        for name in (port.name for port in exits if port.role is Role.SAVED):
+            entry, *others = (x.tensor for x in self._entries if x[:2] == (Role.STATE, name))
+            (result,) = (x.tensor for x in exits if x[:2] == (Role.STATE, name))
+            number = last(lambda step: buffer_of(entry) in map(buffer_of, step.reads))  # noqa: B023 - it is called at once
+            is_copied = isinstance(copy := steps[number], Copy) and buffer_of(copy.target) == buffer_of(result)
+            if is_copied and number > ready and not others and entry.space == HOST:
+                self._buffers.move(result, entry, 0)
 
     def _body(
         self, body: Body, operands: Sequence[Tensor], backend: Backend, end: Callable[[Sequence[Tensor]], None]

@@ -25,7 +25,7 @@ def debug(context: Context, inputs: Arrays, callback: Callback) -> None:
         with context.plans.compiling:
             plan = context.plans.compiler.compile(replace(program, structure=None)).plan
         try:
-            results = Call(plan, context.workspace, stepper.operands, Mode.AUTO).run(arrays, state, {})
+            results = Call(plan, context.workspace, stepper.operands, Mode.AUTO).run(arrays, dict(state), {})
         except GuardFailure:
             raise Error("without fusion this call computes other sizes, so its layers cannot be shown") from None
     for layer, result in zip(layers.values(), results.values(), strict=True):

@@ -21,7 +21,7 @@ def explain(context: Context, inputs: Arrays, out: Arrays, memory: str) -> Repor
         plan = context.plans.find(request, tried)
         if len(plan.binds) == 1:
             return plan, plan.domain.sizes({name: x.shape for name, x in request.types.items()}) or {}
-        bare = operands._replace(buffers={})
+        bare = Operands(operands.inputs, context.snapshot(), {})
         return plan, rehearse(Call(plan, workspace, bare, Mode.AUTO), bare)
 
     with context.lock:

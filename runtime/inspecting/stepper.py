@@ -45,7 +45,7 @@ class Stepper:
             return compiled, rehearse(Call(compiled.plan, context.workspace, self.operands, Mode.AUTO), self.operands)
 
         with context.lock:
-            self.operands = Operands(context.adopt(inputs), dict(context.handles), {})
+            self.operands = Operands(context.adopt(inputs), context.snapshot(), {})
             self.compiled, self.sizes = context.search(context.request(self.operands), attempt)
             """The symbols' values: in the pass that is under way, for those that a loop binds."""
 
@@ -70,7 +70,7 @@ class Stepper:
             frame, addresses = call.frame, call.frame.addresses
             with call.entered() as stack:
                 stack.callback(call.release)
-                call.feed(*self.operands)
+                call.feed(self.operands.inputs, dict(self.operands.state), {})
                 for step in frame.walk(plan.steps, lambda bind: self.sizes.update(addresses.sizes([bind]))):
                     kernel = self.compiled.kernels[step.code] if isinstance(step, Launch) else None
                     inputs, space = [addresses.handle(x) for x in step.reads], workspace.spaces[step.space]

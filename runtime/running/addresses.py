@@ -28,6 +28,8 @@ class Addresses:
         self._loose = {*loose, *(n for n, buffer in enumerate(plan.buffers) if buffer.storage is Storage.KERNEL)}
         self._pinned = {n: x.data for n, x in enumerate(plan.buffers) if x.data is not None} | dict(pinned)
         self._handles: dict[Tensor, Handle] = {}
+        self._sized: list[Tensor] = []
+        """Those of the handles that hold only until the inputs' shapes change."""
         self._measures: dict[Tensor, tuple[list[int], int, int]] = {}
         """For a tensor whose size or place is open: the registers of its shape, its offset, and its buffer's."""
         self._bases: dict[int, int] = {}
@@ -113,6 +115,11 @@ class Addresses:
 
     def forget_arenas(self) -> None:
         self._handles.clear()
+        self._sized.clear()
+
+    def forget_sizes(self) -> None:
+        while self._sized:
+            del self._handles[self._sized.pop()]
 
     def place(self, buffer: int, handle: Handle) -> None:
         """Give a loose buffer its handle."""
@@ -142,6 +149,9 @@ class Addresses:
         handle = self._part(self._pinned[tensor.buffer], tensor) if tensor.buffer in self._pinned else self.slot(tensor)
         if tensor not in self._measures:
             self._handles[tensor] = handle
+        elif len(self.plan.binds) == 1:
+            self._handles[tensor] = handle
+            self._sized.append(tensor)
         return handle
 
     def _part(self, whole: Handle, tensor: Tensor) -> Handle:

@@ -63,7 +63,9 @@ class Call:
         self.frame = Frame(
             plan, workspace, self._pinned, [x.tensor.buffer for x in ports if x.is_loose], stepwise=stepwise
         )
-        self._addresses = self.frame.addresses
+        self._kept = [x for x in ports if x.policy.is_input and x.policy.route is Route.KEEP]
+        ports = [x for x in ports if x.policy.route is not Route.KEEP]
+        self._addresses, self._is_open = self.frame.addresses, plan.domain.is_open
         self._entries = [x for x in ports if x.policy.is_input and x.tensor.type.size != 0 and not self._is_pinned(x)]
         exits = [x for x in ports if not x.policy.is_input]
         self._offered = [x for x in exits if x.is_loose or (self._is_pinned(x) and x.tensor.type.is_open)]
@@ -79,6 +81,8 @@ class Call:
         spaces = dict.fromkeys([*(workspace.spaces[name] for name in plan.arenas), *callers])
         self._streams = [workspace.stream(space) for space in spaces if space is not HOST]
         self._shared = [workspace.stream(space) for space in callers]
+        self.repeats = all(map(self._is_pinned, (*ports, *self._kept))) and not self._streams and len(plan.binds) == 1
+        """Whether all its arrays are pinned, so that running its frame again is a whole call."""
 
     def __del__(self) -> None:
         # The frame's launchers refer to it, and would keep its memory until the next collection.
@@ -90,7 +94,7 @@ class Call:
 
     def _port(self, policy: Policy) -> _Port:
         role, name, tensor, _ = policy.port
-        is_loose = policy.route in (Route.IMPORT, Route.LEND) and tensor.buffer not in self._pinned
+        is_loose = policy.route in (Route.IMPORT, Route.LEND, Route.KEEP) and tensor.buffer not in self._pinned
         ends = (policy.home, policy.space) if policy.is_input else (policy.space, policy.home)
         return _Port(name, tensor, role, is_loose, self._workspace.copier(*ends), policy)
 
@@ -118,12 +122,18 @@ class Call:
                 self.frame.run()
                 if self._checks:
                     self.raise_failed_checks()
-                outputs = {port.name: self._take(port, buffers) for port in self._outputs}
+                outputs = {}
+                for port in self._outputs:
+                    outputs[port.name] = self._take(port, buffers)
                 if self._updates:
                     state.update({port.name: self._take(port, buffers) for port in self._updates})
                 return outputs
             except ArenaGrew:
                 continue
+            except BaseException:
+                if self._kept and self.frame.has_saved:
+                    self._undo(state)
+                raise
             finally:
                 self.release()
 
@@ -137,10 +147,16 @@ class Call:
                 stack.callback(stream.lead_caller)
             return stack.pop_all()
 
-    def feed(self, inputs: Handles, state: Handles, buffers: Handles) -> None:
+    def feed(self, inputs: Handles, state: dict[str, Handle], buffers: Handles) -> None:
         """Put each input where kernels look for it, and find the arrays for them to write results in."""
         addresses = self._addresses
-        self.frame.begin(inputs)
+        if self._is_open or not self.frame.is_ready:
+            self.frame.begin(inputs)
+        for name, tensor, *_, policy in self._kept:
+            # A value that the context shares with others is read-only.
+            if type(array := state[name]) is not np.ndarray or HOST.obstacle(array, policy.alignment, writable=True):
+                state[name] = HOST.store(self._workspace.to_host(array))
+            addresses.place(tensor.buffer, state[name])
         for name, tensor, role, is_loose, copy, policy in self._entries:
             array = state[name] if role is Role.STATE else inputs[name]
             if not (is_loose and self._import(policy, array, inputs)):
@@ -164,8 +180,16 @@ class Call:
         """Let go of the caller's arrays."""
         while self._loans:
             self._loans.pop()()
+        self.frame.has_saved = False
         self._addresses.live.clear()
         self._filled.clear()
+
+    def _undo(self, state: Handles) -> None:
+        """Put back the rows that the run may have overwritten."""
+        found = {port[:2]: port.tensor for port in self.plan.exits}
+        for name in (port.name for port in self._kept):
+            rows, places = (self._addresses.handle(found[role, name]) for role in (Role.SAVED, Role.PLACES))
+            state[name].reshape(len(rows), -1, rows.shape[2])[:, places] = rows
 
     def _import(self, policy: Policy, array: Handle, inputs: Handles) -> bool:
         """Have kernels use one of the caller's arrays if they can, and else its place in the arena."""

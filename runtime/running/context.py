@@ -7,7 +7,7 @@ from threading import RLock
 from typing import Any, Self, TypeVar
 from weakref import WeakSet
 
-from numpy import ndarray
+from numpy import broadcast_to, ndarray
 
 from rabbet.backends import forks
 from rabbet.backends.bounded import Bounded
@@ -21,7 +21,7 @@ from rabbet.runtime.memory.arrays import type_of
 from rabbet.runtime.memory.workspace import Workspace
 from rabbet.runtime.running.call import Call, Handles
 from rabbet.runtime.running.frame import GuardFailure
-from rabbet.runtime.running.io_policy import Mode, Operands
+from rabbet.runtime.running.io_policy import SMALL, Mode, Operands
 from rabbet.runtime.running.output_buffers import adopt_buffers
 from rabbet.runtime.running.recordings import Recordings
 
@@ -42,7 +42,7 @@ class Context:
 
     def __init__(self, plans: PlanCache) -> None:
         self.plans, self._network = plans, plans.network
-        self.handles: dict[str, Handle] = dict(self._network.initial_state)
+        self.handles: dict[str, Handle] = _read_only(self._network.initial_state)
         """The state variables, in whichever space the last call left them."""
         self._closed = False
         self._bound: WeakSet[Bound] = WeakSet()
@@ -52,8 +52,9 @@ class Context:
     def _start(self) -> None:
         self.workspace, self.lock = self.plans.compiler.workspace(), RLock()
         self._calls: Bounded[Call] = Bounded(MOST_CALLS)
-        """By the kinds of a call's arrays, with their shapes, their ranks or a plan. A call like an earlier one is not
-        checked again."""
+        """By `_key`, so that a call like an earlier one is not checked again; and by that with the plan."""
+        self._is_open = False
+        """Whether the latest plan had open sizes, which tells how the next call is looked for."""
 
     def after_fork(self) -> None:
         _inherited.append((self.workspace, self._calls, [bound.call for bound in self._bound]))
@@ -87,7 +88,7 @@ class Context:
                 raise InputError(f"the model has no state variable {name!r} of type {type_of(value)}")
             values[name] = value
         with self.lock:
-            self.handles = values
+            self.handles = _read_only(values)
 
     @property
     def state(self) -> dict[str, NDArray]:
@@ -95,6 +96,12 @@ class Context:
         with self.lock:
             self._check_open()
             return {name: self.workspace.to_host(x) for name, x in self.handles.items()}
+
+    def snapshot(self) -> dict[str, Handle]:
+        """The state as it is now, which a run on a copy of this dict does not change."""
+        return _read_only(
+            {name: x.copy() if type(x) is ndarray and x.flags.writeable else x for name, x in self.handles.items()}
+        )
 
     def close(self) -> None:
         """Free the working memory, after any call that is running."""
@@ -116,25 +123,17 @@ class Context:
         plans = self.plans if signature is None else self.plans.of(signature)
         inputs = self.adopt(inputs, plans)
         buffers = _NONE if out is None else adopt_buffers(self.workspace.spaces, out, memory)
-        key: list[Any] = [memory, signature]
-        for name, x in inputs.items():
-            key += (name, type(x), x.dtype, x.shape)
-        if buffers:
-            key.append(tuple([(name, type(x), x.dtype, x.shape) for name, x in buffers.items()]))
         with self.lock:
-            if state := self.handles:
-                key += map(type, state.values())
-            call = self._calls.get(tuple(key)) or self._calls.get(_by_rank(memory, signature, inputs, state, buffers))
-            if call is None:
-                call, outputs = self._first_run(tuple(key), Operands(inputs, state, buffers), memory, signature)
+            state = self.handles
+            if (call := self._calls.get(_key(memory, signature, inputs, state, buffers, self._is_open))) is None:
+                call, outputs = self._first_run(Operands(inputs, state, buffers), memory, signature)
             else:
                 if call.recordings is not None:
                     call = call.recordings.find(inputs, buffers) or call
                 try:
                     outputs = call.run(inputs, state, buffers)
                 except GuardFailure as failure:
-                    operands = Operands(inputs, state, buffers)
-                    call, outputs = self._first_run(tuple(key), operands, memory, signature, failure)
+                    call, outputs = self._first_run(Operands(inputs, state, buffers), memory, signature, failure)
         if out:
             outputs.update(out)
         return call.plan, outputs
@@ -188,14 +187,15 @@ class Context:
                 bound.call = None
 
     def _first_run(
-        self, key: Hashable, operands: Operands, memory: str, signature: str | None, failure: GuardFailure | None = None
+        self, operands: Operands, memory: str, signature: str | None, failure: GuardFailure | None = None
     ) -> tuple[Call, dict[str, Handle]]:
         """Check the arrays, find or compile their plan, and keep its call for the next like them."""
-        plans, mode, by_rank = self.plans.of(signature), Mode.named(memory), _by_rank(memory, signature, *operands)
+        plans, mode = self.plans.of(signature), Mode.named(memory)
 
         def attempt(request: Request, tried: list[Plan]) -> tuple[Call, dict[str, Handle]]:
             plan = plans.find(request, tried)
-            kinds = by_rank if plan.domain.is_open else key
+            self._is_open = plan.domain.is_open
+            kinds = _key(memory, signature, *operands, self._is_open)
             call = self._calls.get((plan, kinds)) or _new_call(plan, self.workspace, operands, mode)
             self._calls.add((plan, kinds), call)
             # Were a more cautious plan tried first, the bits of a result would depend on the calls before it.
@@ -210,12 +210,22 @@ class Context:
             raise Error("this model or context was closed")
 
 
-def _by_rank(memory: str, signature: str | None, inputs: Handles, state: Handles, buffers: Handles) -> Hashable:
-    """The key of a call whose plan has open sizes."""
-    key: list[Any] = [memory, signature, len(inputs)]
-    for name, x in (*inputs.items(), *buffers.items()):
-        key += (name, type(x), x.dtype, x.ndim)
-    return (*key, *map(type, state.values()))
+def _read_only(handles: Handles) -> dict[str, Handle]:
+    return {name: broadcast_to(x, x.shape) if type(x) is ndarray else x for name, x in handles.items()}
+
+
+def _key(
+    memory: str, signature: str | None, inputs: Handles, state: Handles, buffers: Handles, by_rank: bool
+) -> Hashable:
+    """All that a call's checks look at. A plan with open sizes checks the shapes itself."""
+    key: list[Any] = [memory, signature]
+    for name, x in inputs.items():
+        key += (name, type(x), x.dtype, x.ndim, x.nbytes > SMALL) if by_rank else (name, type(x), x.dtype, x.shape)
+    if buffers:
+        key.append(tuple([(name, type(x), x.dtype, x.ndim if by_rank else x.shape) for name, x in buffers.items()]))
+    if state:
+        key += map(type, state.values())
+    return tuple(key)
 
 
 def _new_call(plan: Plan, workspace: Workspace, operands: Operands, mode: Mode) -> Call:
@@ -252,6 +262,9 @@ class Bound:
             state, call = context.handles, self.call
             if call is None or (state and self._state_kinds != [*map(type, state.values())]):
                 self.call = call = self._pin()
+            if call.repeats and call.frame.is_ready:
+                call.frame.run()
+                return self._in_order.copy()
             try:
                 return call.run(self._inputs, state, self._buffers) | self._out
             except GuardFailure:
@@ -266,6 +279,7 @@ class Bound:
         with call.entered():
             call.frame.begin(self._inputs)
             call.frame.bind_steps()
+        self._in_order = {port.name: self._out.get(port.name) for port in call.plan.exits}
         self._state_kinds = [*map(type, context.handles.values())]
         return call
 

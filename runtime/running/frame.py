@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from rabbet.backends.base import Stack
 from rabbet.backends.space import Stream
-from rabbet.graph import dims
+from rabbet.graph import Role, dims
 from rabbet.graph.program import Caution
 from rabbet.lowering.backend import Fills, Handle, Open, Returns
 from rabbet.lowering.plan import HOST, Bind, Branch, Copy, Launch, Loop, Plan, Step, Storage, Tensor, flattened
@@ -52,7 +52,17 @@ class Frame:
         self.plan, self._workspace = plan, workspace
         self.addresses = addresses = Addresses(plan, workspace, pinned, loose)
         self._backends = [] if stepwise else [workspace.backends[name] for name in sorted(plan.backends)]
-        drafts = [*self._prepare([plan.start]), *self._prepare(plan.steps)]
+        undoing = {port.tensor.buffer for port in plan.exits if port.role in (Role.SAVED, Role.PLACES)}
+        saving = [
+            n
+            for n, step in enumerate(plan.steps, 1)
+            for x in flattened([step])
+            if undoing & {y.buffer for y in x.writes}
+        ]
+        self._halves = [plan.steps[: max(saving)], plan.steps[max(saving) :]] if saving else [plan.steps]
+        self.has_saved = False
+        """Whether the run has got past the steps that save what it overwrites in the state."""
+        drafts = [draft for steps in ([plan.start], *self._halves) for draft in self._prepare(steps)]
         for port in (*plan.entries, *plan.exits):
             addresses.measure(port.tensor)
         self._names = list(plan.extents) if plan.domain.is_open else []
@@ -67,6 +77,8 @@ class Frame:
         self._compute_start: Launcher = self._assembled.get(plan.start, in_python)[1]
         self._shapes: list[tuple[int, ...]] | None = None
         self._launchers: list[Launcher] | None = None
+        self.is_ready = False
+        """Whether it can run again for inputs of the same shapes."""
         workspace.tenants.add(self)
 
     def _prepare(self, steps: Sequence[Step]) -> Iterator[tuple[Sequence[Step], Callable[[], Launcher]]]:
@@ -89,6 +101,7 @@ class Frame:
 
     def forget_arenas(self) -> None:
         self._shapes = self._launchers = None
+        self.is_ready = False
         self.addresses.forget_arenas()
 
     def begin(self, inputs: Mapping[str, Handle]) -> None:
@@ -103,6 +116,7 @@ class Frame:
                 raise GuardFailure(self.plan, {}, Caution.NONE)
             values[register] = n
         self._compute_start()
+        addresses.forget_sizes()
         if not addresses.guards_hold(start):
             raise GuardFailure(self.plan, {}, Caution.NONE)
         if is_new or not addresses.has_room(start):
@@ -111,7 +125,7 @@ class Frame:
 
     def bind_steps(self) -> list[Launcher]:
         """Inside the streams, after `begin`."""
-        self._launchers = self._launch_and_release()
+        self._launchers, self.is_ready = self._launch_and_release(), True
         return self._launchers
 
     def run(self) -> None:
@@ -164,7 +178,9 @@ class Frame:
 
     def _launch_and_release(self) -> list[Launcher]:
         """The whole plan. What a kernel allocated is let go of after the last step that needs it."""
-        parts = list(self._parts(self.plan.steps))
+        parts = list(self._parts(self._halves[0]))
+        for steps in self._halves[1:]:
+            parts += [((), partial(setattr, self, "has_saved", True)), *self._parts(steps)]
         last = {x.buffer: n for n, (steps, _) in enumerate(parts) for step in flattened(steps) for x in step.tensors}
         for port in self.plan.exits:
             last.pop(port.tensor.buffer, None)

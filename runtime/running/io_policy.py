@@ -42,6 +42,8 @@ class Route(Enum):
     """Kernels use the caller's array itself, or a new one that becomes the caller's."""
     LEND = auto()
     """As `IMPORT`, where a device's kernels use host memory."""
+    KEEP = auto()
+    """A state variable that kernels update where it lies."""
     RETURN = auto()
     """The caller gets the array that the kernel allocated."""
 
@@ -117,16 +119,20 @@ class Operands(NamedTuple):
 
 def policies(plan: Plan, spaces: Spaces, operands: Operands, mode: Mode) -> Iterator[Policy]:
     """For each of a plan's ports, in calls on arrays like these. `mode` applies only to the caller's own memory."""
+    are_small = all(x.nbytes <= SMALL for x in operands.inputs.values())
+    kept = {x.tensor.buffer for x in plan.entries} & {x.tensor.buffer for x in plan.exits if x.role is Role.STATE}
     computed = {symbol for bind in plan.binds[1:] for symbol in bind.symbols}
 
     def policy(port: Port, is_input: bool, given: bool, space: Space) -> Policy:
         buffer, home = plan.buffers[port.tensor.buffer], spaces[port.tensor.space]
         own = mode if port.role in (Role.INPUT, Role.OUTPUT) else Mode.AUTO
-        if buffer.storage is Storage.ARENA and computed & dims.symbols_in(port.tensor.type.shape):
+        if port.role is Role.STATE and port.tensor.buffer in kept:
+            route, reason = Route.KEEP, ""
+        elif buffer.storage is Storage.ARENA and computed & dims.symbols_in(port.tensor.type.shape):
             route, reason = Route.COPY, "its size is known only when the call is under way"
             own = own if given else Mode.AUTO
         else:
-            route, reason = _route(port, buffer, given, space, home, own)
+            route, reason = _route(port, buffer, given, space, home, own, are_small)
         return Policy(port, is_input, given, space, home, own, buffer.alignment, route, reason)
 
     for port in plan.entries:
@@ -138,12 +144,15 @@ def policies(plan: Plan, spaces: Spaces, operands: Operands, mode: Mode) -> Iter
     for port in plan.exits:
         if port.role is Role.OUTPUT and port.name in operands.buffers:
             yield policy(port, False, True, spaces.of(operands.buffers[port.name]))
-        else:
+        elif port.role not in (Role.SAVED, Role.PLACES):
             wanted = {Role.OUTPUT: destination, Role.CHECK: HOST}.get(port.role, spaces[port.tensor.space])
             yield policy(port, False, False, wanted)
 
 
-def _route(port: Port, buffer: Buffer, given: bool, space: Space, home: Space, mode: Mode) -> tuple[Route, str]:
+def _route(
+    port: Port, buffer: Buffer, given: bool, space: Space, home: Space, mode: Mode, are_small: bool
+) -> tuple[Route, str]:
+    """A tensor of open size counts as small if the inputs `are_small`, and so is it in a typical call."""
     nbytes, is_returned = dims.estimate(buffer.nbytes), buffer.storage is Storage.KERNEL
     if buffer.nbytes == 0:
         return Route.COPY, ""
@@ -156,7 +165,7 @@ def _route(port: Port, buffer: Buffer, given: bool, space: Space, home: Space, m
         return (Route.COPY, f"{port.backend} allocates its own outputs") if given else (Route.RETURN, "")
     if mode is Mode.COPY and given:
         return Route.COPY, "memory='copy' was asked for"
-    if mode is Mode.IMPORT or (mode is Mode.BOUND and given) or port.tensor.type.is_open:
+    if mode is Mode.IMPORT or (mode is Mode.BOUND and given) or (port.tensor.type.is_open and not are_small):
         return Route.IMPORT, ""
     if space is not HOST:
         until = ", until a call brings the same address again" if given and space.records else ""

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class TvmCpu(FusingBackend):
     name = "tvm-cpu"
     throughput = 5e10
-    survives_fork = takes_open_sizes = leaves_control_flow = True
+    survives_fork = takes_open_sizes = leaves_control_flow = updates_in_place = True
 
     @classmethod
     def status(cls) -> Status:

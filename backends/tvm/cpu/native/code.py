@@ -18,6 +18,8 @@ from rabbet.lowering.registers import Registers
 
 _LARGE_WEIGHT_BYTES = 32 << 10
 
+_Launch = tuple[int, int, int, list[int | Address]]
+
 
 class Pointer(NamedTuple):
     """An argument that is an address: some bytes into one of the inputs, the output, the scratch, or the weights."""
@@ -76,9 +78,7 @@ class CpuCode(Fills, Open):
             job.launch(*launch)
         return job.finish(registers, self.driver, self.pool(stream), (self, handles))
 
-    def launches(
-        self, registers: Registers, address: Callable[[int, int], Address], count: int
-    ) -> list[tuple[Any, ...]]:
+    def launches(self, registers: Registers, address: Callable[[int, int], Address], count: int) -> list[_Launch]:
         """What `Job.launch` takes, for each invocation. `address` knows the first `count` operands."""
 
         def argument(x: int | Pointer) -> int | Address:
@@ -117,7 +117,7 @@ class Assembler:
         for step in steps:
             if isinstance(step, Launch):
                 zigzags = in_loop and _has_large_weights(addresses.plan.code[step.code])
-                writers += [partial(self._job.launch, *launch, zigzags=zigzags) for launch in self._launches(step)]
+                writers += [partial(self._job.launch, *launch, zigzags) for launch in self._launches(step)]
             elif isinstance(step, Copy):
                 ends = *addresses.address(step.target), *addresses.address(step.source)
                 writers.append(partial(self._job.emit, Op.COPY, addresses.registers.of(step.target.type.nbytes), *ends))
@@ -137,7 +137,7 @@ class Assembler:
                 )
         return writers
 
-    def _launches(self, step: Launch) -> list[tuple[Any, ...]]:
+    def _launches(self, step: Launch) -> list[_Launch]:
         addresses, tensors = self._addresses, (*step.inputs, *step.outputs, step.scratch or step.outputs[0])
         code = addresses.plan.code[step.code]
         assert isinstance(code, CpuCode)
