@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from rabbet.backends.base import Stack
-from rabbet.graph import Composite, Graph, Kind, Node, Op
+from rabbet.graph import Composite, Graph, Kind, Node, Op, Value
+from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Kernel, View
 from rabbet.lowering.sketches import Reads, Sketch, form_sketches
 
 Write = TypeVar("Write", bound=Callable[..., Any])
+
+SCATTER_REDUCERS = {"add": "sum", "multiply": "prod", "max": "max", "min": "min"}
 
 
 @dataclass(frozen=True)
@@ -61,3 +64,18 @@ class FusingBackend(Stack):
         each = [self.sketches(region) for region in regions]
         kernels = iter(self.kernels([sketch for sketches in each for sketch in sketches if not sketch.is_view]))
         return [[View(sketch.graph) if sketch.is_view else next(kernels) for sketch in sketches] for sketches in each]
+
+
+def updated_in_place(sketch: Sketch) -> Value | None:
+    """The input that a scatter's kernel finds in its output already, if it does no more than update that."""
+    if (
+        sketch.anchor is None
+        or sketch.anchor.op is not p.scatter
+        or any(x.op is not p.reshape for x in sketch.epilogue)
+    ):
+        return None
+    x, readers = sketch.anchor.inputs[0], sketch.graph.readers
+    while x not in sketch.graph.inputs and len(readers[x]) == 1 and (reshape := x.made_by(p.reshape)):
+        x = reshape.inputs[0]
+    is_private = len(readers[x]) == 1 and sketch.anchor.inputs.count(sketch.anchor.inputs[0]) == 1
+    return x if is_private and x in sketch.graph.inputs else None

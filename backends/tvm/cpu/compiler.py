@@ -14,8 +14,8 @@ from rabbet.backends.tvm.cpu.kernel_cache import KernelCache, Template, zero_poi
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.native.code import CpuCode
 from rabbet.backends.tvm.cpu.native.thread_pool import Driver, load_driver
-from rabbet.backends.tvm.cpu.schedules.sequential import updated_in_place
 from rabbet.backends.tvm.cpu.schedules.table import write_kernel
+from rabbet.backends.tvm.fusing import updated_in_place
 from rabbet.backends.tvm.search import TRIALS
 from rabbet.backends.tvm.symbols import generalized
 from rabbet.graph import dims, fingerprint

@@ -7,15 +7,13 @@ from rabbet.backends.tvm.cpu.codegen.writer import Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.elementwise import sweep
 from rabbet.backends.tvm.elements import lanes_of
 from rabbet.backends.tvm.expr import Expr
+from rabbet.backends.tvm.fusing import SCATTER_REDUCERS, updated_in_place
 from rabbet.backends.tvm.index import Position, flatten
-from rabbet.graph import Value, dtypes
+from rabbet.graph import dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.conditions import possibly
 from rabbet.graph.primitives.movement import replaced
 from rabbet.graph.primitives.reductions import LONG_SUM, identity
-from rabbet.lowering.sketches import Sketch
-
-_REDUCERS = {"add": "sum", "multiply": "prod", "max": "max", "min": "min"}
 
 
 def write_cumulative(writer: Writer) -> None:
@@ -35,21 +33,6 @@ def write_cumulative(writer: Writer) -> None:
             phase.elements.write(position, total.get().astype(dtype))
 
     sweep(writer, replaced(x.shape, axis, 1), body, effort=x.shape[axis])
-
-
-def updated_in_place(sketch: Sketch) -> Value | None:
-    """The input that a scatter's kernel finds in its output already, if it does no more than update that."""
-    if (
-        sketch.anchor is None
-        or sketch.anchor.op is not p.scatter
-        or any(x.op is not p.reshape for x in sketch.epilogue)
-    ):
-        return None
-    x, readers = sketch.anchor.inputs[0], sketch.graph.readers
-    while x not in sketch.graph.inputs and len(readers[x]) == 1 and (reshape := x.made_by(p.reshape)):
-        x = reshape.inputs[0]
-    is_private = len(readers[x]) == 1 and sketch.anchor.inputs.count(sketch.anchor.inputs[0]) == 1
-    return x if is_private and x in sketch.graph.inputs else None
 
 
 def write_scatter(writer: Writer) -> None:
@@ -75,7 +58,7 @@ def write_scatter(writer: Writer) -> None:
             found = [b.variable(read(i, which), 0, n - 1) for i, n in zip(indices, x.shape[axis:], strict=False)]
             position, value = (*before, *found, *after), read(updates, (*before, *which, *after))
             if mode != "update":
-                value = phase.math.combine(_REDUCERS[mode], get(phase, position), value)
+                value = phase.math.combine(SCATTER_REDUCERS[mode], get(phase, position), value)
             put(phase, position, value)
 
     if updated_in_place(writer.sketch) is None:
