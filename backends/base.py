@@ -82,7 +82,7 @@ class Addresses(Protocol):
     """Where a run that halts puts the place of that step in `Plan.binds`, counted from 1."""
 
     def address(self, tensor: Tensor, offset: int = 0) -> tuple[int, int]:
-        """Two registers whose sum is the address of some bytes into a host tensor."""
+        """Two registers for some bytes into a tensor: its space's `base`, and an offset. On the host they add up."""
 
     def halt(self, bind: Bind) -> int:
         """A register that is not 0 if the run cannot go on past a step: a guard has failed, or an arena is full."""
@@ -115,6 +115,8 @@ class Stack(Backend):
     """Whether it still works in a process that was forked after it had been used."""
     compiles_in_parallel: ClassVar[bool] = False
     """Whether `compile` may be called for several regions at once, and gains by it."""
+    fixed_plans: ClassVar[int] = 0
+    """For one that takes open sizes and is faster on fixed ones: how many shapes get plans of their own at first."""
     imports: ClassVar[tuple[str, ...]] = ()
     """The modules that `start` imports, out of the reach of Ctrl-C."""
 

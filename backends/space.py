@@ -1,7 +1,7 @@
 """What the runtime asks of a memory space: handles in it, and streams that order the work on them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from rabbet.graph import NDArray, TensorType
@@ -110,6 +110,13 @@ class Space(ABC):
     @abstractmethod
     def address(self, handle: Handle) -> int:
         """Where the first element is, for telling whether tensors share memory."""
+
+    def base(self, blocks: Sequence[Handle]) -> tuple[int, object]:
+        """The word by which native code finds a handle, or the blocks of an arena; and what must live while it does."""
+        return self.address(blocks[0]), None
+
+    def check_size(self, nbytes: int) -> None:  # noqa: B027
+        """Raise if a tensor of so many bytes is beyond `largest_block`."""
 
     def unowned(self, handle: Handle) -> Handle:
         """The same elements, in a handle that does not keep their memory alive."""

@@ -8,13 +8,17 @@ from itertools import takewhile
 from rabbet.graph import Graph, Node, UnsupportedError, dims
 from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Backend, Claim, Fit
+from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.cost import operations
 from rabbet.lowering.groups import Group, form_groups, with_typical_sizes
+from rabbet.lowering.plan import HOST
 from rabbet.lowering.views import needs_no_backend
 
 # A copy between memory spaces, roughly: the wait for the device, and the bus.
 _COPY_SECONDS = 15e-6
 _COPY_BYTES_PER_SECOND = 10e9
+# The operations that the host does in the time that a device takes to tell it whether a loop goes on.
+_WORK_OF_A_TURN = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,9 @@ def _first_taker(group: Group, backends: Sequence[Backend]) -> tuple[Backend | N
     for backend in backends:
         if fallback is not None and backend.space_name != fallback.space_name:
             continue
+        if backend.space_name != HOST and _belongs_on_host(group[0], backends):
+            claims[backend] = Claim(Fit.NO, "it has too little work to be worth waiting for the device at each turn")
+            continue
         claims[backend] = claim = _claim(backend, group)
         if claim.fit is Fit.WELL:
             return backend, claims
@@ -76,6 +83,20 @@ def _first_taker(group: Group, backends: Sequence[Backend]) -> tuple[Backend | N
             fallback = backend
     considered = backends if fallback is None else backends[: backends.index(fallback) + 1]
     return fallback, {backend: claims[backend] for backend in considered}
+
+
+def _belongs_on_host(node: Node, backends: Sequence[Backend]) -> bool:
+    """Whether a node is a loop or a branch of a few small operations, and the host has a driver that runs those."""
+    if not (node.subgraphs and any(x.space_name == HOST and x.leaves_control_flow for x in backends)):
+        return False
+    inner = list(_nodes_within(node))
+    return not any(map(Contraction.of, inner)) and sum(dims.estimate(operations(x)) for x in inner) < _WORK_OF_A_TURN
+
+
+def _nodes_within(node: Node) -> Iterator[Node]:
+    for inner in (x for body in node.subgraphs.values() for x in body.nodes):
+        yield inner
+        yield from _nodes_within(inner)
 
 
 def _claim(backend: Backend, group: Group) -> Claim:
@@ -149,7 +170,9 @@ def _merge_islands(graph: Graph, placement: Placement, backends: Sequence[Backen
             work = sum(dims.estimate(operations(node) + node.outputs[0].size) for node in island)
             # An island that was preferred to its neighbour is taken to run at least twice as fast where it is.
             saving = work * max(1 / other.throughput - 1 / own.throughput, 1 / own.throughput)
-            if saving < crossings and all(_can_take(other, node) for node in island):
+            # What a loop or a branch costs is not known here, and was weighed when it was placed.
+            stays = own.space_name != other.space_name and any(node.subgraphs for node in island)
+            if saving < crossings and not stays and all(_can_take(other, node) for node in island):
                 for node in island:
                     _move(node, other, f"it would save less than leaving {other.name} costs", placement, backends)
                 break

@@ -62,7 +62,9 @@ def partition(graph: Graph, backends: Sequence[Backend]) -> Partition:
             parts += _form_regions(list(nodes), graph, placement)
             continue
         for node in nodes:
-            near = [x for x in backends if node.subgraphs and x.space_name == placement[node].backend.space_name]
+            # A body stays in its node's memory space, but for what no backend there takes.
+            space = placement[node].backend.space_name if node.subgraphs else None
+            near = sorted(backends, key=lambda backend: backend.space_name != space)
             parts.append(control := Control(node, [partition(body, near) for body in node.subgraphs.values()]))
             for body in control.bodies:
                 placement.update(body.placement)

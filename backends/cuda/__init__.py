@@ -8,7 +8,8 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from rabbet.backends.base import Stack, Status
+from rabbet.backends.base import Status
+from rabbet.backends.commands.stack import DeviceStack
 from rabbet.backends.cuda import devices
 from rabbet.graph import BackendUnavailableError
 
@@ -41,7 +42,7 @@ def status() -> Status:
     return Status(True, f"CuPy {release}, {', '.join(device.name for device in devices.devices())}")
 
 
-class CudaStack(Stack):
+class CudaStack(DeviceStack):
     """A backend whose tensors are in the memory of the CUDA device that `device=` names."""
 
     space_name = "cuda"

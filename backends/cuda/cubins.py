@@ -1,16 +1,15 @@
-"""Compiling CUDA source to cubins, which are cached, and binding their kernels. Compiling needs no GPU."""
+"""Compiling CUDA source to cubins, which are cached, and loading their kernels. Compiling needs no GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rabbet.backends.base import CodeCache
 from rabbet.graph import Error, fingerprint
-from rabbet.lowering.backend import Handle
 
 if TYPE_CHECKING:
-    from rabbet.backends.cuda.space import CudaStream
+    from rabbet.backends.cuda.space import CudaSpace
 
 AWAIT_INPUTS = """
 #if __CUDA_ARCH__ >= 900
@@ -18,7 +17,8 @@ AWAIT_INPUTS = """
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 """
-"""The first statement of a kernel that is launched `early`: it waits for the kernel before, and lets in the next."""
+"""The first statement of a kernel that is launched `early`, which hides the gap between two kernels: it waits for the
+kernel before, and lets in the next."""
 
 
 @dataclass(frozen=True)
@@ -35,37 +35,20 @@ class Cubin:
     def _loaded(self) -> dict[int, Any]:
         return {}
 
-    def bind(
-        self,
-        name: str,
-        blocks: int,
-        threads: int,
-        arguments: Sequence[Handle | int],
-        stream: "CudaStream",
-        *,
-        shared_bytes: int = 0,
-        early: bool = False,
-    ) -> Callable[[], None]:
-        """A function that launches an `extern "C"` kernel on handles, which the caller keeps alive, and integers.
-
-        A kernel that begins with `AWAIT_INPUTS` may be launched `early`, which hides the gap between two kernels.
-        """
+    def function(self, name: str, shared_bytes: int, space: "CudaSpace") -> int:
+        """The driver's handle of an `extern "C"` kernel, which lasts as long as the cubin."""
         import cupy
 
-        from rabbet.backends.cuda import driver
-
-        with stream.space.current():
-            if (module := self._loaded.get(stream.space.number)) is None:
+        with space.current():
+            if (module := self._loaded.get(space.number)) is None:
                 module = cupy.cuda.Module()
                 module.load(self.image)
-                module = self._loaded.setdefault(stream.space.number, module)
-            function = module.get_function(name).ptr
+                module = self._loaded.setdefault(space.number, module)
+            function: int = module.get_function(name).ptr
             if shared_bytes:
                 limit = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 cupy.cuda.driver.funcSetAttribute(function, limit, shared_bytes)
-        values = [x if isinstance(x, int) else x.data.ptr for x in arguments]
-        early = early and self.capability >= 90
-        return driver.launcher(function, blocks, threads, shared_bytes, stream.pointer, values, early=early)
+        return function
 
 
 def compile_cubin(source: str, capability: int, cache: CodeCache, options: Sequence[str]) -> Cubin:

@@ -7,9 +7,10 @@ there. Every default compile asks, too, and without a GPU that takes 2 ms, where
 import ctypes
 import sys
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+from rabbet.backends.commands.lists import CFunction
 from rabbet.graph import Error
 
 # Members of cuda.h's CUdevice_attribute.
@@ -32,11 +33,21 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
+def failure(name: str, status: int) -> Error:
+    text = ctypes.c_char_p()
+    _library().cuGetErrorString(status, ctypes.byref(text))
+    return Error(f"CUDA's {name} failed: {(text.value or b'unknown error').decode()}")
+
+
+@cache
+def function(name: str) -> CFunction:
+    """One of the driver's functions, for a command list to call."""
+    return CFunction.of(_library(), name, partial(failure, name))
+
+
 def _call(name: str, *arguments: Any) -> None:
-    if code := getattr(_library(), name)(*arguments):
-        text = ctypes.c_char_p()
-        _library().cuGetErrorString(code, ctypes.byref(text))
-        raise Error(f"CUDA's {name} failed: {(text.value or b'unknown error').decode()}")
+    if status := getattr(_library(), name)(*arguments):
+        raise failure(name, status)
 
 
 def _integer(name: str, *arguments: int) -> int:

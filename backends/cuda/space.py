@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,7 +13,9 @@ from cupy.cuda import runtime
 from rabbet.backends.cuda import driver
 from rabbet.backends.space import Space, Stream
 from rabbet.graph import Error, InputError, NDArray, TensorType
+from rabbet.graph.dims import Symbol
 from rabbet.lowering.backend import Handle
+from rabbet.lowering.registers import Registers
 
 T = TypeVar("T")
 
@@ -93,6 +95,9 @@ class CudaStream(Stream):
     def fill(self, target: Handle, element: NDArray) -> None:
         """Repeat an element of up to four bytes."""
         driver.fill(target.data.ptr, target.nbytes, element, self.pointer)
+
+    def commands(self, registers: Registers | None, sizes: Mapping[Symbol, int]) -> driver.CudaCommandList:
+        return driver.CudaCommandList(self, registers, sizes)
 
     def _callers(self) -> set[int]:
         """The streams on which the calling thread's CuPy and PyTorch work goes. Usually they are the same one."""

@@ -77,6 +77,8 @@ class Cupy(cuda.CudaStack):
         if (product := Contraction.of(node)) is None or node.output.dtype not in FLOATS:
             return Claim(Fit.CAN, "its libraries do not have this layer, and CuPy does not fuse it", 1)
         taken = len(FusedProduct.of(group).nodes) if self.resources.options.fusion else 1
+        if node.has_open_sizes and not self.capabilities.has_call_for(node):
+            return Claim(Fit.CAN, "its libraries would need a plan for each size", 1)
         if product.conv is None:
             return Claim(Fit.WELL, nodes=taken)
         if product.is_depthwise and product.conv.groups > 1:
@@ -120,7 +122,7 @@ class Cupy(cuda.CudaStack):
 
     def _kernel_of(self, match: Match, graph: Graph, tactic: Tactic, algorithms: Sequence[Algorithm]) -> Kernel:
         code = TacticCode.of(tactic, algorithms, graph, self.plain_weight)
-        key = self._tuning_key(graph) if tactic.library_call else None
+        key = self._tuning_key(graph) if tactic.library_call and not graph.symbols else None
         return Kernel(f"{_title(match)} ({tactic.name})", graph, code, code.scratch, key)
 
     def _tuning_key(self, graph: Graph) -> str:

@@ -1,6 +1,6 @@
 """The primitives as CuPy's array functions, for what no library call covers. They allocate, so are not recorded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +8,12 @@ from rabbet.backends.base import Weight
 from rabbet.graph import DType, Graph, Node, Op, Shape, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.attributes import Padding, Reducer, ScatterMode
+from rabbet.graph.dims import Symbol
 from rabbet.graph.primitives import elementwise as e
 from rabbet.graph.primitives.movement import slices
 from rabbet.graph.primitives.products import taps, window_positions
 from rabbet.graph.primitives.reductions import UFUNCS, identity
-from rabbet.lowering.backend import Handle, Returns
+from rabbet.lowering.backend import Handle, Open, Returns
 
 
 def _pad(cp: Any, x: Handle, fill: Any, *, padding: Padding) -> Handle:
@@ -68,6 +69,8 @@ def _fmod(cp: Any, x: Handle, y: Handle) -> Handle:
 
 def _scatter(cp: Any, x: Handle, updates: Handle, *indices: Handle, axis: int, mode: ScatterMode) -> Handle:
     """A scatter that sorts the updates and combines those of one element first, so that none race for it."""
+    if not updates.size:
+        return x
     targets = cp.arange(x.size).reshape(x.shape)[*(slice(None),) * axis, *indices].ravel()
     order = cp.argsort(targets, kind="stable")
     targets, values, result = targets[order], updates.ravel()[order], x.flatten()
@@ -91,7 +94,7 @@ def _conv(cp: Any, x: Handle, w: Handle, *, strides: Shape, padding: Padding, di
     positions = window_positions(x.shape[1:-1], tuple(window), strides, padding, dilation)
     x = _pad(cp, x, 0, padding=((0, 0), *padding, (0, 0)))
     total = cp.zeros((len(x), *positions, outputs), x.dtype)
-    for tap, visited in taps(tuple(window), strides, dilation, positions):
+    for tap, visited in taps(tuple(window), strides, dilation, positions) if inputs else ():
         if inputs == 1 and outputs == groups:
             total += x[:, *visited] * w[tap][0]
         else:
@@ -111,6 +114,8 @@ def _window_reduce(
 
 
 def _reduce(cp: Any, x: Handle, *, reducer: Reducer, axes: Shape) -> Handle:
+    if not x.size:
+        return cp.full([1 if i in axes else n for i, n in enumerate(x.shape)], identity(reducer, x.dtype), x.dtype)
     result = getattr(cp, reducer)(x, axes, keepdims=True)
     if x.dtype.kind == "f" and reducer in ("max", "min"):
         return cp.where(cp.isnan(x).any(axes, keepdims=True), cp.nan, result)
@@ -183,6 +188,7 @@ FUNCTIONS: dict[Op, Callable[..., Any]] = {
     p.pad: _pad,
     p.concat: lambda cp, *parts, axis: cp.concatenate(parts, axis),
     p.iota: _iota,
+    p.sizes: lambda cp, sizes, shape, dtype: cp.asarray(sizes, dtypes.int64).reshape(shape),
     p.gather: lambda cp, x, *indices, axis: x[*(slice(None),) * axis, *indices],
     p.scatter: _scatter,
     p.conv: _conv,
@@ -210,16 +216,25 @@ def refusal(node: Node) -> str | None:
 
 
 @dataclass(frozen=True)
-class Interpreter(Returns):
+class Interpreter(Returns, Open):
     """Code that runs a graph of primitives one by one. The graph's last inputs are weights."""
 
     graph: Graph
     weights: Sequence[Weight]
 
+    @property
+    def symbols(self) -> Sequence[Symbol]:
+        return list(self.graph.symbols)
+
+    def at(self, sizes: Mapping[Symbol, int]) -> "Interpreter":
+        return Interpreter(self.graph.with_sizes(sizes), self.weights)
+
     def __call__(self, inputs: Sequence[Handle], stream: Any) -> list[Handle]:
         import cupy
 
         def run(node: Node, operands: list[Handle]) -> list[Handle]:
+            if not node.outputs[0].size:
+                return [cupy.empty(*x.type) for x in node.outputs]
             if node.op not in _KEEP_HALVES:
                 operands = [x.astype(dtypes.accumulator(x.dtype), copy=False) for x in operands]
             results = FUNCTIONS[node.op](cupy, *operands, **node.attrs)

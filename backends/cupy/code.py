@@ -2,28 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 from rabbet.backends.base import Weight
+from rabbet.backends.commands.lists import Address
+from rabbet.backends.commands.stack import DeviceCode
 from rabbet.backends.cupy.algorithms.elementwise import ElementwiseAlgorithm
 from rabbet.backends.cupy.specs import Algorithm, Tactic
 from rabbet.graph import Graph, Value
-from rabbet.lowering.backend import Fills, Handle
-
-if TYPE_CHECKING:
-    from rabbet.backends.cuda.space import CudaStream
+from rabbet.graph.dims import Symbol
+from rabbet.lowering.registers import Opcode
 
 _SCRATCH_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
-class TacticCode(Fills):
+class TacticCode(DeviceCode):
     """Algorithms, each with the positions of its operands among the inputs, outputs, weights and temporaries."""
 
     steps: Sequence[tuple[Algorithm, Sequence[int]]]
     weights: Sequence[Weight]
     temporaries: Sequence[int]
     """The temporaries' offsets in the scratch memory, and last, that of the libraries' workspace."""
+    symbols: Sequence[Symbol] = ()
 
     @classmethod
     def of(
@@ -36,24 +37,19 @@ class TacticCode(Fills):
         for x in temporaries:
             offsets.append(offsets[-1] + x.type.nbytes + -x.type.nbytes % _SCRATCH_ALIGNMENT)
         positions = [[[*places, *temporaries].index(x) for x in values] for _, values in tactic.steps]
-        return cls(list(zip(algorithms, positions, strict=True)), [store(x) for x in places if x.is_constant], offsets)
+        weights = [store(x) for x in places if x.is_constant]
+        return cls(list(zip(algorithms, positions, strict=True)), weights, offsets, tuple(graph.symbols))
 
     @property
     def scratch(self) -> int:
         return self.temporaries[-1] + max(algorithm.workspace for algorithm, _ in self.steps)
 
     def source(self) -> str | None:
-        return "\n\n".join(x.function.text for x, _ in self.steps if isinstance(x, ElementwiseAlgorithm)) or None
+        return "\n\n".join(x.code.source() for x, _ in self.steps if isinstance(x, ElementwiseAlgorithm)) or None
 
-    def bind(
-        self, inputs: Sequence[Handle], outputs: Sequence[Handle], scratch: Handle, stream: "CudaStream"
-    ) -> Callable[[], object]:
-        handles = [*inputs, *outputs, *(weight.handle for weight in self.weights)]
-        addresses = [x.data.ptr for x in handles] + [scratch.data.ptr + offset for offset in self.temporaries]
-        launches = [x.bind([addresses[i] for i in places], addresses[-1], stream) for x, places in self.steps]
-
-        def launch(_alive: object = (self, handles, scratch)) -> None:
-            for step in launches:
-                step()
-
-        return launch
+    def enqueue(self, commands: Any, operands: Sequence[Address], scratch: Address | None) -> None:
+        base, start = scratch or (commands.number(0),) * 2
+        parts = [(base, commands.compute(Opcode.ADD, start, commands.number(x))) for x in self.temporaries]
+        addresses = [*operands, *(commands.address([x.handle]) for x in self.weights), *parts]
+        for algorithm, places in self.steps:
+            algorithm.enqueue(commands, [addresses[i] for i in places], addresses[-1])

@@ -6,18 +6,19 @@ layer, as a few specs in order. An *algorithm* is one way to run a spec.
 A spec names its operands by position, and the last one is its result.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf, nan
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
+from rabbet.backends.commands.lists import Address
 from rabbet.graph import DType, Shape, Value
 from rabbet.graph.attributes import Padding
 from rabbet.lowering.sketches import Sketch
 
 if TYPE_CHECKING:
-    from rabbet.backends.cuda.space import CudaStream
+    from rabbet.backends.cuda.driver import CudaCommandList
 
 ALIGNMENT = 16
 """Every operand's address is a multiple of this, as the fastest kernels need."""
@@ -64,6 +65,7 @@ class GemmSpec:
 
     dtype: DType
     rows: int
+    """The one size that may be open."""
     depth: int
     columns: int
     batches: tuple[int, int] = (1, 1)
@@ -169,5 +171,5 @@ class Algorithm(Protocol):
     def workspace(self) -> int:
         """The bytes of scratch memory that a launch needs."""
 
-    def bind(self, addresses: Sequence[int], workspace: int, stream: "CudaStream") -> Callable[[], object]:
-        """A function that launches the algorithm on the operands and the workspace at these addresses."""
+    def enqueue(self, commands: "CudaCommandList", operands: Sequence[Address], workspace: Address) -> None:
+        """Write the algorithm's launch on these operands."""

@@ -1,6 +1,5 @@
-"""Compiling OpenCL source to binaries, which are cached, and binding their kernels."""
+"""Compiling OpenCL source to binaries, which are cached, and loading their kernels."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,8 +8,7 @@ import pyopencl as cl
 
 from rabbet.backends.base import CodeCache
 from rabbet.backends.opencl import driver
-from rabbet.backends.opencl.commands import Commands
-from rabbet.backends.opencl.space import OpenClSpace, OpenClStream
+from rabbet.backends.opencl.space import OpenClSpace
 from rabbet.graph import fingerprint
 
 
@@ -29,17 +27,12 @@ class Binary:
         """pyopencl's program in each space."""
         return {}
 
-    def bind(self, name: str, groups: int, size: int, arguments: Sequence[Any], stream: OpenClStream) -> Commands:
-        """A function that launches a kernel on `groups` work-groups of `size` items."""
-        space = stream.space
+    def kernel(self, name: str, space: OpenClSpace) -> Any:
+        """A new kernel object. Arguments are part of one, so no two launches share it, lest threads mix theirs."""
         if (program := self.loaded.get(space)) is None:
             program = cl.Program(space.context, [space.device.native], [self.image])
             program = self.loaded.setdefault(space, driver.build(space.device, program, self.options))
-        # Arguments are part of a kernel object, so no two launches share one, and threads cannot mix theirs up.
-        kernel = cl.Kernel(program, name)
-        for position, argument in enumerate(arguments):
-            kernel.set_arg(position, argument)
-        return Commands(stream, [(kernel.int_ptr, groups * size, size)], (kernel, arguments))
+        return cl.Kernel(program, name)
 
 
 def compile_binary(source: str, space: OpenClSpace, cache: CodeCache) -> Binary:

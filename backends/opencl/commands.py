@@ -1,64 +1,52 @@
-"""Queueing many kernels in one native call. A small model waits for the host, so each microsecond here counts."""
+"""Command lists for an OpenCL queue. A small model waits for the host, so each microsecond here counts."""
 
 from collections.abc import Sequence
-from ctypes import CFUNCTYPE, c_int, c_void_p
-from functools import cache
+from functools import partial
 from typing import Any
 
-import numpy as np
-
+from rabbet.backends.commands.lists import Address, CFunction, CommandList
 from rabbet.backends.opencl import driver
-from rabbet.backends.opencl.space import OpenClStream
+from rabbet.lowering.registers import Opcode
 
-# A row is a kernel, its number of work-items, and the size of a work-group. The first error ends the loop.
-_LOOP = """
-define i32 @enqueue_all(ptr %enqueue, ptr %queue, ptr %first, ptr %end) {
-start:
-  br label %next
-next:
-  %row = phi ptr [%first, %start], [%after, %next]
-  %kernel = load ptr, ptr %row
-  %items = getelementptr ptr, ptr %row, i32 1
-  %group = getelementptr ptr, ptr %row, i32 2
-  %after = getelementptr ptr, ptr %row, i32 3
-  %code = call i32 %enqueue(ptr %queue, ptr %kernel, i32 1, ptr null, ptr %items, ptr %group, i32 0, ptr null, ptr null)
-  %fine = icmp eq i32 %code, 0
-  %more = icmp ne ptr %after, %end
-  %again = and i1 %fine, %more
-  br i1 %again, label %next, label %done
-done:
-  ret i32 %code
-}
-"""
+OFFSET_UNIT = 16
+"""Kernels take a buffer and an offset for each tensor, in units of this many bytes, so that it fits 32 bits."""
 
 
-class Commands:
-    """Kernels whose arguments are set, queued in order by one native call."""
+class OpenClCommandList(CommandList):
+    def launch(self, kernel: Any, groups: int, size: int, tensors: Sequence[Address], sizes: Sequence[int]) -> None:
+        """Queue a kernel, whose arguments no other list may set, on `groups` work-groups of `size` items."""
+        number, name = self.number, self.number(kernel.int_ptr)
+        self.held.append(kernel)
+        buffers, offsets = zip(*map(self._located, tensors), strict=True)
+        units = [self.compute(Opcode.DIVIDE, offset, number(OFFSET_UNIT)) for offset in offsets]
+        arguments = [*((x, 8) for x in buffers), *((x, 4) for x in units), *((number(x), 8) for x in sizes)]
+        setter = self._function("clSetKernelArg")
+        for position, (register, nbytes) in enumerate(arguments):
+            self.prepare(setter, name, number(position), number(nbytes), self.pointer(register))
+        grid = self.pointer(number(groups * size)), self.pointer(number(size))
+        self._enqueue("clEnqueueNDRangeKernel", name, number(1), number(0), *grid)
 
-    def __init__(self, stream: OpenClStream, rows: Sequence[tuple[int, int, int]], alive: object) -> None:
-        self._stream, self._rows, self._alive = stream, np.array(rows, np.uintp), alive
-        first = self._rows.ctypes.data
-        places = map(c_void_p, (stream.queue.int_ptr, first, first + self._rows.nbytes))
-        self._loop, self._arguments = _loop(), (driver.library().clEnqueueNDRangeKernel, *places)
+    def copy(self, target: Address, source: Address, nbytes: int) -> None:
+        buffers, offsets = zip(*map(self._located, (source, target)), strict=True)
+        self._enqueue("clEnqueueCopyBuffer", *buffers, *offsets, nbytes)
 
-    @staticmethod
-    def joined(parts: Sequence["Commands"]) -> "Commands":
-        return Commands(parts[0]._stream, [row for part in parts for row in part._rows], parts)
+    def read_byte(self, source: Address, target: int) -> None:
+        buffer, offset = self._located(source)
+        blocking = nbytes = self.number(1)
+        self._enqueue("clEnqueueReadBuffer", buffer, blocking, offset, nbytes, self.pointer(target))
 
-    def __call__(self) -> None:
-        if code := self._loop(*self._arguments):
-            raise driver.failed_call(self._stream.space.device, "clEnqueueNDRangeKernel", code)
+    def _enqueue(self, name: str, *arguments: int) -> None:
+        """The command waits for no event, and gives none."""
+        self.call(self._function(name), self.number(self.stream.queue.int_ptr), *arguments, *[self.number(0)] * 3)
 
+    def _function(self, name: str) -> CFunction:
+        return CFunction.of(driver.library(), name, partial(driver.failed_call, self.stream.space.device, name))
 
-@cache
-def _loop() -> Any:
-    from llvmlite import binding
-
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    machine = binding.Target.from_default_triple().create_target_machine(opt=0)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(_LOOP), machine)
-    engine.finalize_object()
-    loop: Any = CFUNCTYPE(c_int, *[c_void_p] * 4)(engine.get_function_address("enqueue_all"))
-    loop.engine = engine  # It owns the code.
-    return loop
+    def _located(self, address: Address) -> tuple[int, int]:
+        """The buffer and the offset in it, from the table of `OpenClSpace.base`."""
+        (table, offset), number, compute = address, self.number, self.compute
+        largest = self.stream.space.largest_block
+        block = compute(Opcode.DIVIDE, offset, number(largest))
+        within = compute(Opcode.ADD, offset, compute(Opcode.MULTIPLY, block, number(-largest)))
+        row = compute(Opcode.ADD, table, compute(Opcode.MULTIPLY, block, number(16)))
+        return self.load(row), compute(Opcode.ADD, self.load(compute(Opcode.ADD, row, number(8))), within)

@@ -1,7 +1,8 @@
 """An OpenCL device's memory, whose handles are pyopencl arrays, and command queues on it."""
 
 import time
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from threading import Lock
 from typing import Any
@@ -11,9 +12,12 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from rabbet.backends.opencl import devices, driver
+from rabbet.backends.opencl.commands import OpenClCommandList
 from rabbet.backends.space import Space, Stream
 from rabbet.graph import NDArray, TensorType, UnsupportedError, dtypes
+from rabbet.graph.dims import Symbol
 from rabbet.lowering.backend import Handle
+from rabbet.lowering.registers import Registers
 
 # Buffers have no addresses. Their identities, spread this far apart, stand in.
 _ADDRESS_BITS = 48
@@ -68,6 +72,9 @@ class OpenClStream(Stream):
         mapped, _ = cl.enqueue_map_buffer(self.queue, handle.base_data, cl.map_flags.READ, 0, handle.nbytes, np.uint8)
         mapped.base.release(self.queue).wait()
 
+    def commands(self, registers: Registers | None, sizes: Mapping[Symbol, int]) -> OpenClCommandList:
+        return OpenClCommandList(self, registers, sizes)
+
     def follow_caller(self) -> None:
         self.space.queue.finish()
 
@@ -90,7 +97,7 @@ class OpenClSpace(Space):
 
     def __init__(self, device: devices.Device, context: Any) -> None:
         self.device, self.shares_host = device, device.shares_host
-        self.largest_block = device.buffer_bytes
+        self.largest_block = device.buffer_bytes // self.alignment * self.alignment
         self.context, self.queue = context, cl.CommandQueue(context)
 
     def handle(self, buffer: Any, offset: int, type: TensorType) -> Handle:
@@ -98,7 +105,7 @@ class OpenClSpace(Space):
         vars(handle).update(vars(_blank(self.queue, type)), base_data=buffer, offset=offset, events=[])
         return handle
 
-    def _buffer(self, nbytes: int, data: NDArray | None = None) -> Any:
+    def check_size(self, nbytes: int) -> None:
         # Some drivers agree to any size, and fail only when the buffer is used.
         if nbytes > self.device.memory_bytes:
             raise driver.failure(self.device, cl.status_code.INVALID_BUFFER_SIZE, f"{nbytes} bytes were asked for")
@@ -107,6 +114,9 @@ class OpenClSpace(Space):
                 f"{self.device.name} allocates at most {self.largest_block:,} bytes in one buffer, and a tensor needs "
                 f"{nbytes:,}; use a smaller batch, or another backend"
             )
+
+    def _buffer(self, nbytes: int, data: NDArray | None = None) -> Any:
+        self.check_size(nbytes)
         flags = cl.mem_flags.READ_WRITE | (0 if data is None else cl.mem_flags.COPY_HOST_PTR)
         try:
             return cl.Buffer(self.context, flags, max(nbytes, 1), data)
@@ -145,6 +155,12 @@ class OpenClSpace(Space):
 
     def address(self, handle: Handle) -> int:
         return int((handle.base_data.int_ptr << _ADDRESS_BITS) + handle.offset) if handle.size else 0
+
+    def base(self, blocks: Sequence[Handle]) -> tuple[int, object]:
+        """A table of each block's buffer and its start there. An empty tensor may lie just past the last block."""
+        rows = [(0 if x.base_data is None else x.base_data.int_ptr, x.offset) for x in (*blocks, blocks[-1])]
+        table = array("q", [word for row in rows for word in row])
+        return table.buffer_info()[0], table
 
     def stream(self) -> OpenClStream:
         return OpenClStream(self)

@@ -87,9 +87,15 @@ class Compiler:
 
     @cached_property
     def keeps_sizes_open(self) -> bool:
-        """Whether a plan for open sizes would run where one for fixed sizes does, and about as fast."""
+        """Whether a plan for open sizes would run where one for fixed sizes does, on kernels of the same kind."""
         first = next(iter(self.backends.values()))
-        return first.takes_open_sizes and first.throughput > 0
+        return first.takes_open_sizes and (first.throughput > 0 or self.fixed_plans > 0)
+
+    @cached_property
+    def fixed_plans(self) -> int:
+        """How many shapes get plans of their own before one is made for all others. Few callers ever bring more."""
+        first = next(iter(self.backends.values()))
+        return max(x.fixed_plans for x in self.backends.values() if x.space_name == first.space_name)
 
     def compile(self, source: Program) -> Compiled:
         backends, options = list(self.backends.values()), self.resources.options

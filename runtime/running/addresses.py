@@ -1,14 +1,14 @@
 """Where a plan's tensors are in one context, and how large they are in the call that is running."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
-from rabbet.backends.host import HOST
+from rabbet.backends.space import Space
 from rabbet.graph import InputError, TensorType, dims, limits
 from rabbet.graph.dims import Symbol
 from rabbet.lowering.backend import Handle
 from rabbet.lowering.plan import Bind, Plan, Storage, Tensor, flattened
-from rabbet.lowering.registers import Opcode, Registers
+from rabbet.lowering.registers import SATURATION, Opcode, Registers
 from rabbet.runtime.memory.workspace import Workspace
 
 # Outgrowing an arena in the middle of a run costs that run, so it then grows by much.
@@ -32,9 +32,12 @@ class Addresses:
         """Those of the handles that hold only until the inputs' shapes change."""
         self._measures: dict[Tensor, tuple[list[int], int, int]] = {}
         """For a tensor whose size or place is open: the registers of its shape, its offset, and its buffer's."""
-        self._bases: dict[int, int] = {}
-        """For a buffer outside the arena that native code uses, the register of its address."""
-        self._arena_base, self.halted = registers.new(0), registers.new(0)
+        self._bases: dict[int, tuple[int, Space]] = {}
+        """For a buffer outside the arena that native code uses: the register of its base, and its space."""
+        self._tables: dict[int, object] = {}
+        """What each such register, or an arena's, points to."""
+        self.halted = registers.new(0)
+        self._arena_bases = {name: registers.new(0) for name in plan.arenas}
         self._rooms = {name: registers.new(0) for name in plan.arenas}
         self._needs = self._arena_needs()
         self._violations = {bind: [registers.violation(x.condition) for x in bind.guards] for bind in plan.binds}
@@ -45,8 +48,13 @@ class Addresses:
         registers, ends = self.registers, defaultdict[tuple[Bind, str], set[int]](set)
         fixed = dict.fromkeys(self.plan.arenas, 0)
         for buffer in (x for x in self.plan.buffers if x.storage is Storage.ARENA):
-            alignment = self.workspace.spaces[buffer.space].alignment
-            if dims.is_open(end := buffer.offset + dims.ceil_divide(buffer.nbytes, alignment) * alignment):
+            space = self.workspace.spaces[buffer.space]
+            if space.largest_block < SATURATION and dims.upper_bound(buffer.nbytes) > space.largest_block:
+                # No arena has room for a buffer that is larger than a block.
+                too_large = registers.apply(Opcode.LESS, *map(registers.of, (space.largest_block, buffer.nbytes)))
+                need = registers.apply(Opcode.MULTIPLY, too_large, registers.of(SATURATION))
+                ends[registers.bind_of(need), buffer.space].add(need)
+            if dims.is_open(end := buffer.offset + dims.ceil_divide(buffer.nbytes, space.alignment) * space.alignment):
                 ends[registers.bind_of(registers.of(end)), buffer.space].add(registers.of(end))
             else:
                 fixed[buffer.space] = max(fixed[buffer.space], end)
@@ -60,15 +68,18 @@ class Addresses:
     # Asking for registers, which all comes before the first run
 
     def address(self, tensor: Tensor, offset: int = 0) -> tuple[int, int]:
-        """Two registers whose sum is the address of some bytes into a host tensor."""
-        buffer = tensor.buffer
+        """Two registers for some bytes into a tensor: its space's `base`, and an offset. On the host they add up."""
+        buffer, of = tensor.buffer, self.registers.of
         if buffer not in self._loose and buffer not in self._pinned:
-            return self._arena_base, self.registers.of(self.plan.buffers[buffer].offset + tensor.offset + offset)
+            return self._arena_bases[tensor.space], of(self.plan.buffers[buffer].offset + tensor.offset + offset)
         if buffer not in self._bases:
-            self._bases[buffer] = self.registers.new(
-                HOST.address(self._pinned[buffer]) if buffer in self._pinned else 0
-            )
-        return self._bases[buffer], self.registers.of(tensor.offset + offset)
+            self._bases[buffer] = self.registers.new(0), self.workspace.spaces[tensor.space]
+            if buffer in self._pinned:
+                self._point(*self._bases[buffer], [self._pinned[buffer]])
+        return self._bases[buffer][0], of(tensor.offset + offset)
+
+    def _point(self, register: int, space: Space, blocks: Sequence[Handle]) -> None:
+        self.registers.values[register], self._tables[register] = space.base(blocks)
 
     def halt(self, bind: Bind) -> int:
         """A register that is not 0 if the run cannot go on past a step: a guard has failed, or an arena is full."""
@@ -106,8 +117,8 @@ class Addresses:
             self.workspace.reserve(name, values[need], growth)
         for name, room in self._rooms.items():
             values[room] = self.workspace.room(name)
-        if arena := self.workspace.arenas.get(HOST.name):
-            values[self._arena_base] = HOST.address(arena[0])
+            if arena := self.workspace.arenas.get(name):
+                self._point(self._arena_bases[name], self.workspace.spaces[name], arena)
 
     def has_room(self, bind: Bind) -> bool:
         values = self.registers.values
@@ -125,7 +136,8 @@ class Addresses:
         """Give a loose buffer its handle."""
         self.live[buffer] = handle
         if buffer in self._bases:
-            self.registers.values[self._bases[buffer]] = HOST.address(handle)
+            register, space = self._bases[buffer]
+            self._point(register, space, (handle,))
 
     def type_of(self, tensor: Tensor) -> TensorType:
         if (measures := self._measures.get(tensor)) is None:
@@ -169,3 +181,6 @@ class Addresses:
                     f"these inputs make {tensor.name!r} {type}, and a tensor has at most "
                     f"{limits.MOST_ELEMENTS:,} elements"
                 )
+        for buffer in self.plan.buffers:
+            if not dims.is_open(nbytes := dims.substitute(buffer.nbytes, sizes)):
+                self.workspace.spaces[buffer.space].check_size(nbytes)

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rabbet.backends.commands.lists import Commands
 from rabbet.backends.cupy.specs import Algorithm, Tactic
 from rabbet.graph import NDArray, Value
+from rabbet.lowering.backend import Handle
 
 if TYPE_CHECKING:
     from rabbet.backends.cuda.space import CudaSpace, CudaStream
@@ -38,6 +40,12 @@ def _alone(space: "CudaSpace") -> Iterator["CudaStream"]:
             stream.release_memory()
 
 
+def _bound(algorithm: Algorithm, operands: Sequence[Handle], workspace: Handle, stream: "CudaStream") -> Commands:
+    commands = stream.commands(None, {})
+    algorithm.enqueue(commands, [commands.address([x]) for x in operands], commands.address([workspace]))
+    return commands.finish()
+
+
 def keeps(special: float, algorithm: Algorithm, operands: Sequence[Value], space: "CudaSpace") -> bool:
     """Whether NaN or -inf comes out of an algorithm whose first operand is full of it. Neither library says."""
     with _alone(space) as stream:
@@ -52,7 +60,7 @@ def _first_results(special: float, algorithm: Algorithm, operands: Sequence[Valu
     output, workspace = space.allocate(result.type.nbytes), space.allocate(algorithm.workspace)
     stream.fill(first, np.array(special, x.dtype) if special == special else _NAN)
     stream.fill(rest, _SMALL)
-    algorithm.bind([first.data.ptr, *[rest.data.ptr] * len(others), output.data.ptr], workspace.data.ptr, stream)()
+    _bound(algorithm, [first, *[rest] * len(others), output], workspace, stream)()
     found = np.empty(min(result.size, _MOST_READ), result.dtype)
     stream.download(found, space.view(output, 0, result.type.with_shape(found.shape)))
     return found
@@ -74,7 +82,7 @@ def _times(entries: Sequence[tuple[Tactic, Sequence[Algorithm]]], stream: "CudaS
     replays = []
     for tactic, algorithms in entries:
         launches = [
-            algorithm.bind([buffers[x].data.ptr for x in operands], workspace.data.ptr, stream)
+            _bound(algorithm, [buffers[x] for x in operands], workspace, stream)
             for algorithm, (_, operands) in zip(algorithms, tactic.steps, strict=True)
         ]
         replays.append(stream.record(partial(_launch_all, launches * _LAUNCHES)))

@@ -3,17 +3,19 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from math import inf
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
+from rabbet.backends.commands.lists import Address
 from rabbet.backends.cupy.algorithms import cudnn_api as api
 from rabbet.backends.cupy.algorithms.cudnn_api import CudnnError, CudnnHandle, Descriptor, HeuristicMode, NumericalNote
 from rabbet.backends.cupy.specs import ALIGNMENT, Activation, CudnnOperation, CudnnSpec, CudnnTensor, OpType, Window
 from rabbet.graph import dtypes
 
 if TYPE_CHECKING:
+    from rabbet.backends.cuda.driver import CudaCommandList
     from rabbet.backends.cuda.space import CudaStream
 
 _FLOAT = api.DTYPES[dtypes.float32]
@@ -90,24 +92,31 @@ class CudnnAlgorithm:
     def __reduce__(self) -> tuple[Any, ...]:
         return CudnnAlgorithm, (self.tensors, self.json, self.workspace)
 
-    def bind(self, addresses: Sequence[int], workspace: int, stream: "CudaStream") -> Callable[[], None]:
+    def enqueue(self, commands: "CudaCommandList", operands: Sequence[Address], workspace: Address) -> None:
+        """Python makes this call: its operands are in a descriptor, which is made anew whenever one of them moves."""
+        stream, values = commands.stream, commands.registers.values
         handle, device = stream.owned(_stream_handle), stream.space.number
         with self._launching, stream.space.current():
             if device not in self._loaded:
                 self._loaded[device] = Descriptor(api.EXECUTION_PLAN, handle=_device_handle(device), json=self.json)
         scalars = {x: ctypes.c_float(x.scalar) for x in self.tensors if x.scalar is not None}
-        places = {x.number: ctypes.addressof(scalar) for x, scalar in scalars.items()}
-        places |= {
-            x.number: addresses[x.operand] + x.offset * x.dtype.itemsize for x in self.tensors if x.operand is not None
-        }
-        pack = Descriptor(api.VARIANT_PACK, numbers=list(places), addresses=list(places.values()), workspace=workspace)
+        pointers = [commands.pointer_to(x) for x in (*operands, workspace)]
 
-        def launch(_alive: object = scalars) -> None:
+        @lru_cache(1)
+        def pack(*addresses: int) -> Descriptor:
+            places = {x.number: ctypes.addressof(scalar) for x, scalar in scalars.items()}
+            stored = [(x, x.operand) for x in self.tensors if x.operand is not None]
+            places |= {x.number: addresses[operand] + x.offset * x.dtype.itemsize for x, operand in stored}
+            return Descriptor(
+                api.VARIANT_PACK, numbers=list(places), addresses=list(places.values()), workspace=addresses[-1]
+            )
+
+        def launch() -> None:
             # cuDNN does not promise that two threads may launch one execution plan at once.
             with self._launching:
-                api.call("cudnnBackendExecute", handle, self._loaded[device], pack)
+                api.call("cudnnBackendExecute", handle, self._loaded[device], pack(*[values[x] for x in pointers]))
 
-        return launch
+        commands.call_python(launch)
 
 
 def candidates(spec: CudnnSpec, device: int) -> list[Callable[[], CudnnAlgorithm | None]]:

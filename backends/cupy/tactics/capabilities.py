@@ -10,6 +10,7 @@ from rabbet.backends.cupy.tactics.matching import FLOATS, HALVES, FusedProduct, 
 from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Node, dtypes
 from rabbet.graph import primitives as p
+from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.options import Precision
 
 
@@ -26,20 +27,28 @@ class Capabilities:
         return f"Planner(precision={self.precision!r}, capability={self.capability}, cudnn={self.cudnn})"
 
     def has_flash_attention_for(self, node: Node) -> bool:
+        if node.has_open_sizes:
+            return False
         dtype = node.output.dtype
         fits = all(x.size and x.shape[3] % 8 == 0 and x.shape[3] <= 128 and x.dtype == dtype for x in node.inputs[:3])
         halves = dtype in HALVES and all(x.dtype in FLOATS for x in node.inputs)
         return fits and halves and self.cudnn and self.capability >= 80
 
-    def has_call_for(self, conv: Node) -> bool:
-        return 3 <= conv.output.ndim <= 5 and (self.cudnn or Convolution.of(conv).is_pointwise)
+    def has_call_for(self, node: Node) -> bool:
+        """For a convolution or a matmul. Only cuBLASLt has algorithms that serve many sizes, and only of rows."""
+        product = Contraction.at(node)
+        if node.has_open_sizes:
+            return product.conv is None and not product.w.type.is_open and product.batches == 1
+        return product.conv is None or (
+            3 <= node.output.ndim <= 5 and (self.cudnn or Convolution.of(node).is_pointwise)
+        )
 
     def tactics(self, match: Match, graph: Graph) -> Iterator[Tactic]:
         """The tactics of a match, whose graph this is, likeliest first. With none, CuPy's functions are left."""
         node = match.group[0]
         if not all(x.size for x in node.inputs):
             return
-        if node.op is p.matmul and node.output.dtype in (*FLOATS, dtypes.float64):
+        if node.op is p.matmul and node.output.dtype in (*FLOATS, dtypes.float64) and self.has_call_for(node):
             yield from layers.ProductTactics(FusedProduct.of(match.group), graph, self.precision, self.cudnn).matmul()
         elif node.op is p.conv and node.output.dtype in FLOATS and self.has_call_for(node):
             yield from layers.ProductTactics(FusedProduct.of(match.group), graph, self.precision, self.cudnn).conv()

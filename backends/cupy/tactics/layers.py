@@ -108,6 +108,12 @@ class ProductTactics:
             return GELU_TANH
         return self.product.activation
 
+    @property
+    def _gemm_fuses(self) -> bool:
+        # Each algorithm's ReLU has to be tried on NaN, which those of all buckets of an open size are too many for.
+        is_untried = self._gemm_activation == RELU and self.product.result.type.is_open
+        return self._gemm_activation in GEMM_ACTIVATIONS and not is_untried
+
     def matmul(self) -> Iterator[Tactic]:
         contraction = Contraction.at(self.product.anchor)
         x, y = contraction.x, contraction.w
@@ -147,6 +153,9 @@ class ProductTactics:
         (depth, columns), transposed = y.shape, y.is_constant
         y, rows = p.transpose(y, axes=(1, 0)) if transposed else y, x.size // depth
         gemm = GemmSpec(x.dtype, rows, depth, columns, transposed=transposed, tf32=self._tf32)
+        if x.type.is_open:
+            yield from self._gemm(prefix, gemm, x, y, _RESERVE)
+            return
         if not (self.cudnn and x.dtype in HALVES and depth % self._lanes == columns % self._lanes == 0):
             yield from self._gemm(prefix, gemm, x, y, _PRECOMPILED)
             return
@@ -162,7 +171,7 @@ class ProductTactics:
             yield from self._gemm(prefix, gemm, x, y, _RESERVE)
 
     def _gemm(self, prefix: str, gemm: GemmSpec, x: Value, y: Value, timed: int) -> Iterator[Tactic]:
-        product, fused = self.product, self._gemm_activation in GEMM_ACTIVATIONS
+        product, fused = self.product, self._gemm_fuses
         bias, residual = product.bias is not None, product.residual is not None
         spec = replace(gemm, bias=bias, residual=residual, activation=self._gemm_activation if fused else None)
         gives = product.result if fused else product.linear

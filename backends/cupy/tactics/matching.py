@@ -104,6 +104,8 @@ def is_stem(node: Node) -> bool:
 
 def prologues(node: Node) -> Iterator[list[Node]]:
     """For each operand that a call reads by strides or lays out anew, the nodes that can be part of that."""
+    if node.has_open_sizes:
+        return
     if node.op is c.attention:
         yield from (_producers(x, (p.reshape, p.slice, p.transpose)) for x in node.inputs[:3])
     elif is_stem(node):

@@ -1,56 +1,40 @@
 """What `tvm-cuda` and `tvm-opencl` have in common: building a region's kernels, and their variants for tuning."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
-from rabbet.backends.base import Weight
+from rabbet.backends.bounded import Bounded
+from rabbet.backends.commands.stack import DeviceStack
 from rabbet.backends.threads import parallel_map, usable_cores
-from rabbet.backends.tvm.fusing import FusingBackend, Schedule
+from rabbet.backends.tvm.fusing import FusingBackend, Schedule, updated_in_place
+from rabbet.backends.tvm.gpu.code import GpuCode, Module, Version
 from rabbet.backends.tvm.gpu.schedules import tensor_cores
 from rabbet.backends.tvm.gpu.schedules.table import choices, on_tensor_cores, schedules, search_nest, write_function
 from rabbet.backends.tvm.gpu.schedules.tilings import is_tiled
+from rabbet.backends.tvm.gpu.schedules.versions import write_versions
 from rabbet.backends.tvm.gpu.separable import join_separable
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
 from rabbet.backends.tvm.search import TRIALS
+from rabbet.backends.tvm.symbols import generalized
+from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Kind, Node, Op, fingerprint
-from rabbet.lowering.backend import Choice, Fills, Handle, Kernel, Trials
+from rabbet.lowering.backend import Choice, Kernel, Trials
 from rabbet.lowering.sketches import Sketch
 
 _MOST_CONCATENATED = 64
 _FUNCTIONS_PER_MODULE = 4
+_MOST_REMEMBERED = 4096
 _VARIANTS = {"rapid": 6, "normal": 16, "exhaustive": 64}
 
 
-class Module(Protocol):
-    """Functions that were compiled together, as something that pickles."""
-
-    def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]: ...
-
-
-@dataclass(frozen=True)
-class GpuCode(Fills):
-    """A sketch's kernel: one function of a module, with the weights that it reads."""
-
-    module: Module
-    function: Function
-    weights: tuple[Weight, ...]
-
-    def source(self) -> str:
-        return self.function.text
-
-    def bind(
-        self, inputs: Sequence[Handle], outputs: Sequence[Handle], scratch: Handle, stream: Any
-    ) -> Callable[[], object]:
-        return self.module.launcher(self.function, [*inputs, *(x.handle for x in self.weights), *outputs], stream)
-
-
-class GpuBackend(FusingBackend):
+class GpuBackend(FusingBackend, DeviceStack):
     """A backend that writes each sketch as a GPU kernel. A subclass names the device and compiles the source."""
 
     alignment = WIDEST_ACCESS
+    leaves_control_flow = True
+    fixed_plans = 4
 
     @property
     @abstractmethod
@@ -67,6 +51,8 @@ class GpuBackend(FusingBackend):
     def refusal(self, node: Node) -> str | None:
         if len(node.inputs) > _MOST_CONCATENATED:
             return f"a kernel takes at most {_MOST_CONCATENATED} tensors"
+        if node.op is c.attention and not self.target.tensor_cores:
+            return "it has attention only on tensor cores"
         if node.op.kind is Kind.ANCHOR and not all(x.size for x in node.inputs):
             return "an operand is empty"
         return super().refusal(node)
@@ -76,11 +62,18 @@ class GpuBackend(FusingBackend):
         return join_separable(sketches, region.outputs, self.target) if self.resources.options.fusion else sketches
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
-        kinds = [(x.key, repr(self.resources.tuned.get(self._tuning_key(x) or ""))) for x in sketches]
-        new = {kind: sketch for kind, sketch in zip(kinds, sketches, strict=True) if kind not in self._built}
-        functions = [write_function(x, self.target, self._tuned(x)) for x in new.values()]
-        self._built.update(zip(new, self._compiled(functions, _FUNCTIONS_PER_MODULE), strict=True))
-        return [self._kernel(sketch, *self._built[kind]) for kind, sketch in zip(kinds, sketches, strict=True)]
+        general = [generalized(sketch) for sketch in sketches]
+        kinds = [(x.key, repr(self.resources.tuned.get(self._tuning_key(x) or ""))) for x, _ in general]
+        built = {kind: self._built[kind] for kind in kinds if kind in self._built}
+        new = {kind: sketch for kind, (sketch, _) in zip(kinds, general, strict=True) if kind not in built}
+        written = [write_versions(x, self.target, self._tuned(x)) for x in new.values()]
+        compiled = iter(self._compiled([x for functions in written for x in functions], _FUNCTIONS_PER_MODULE))
+        for kind, functions in zip(new, written, strict=True):
+            built[kind] = self._built.add(kind, [next(compiled) for _ in functions])
+        return [
+            self._kernel(sketch, *(version.with_sizes(sizes) for version in built[kind]))
+            for sketch, kind, (_, sizes) in zip(sketches, kinds, general, strict=True)
+        ]
 
     def variants(self, kernel: Kernel, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
         sketch = Sketch(kernel.graph)
@@ -92,31 +85,31 @@ class GpuBackend(FusingBackend):
             some = others[first : first + usable_cores()]
             functions = [write_function(sketch, self.target, choice) for choice in some]
             for choice, built in zip(some, self._compiled(functions, 1), strict=True):
-                yield choice, self._kernel(sketch, *built)
+                yield choice, self._kernel(sketch, built)
         if TRIALS[trials.level] and (nest := search_nest(sketch, self.target)):
             from rabbet.backends.tvm.search.space import search
 
             for decisions in search(nest, TRIALS[trials.level], lambda: trials.latest):
                 (built,) = self._compiled([write_function(sketch, self.target, {"search": decisions})], 1)
-                yield {"search": decisions}, self._kernel(sketch, *built)
+                yield {"search": decisions}, self._kernel(sketch, built)
 
     @cached_property
-    def _built(self) -> dict[tuple[str, str], tuple[Module, Function]]:
-        """The functions compiled so far, by the sketch's key and what tuning chose for it."""
-        return {}
+    def _built(self) -> Bounded[list[Version]]:
+        """What was compiled lately, by the key of the sketch in symbols of its own, and what tuning chose for it."""
+        return Bounded(_MOST_REMEMBERED)
 
-    def _compiled(self, functions: Sequence[Function], together: int) -> list[tuple[Module, Function]]:
+    def _compiled(self, functions: Sequence[Function], together: int) -> list[Version]:
         """Each function with its module. A module has a fixed cost and takes one core, so holds `together` or more."""
         distinct = list({function.name: function for function in functions}.values())
         count = min(-(-len(distinct) // together), usable_cores())
         batches = [distinct[first::count] for first in range(count)]
         built = zip(batches, parallel_map(self.build, batches), strict=True)
         modules = {function.name: module for batch, module in built for function in batch}
-        return [(modules[function.name], function) for function in functions]
+        return [Version(modules[function.name], function) for function in functions]
 
     def _tuning_key(self, sketch: Sketch) -> str | None:
         """A tiled product's key in tuning records. The epilogue hardly changes the best tiling, and is left out."""
-        if sketch.anchor is None or not is_tiled(sketch.anchor):
+        if sketch.anchor is None or not is_tiled(sketch.anchor) or sketch.graph.symbols:
             return None
         types = [x.type for x in sketch.anchor.inputs]
         inlined = [sketch.inlined.signature, sketch.inlined.inputs[1].type] if sketch.inlined else []
@@ -135,11 +128,13 @@ class GpuBackend(FusingBackend):
             return None if scheduled(nest, choice["search"]) is None else choice
         return next((x for x in choices(sketch, self.target) if x == choice), None) if choice else None
 
-    def _kernel(self, sketch: Sketch, module: Module, function: Function) -> Kernel:
+    def _kernel(self, sketch: Sketch, *versions: Version) -> Kernel:
         packed = {}
         if (anchor := sketch.anchor) is not None and on_tensor_cores(sketch, self.target):
             constants = [x.key for x in anchor.inputs[1:]]
             key = fingerprint("tensor cores", constants, anchor.signature, anchor.inputs[0].dtype, self.target)
             packed[anchor.inputs[1]] = self.weight(key, lambda: tensor_cores.packed(anchor, self.target))
-        code = GpuCode(module, function, tuple(packed.get(x) or self.plain_weight(x) for x in sketch.weights))
-        return Kernel(sketch.name, sketch.graph, code, tuning_key=self._tuning_key(sketch))
+        code = GpuCode(versions, tuple(packed.get(x) or self.plain_weight(x) for x in sketch.weights))
+        return Kernel(
+            sketch.name, sketch.graph, code, tuning_key=self._tuning_key(sketch), updates=updated_in_place(sketch)
+        )

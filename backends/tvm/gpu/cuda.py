@@ -1,19 +1,19 @@
 """The `tvm-cuda` backend: fused sketches as CUDA source, compiled by NVRTC and launched on `cupy`'s stream."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
 from typing import Any
 
 from rabbet.backends.base import CodeCache, Status
+from rabbet.backends.commands.lists import Address
 from rabbet.backends.cuda import CudaStack
 from rabbet.backends.cuda.cubins import AWAIT_INPUTS, Cubin, compile_cubin
 from rabbet.backends.tvm.gpu.backend import GpuBackend
 from rabbet.backends.tvm.gpu.schedules import tensor_cores
 from rabbet.backends.tvm.gpu.target import Function, Target
 from rabbet.graph import Node
-from rabbet.lowering.backend import Handle
 
 # All that generated kernels need. It stands in for TVM's preamble and CUDA's headers, which are slow to compile.
 PRELUDE = f"""\
@@ -66,9 +66,11 @@ class CudaModule:
 
     cubin: Cubin
 
-    def launcher(self, function: Function, handles: Sequence[Handle | int], stream: Any) -> Callable[[], object]:
-        grid = function.blocks, function.threads
-        return self.cubin.bind(function.name, *grid, handles, stream, shared_bytes=function.dynamic_bytes, early=True)
+    def enqueue(self, commands: Any, function: Function, tensors: Sequence[Address]) -> None:
+        kernel = self.cubin.function(function.name, function.dynamic_bytes, commands.stream.space)
+        arguments = [*map(commands.pointer_to, tensors), *map(commands.number, function.sizes)]
+        grid = function.blocks, function.threads, function.dynamic_bytes
+        commands.launch(kernel, *grid, arguments, early=self.cubin.capability >= 90)
 
 
 def cuda_target(multiprocessors: int, capability: int = 75) -> Target:
@@ -76,7 +78,7 @@ def cuda_target(multiprocessors: int, capability: int = 75) -> Target:
 
 
 def cuda_source(functions: Sequence[Function]) -> str:
-    helpers = [tensor_cores.source()] if any("sum_bytes<" in function.text for function in functions) else []
+    helpers = [tensor_cores.source()] if any("sum_tile<" in x.text or "attend<" in x.text for x in functions) else []
     return "\n".join([PRELUDE, _BYTE_HELPERS, *helpers, *(function.text for function in functions)])
 
 

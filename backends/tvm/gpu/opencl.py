@@ -1,19 +1,18 @@
-"""The `tvm-opencl` backend: fused sketches as OpenCL source, compiled by the driver and launched by pyopencl."""
+"""The `tvm-opencl` backend: fused sketches as OpenCL source, compiled by the driver."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from rabbet.backends.base import Status
+from rabbet.backends.commands.lists import Address
 from rabbet.backends.opencl import devices
 from rabbet.backends.tvm.gpu.backend import GpuBackend
-from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
+from rabbet.backends.tvm.gpu.target import Function, Target
 from rabbet.graph import Node, UnsupportedError, dtypes
-from rabbet.lowering.backend import Handle, Kernel
+from rabbet.lowering.backend import Kernel
 from rabbet.lowering.sketches import Sketch
 
 if TYPE_CHECKING:
@@ -47,7 +46,7 @@ _EXTENSIONS = {dtypes.float16: "cl_khr_fp16", dtypes.float64: "cl_khr_fp64"}
 # Drivers allow a kernel that needs many registers fewer threads than the device's limit, but hardly fewer than these.
 _MOST_THREADS = 256
 _MOST_SHARED_BYTES = 40 * 1024
-_BYTES_PER_TENSOR = 12
+_BYTES_PER_TENSOR, _BYTES_FOR_SIZES = 12, 128
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,9 @@ class OpenClModule:
 
     binary: "Binary"
 
-    def launcher(self, function: Function, handles: Sequence[Handle], stream: Any) -> Callable[[], object]:
-        arguments = [*(x.base_data for x in handles), *(np.uint32(x.offset // WIDEST_ACCESS) for x in handles)]
-        return self.binary.bind(function.name, function.blocks, function.threads, arguments, stream)
+    def enqueue(self, commands: Any, function: Function, tensors: Sequence[Address]) -> None:
+        kernel = self.binary.kernel(function.name, commands.stream.space)
+        commands.launch(kernel, function.blocks, function.threads, tensors, function.sizes)
 
 
 class TvmOpenCL(GpuBackend):
@@ -106,19 +105,14 @@ class TvmOpenCL(GpuBackend):
         return super().refusal(node)
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
-        most = self.device.parameter_bytes // _BYTES_PER_TENSOR
         for sketch in sketches:
+            most = (self.device.parameter_bytes - _BYTES_FOR_SIZES * bool(sketch.graph.symbols)) // _BYTES_PER_TENSOR
             if (count := len(sketch.graph.inputs) + len(sketch.weights) + 1) > most:
                 raise UnsupportedError(
                     f"a fused kernel has {count} tensors, and {self.device.name} takes {most}; "
                     "compile with fusion=False"
                 )
         return super().kernels(sketches)
-
-    def chain(self, launches: Sequence[Any]) -> Callable[[], object]:
-        from rabbet.backends.opencl.commands import Commands
-
-        return Commands.joined(launches)
 
     def build(self, functions: Sequence[Function]) -> OpenClModule:
         from rabbet.backends.opencl.binaries import compile_binary

@@ -35,13 +35,16 @@ def _read_once(sketch: Sketch, target: Target) -> Value | None:
     node = sketch.anchor
     if node is None or not is_tiled(node) or (target.tensor_cores and tensor_cores.takes(node)):
         return None
+    if sketch.graph.symbols:
+        # Joining pays only for small images.
+        return None
     x, problem = node.inputs[0], Problem.of(node)
     is_alone = sum(x is operand for reader in sketch.graph.nodes for operand in reader.inputs) == 1
     return x if is_alone and problem.batch == 1 and problem.depth == x.shape[-1] else None
 
 
 def _is_light(sketch: Sketch) -> bool:
-    if sketch.anchor is None or not is_depthwise(sketch.anchor):
+    if sketch.anchor is None or not is_depthwise(sketch.anchor) or sketch.graph.symbols:
         return False
     return prod(sketch.anchor.inputs[1].shape[:-2]) <= _MOST_TAPS and len(sketch.graph.nodes) <= _MOST_NODES
 

@@ -1,7 +1,10 @@
 """What a schedule has to know about a GPU, and what it hands back. Nothing here needs TVM."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
+
+from rabbet.graph.dims import Symbol, substitute
 
 WIDEST_ACCESS = 16
 """The most bytes that a thread loads or stores at once. Every tensor is aligned to it."""
@@ -19,7 +22,7 @@ class Target:
     shared_bytes: int
     """The most memory that the threads of a block share."""
     tensor_cores: bool = False
-    """Whether the GPU has NVIDIA's tensor cores for bytes, with asynchronous copies to feed them."""
+    """Whether the GPU has NVIDIA's tensor cores for bytes and halves, with asynchronous copies to feed them."""
     warp_groups: bool = False
     """Whether four warps can drive the tensor cores together, straight from shared memory, as Hopper's can."""
 
@@ -41,7 +44,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Function:
-    """One kernel as source. Its parameters are a sketch's inputs, then its weights, then its output."""
+    """One kernel as source. Its parameters are a sketch's inputs, its weights, its output, and then `sizes`."""
 
     name: str
     text: str
@@ -49,3 +52,11 @@ class Function:
     threads: int
     dynamic_bytes: int = 0
     """Shared memory that the launch has to provide, besides what the source declares."""
+    sizes: tuple[int, ...] = ()
+    """The open sizes that it takes, each as an int64."""
+    conditions: tuple[int, ...] = ()
+    """It is for the calls in which none of these sizes is negative."""
+
+    def with_sizes(self, sizes: Mapping[Symbol, int]) -> "Function":
+        blocks, arguments, conditions = substitute((self.blocks, self.sizes, self.conditions), sizes)
+        return replace(self, blocks=blocks, sizes=arguments, conditions=conditions)

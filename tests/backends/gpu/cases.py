@@ -102,6 +102,19 @@ CASES = {
         (separable(200, 6, padding="same"), with_nan(random(1, 6, 5, 200))),
         quantised_separable(),
     ],
+    "scatters": [
+        (
+            lambda x, y: nn.scatter_nd(x * 2, xp.argmax(y, axis=1)[:3, None], y[:3], "add") + 1,
+            random(9, 6),
+            random(4, 6),
+        ),
+        (
+            lambda x, i, y: nn.scatter_nd(nn.softmax(x), i[:4], y[:4]),
+            random(5, 8),
+            np.array([[1], [4], [1], [0]]),
+            random(4, 8),
+        ),
+    ],
     "bytes": [
         (lambda x: saturated(x, "int8"), WIDE),
         (lambda x: saturated(x, "uint8"), WIDE),

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 
 import rabbet as rb
-from rabbet import nn
+from rabbet import nn, xp
 from rabbet.backends.base import Resources
 from rabbet.backends.opencl import devices
-from rabbet.backends.opencl.binaries import Binary, compile_binary
+from rabbet.backends.opencl.binaries import compile_binary
+from rabbet.backends.opencl.commands import OpenClCommandList
+from rabbet.backends.opencl.space import opencl_space
 from rabbet.backends.tvm.gpu.opencl import TvmOpenCL
 from rabbet.lowering.options import Options
 from tests.support import need_backend, random, relative_error
@@ -109,8 +111,10 @@ def test_contexts_in_several_threads_keep_their_arguments_apart():
 
 
 def test_a_launch_that_the_driver_refuses_is_an_error(monkeypatch):
-    real = Binary.bind
-    monkeypatch.setattr(Binary, "bind", lambda self, name, groups, size, *rest: real(self, name, 1, 2**30, *rest))
+    real = OpenClCommandList.launch
+    monkeypatch.setattr(
+        OpenClCommandList, "launch", lambda self, x, groups, size, *rest: real(self, x, 1, 2**30, *rest)
+    )
     with pytest.raises(rb.Error, match="clEnqueueNDRangeKernel gave INVALID_WORK"):
         rb.compile(rb.trace(lambda x: x + 1), backends=["tvm-opencl"])(random(8))
 
@@ -141,12 +145,12 @@ def test_too_large_an_array_is_a_clear_error():
 def test_equal_sketches_share_code_and_binaries_are_cached(monkeypatch):
     graph, cache = graph_of(lambda x: x @ random(8, 8) @ random(8, 8, seed=1), random(4, 8)), Cache()
     first, second = TvmOpenCL(Resources(Options(), cache)).compile(graph)
-    assert first.code.function is second.code.function
+    assert first.code.versions[0] is second.code.versions[0]
     assert len(cache) == 1
 
     monkeypatch.setattr("rabbet.backends.opencl.driver.build", None)
     again, _ = TvmOpenCL(Resources(Options(), cache)).compile(graph)
-    assert pickle.loads(pickle.dumps(again.code.module)) == first.code.module
+    assert pickle.loads(pickle.dumps(again.code.versions)) == first.code.versions
 
 
 def test_a_tuned_tiling_is_followed_and_an_impossible_one_is_not():
@@ -169,3 +173,28 @@ def test_a_tuned_tiling_is_followed_and_an_impossible_one_is_not():
     other.code.bind([backend.space.store(x)], [result], None, stream)()
     stream.synchronize()
     assert relative_error(result.get(), graph.interpret([x])[0]) < 1e-6
+
+
+@pytest.fixture
+def small_blocks(monkeypatch, tmp_path):
+    """A device whose largest allocation is 4 KiB."""
+    monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(opencl_space(), "largest_block", 4096)
+
+
+def branching(x):
+    parts = [nn.softmax(x * n) for n in range(1, 6)]
+    return sum(part * xp.sum(parts[-1 - n], axis=0) for n, part in enumerate(parts))
+
+
+@pytest.mark.parametrize("shapes", [{}, {"x": (range(1, 100), 24)}], ids=["fixed", "open"])
+def test_an_arena_is_several_blocks_where_one_cannot_hold_it(shapes, small_blocks):
+    model, reference = (rb.compile(rb.trace(branching), [name], shapes=shapes) for name in ("tvm-opencl", "reference"))
+    for rows in (25, 3, 42, 11):
+        x = random(rows, 24)
+        assert relative_error(model(x), reference(x)) < 1e-6
+        assert relative_error(model(on_device(x)).get(), reference(x)) < 1e-6
+    assert model.memory["opencl"].allocated > 4 * 4096
+    with pytest.raises(rb.UnsupportedError, match="allocates at most 4,096 bytes in one buffer"):
+        model(random(43, 24))
+    assert relative_error(model(x), reference(x)) < 1e-6

@@ -24,8 +24,11 @@ BACKENDS = ["tvm-opencl", pytest.param("tvm-cuda", marks=pytest.mark.gpu)]
 EVERY_CASE = [pytest.param(case, id=f"{name}-{i}") for name, cases in CASES.items() for i, case in enumerate(cases)]
 
 
-def assert_right(backend, function, *inputs):
-    got, want = (rb.compile(rb.trace(function), backends=[name])(*inputs) for name in (backend, "reference"))
+def assert_right(backend, function, *inputs, is_open=False):
+    network = rb.trace(function)
+    shapes = {spec.name: (range(1, 2**31),) * x.ndim for spec, x in zip(network.inputs, inputs, strict=True) if is_open}
+    model = rb.compile(network, backends=[backend], shapes=shapes)
+    got, want = model(*inputs), rb.compile(network, backends=["reference"])(*inputs)
     if want.dtype.kind != "f":
         np.testing.assert_array_equal(got, want, strict=True)
         return
@@ -40,10 +43,11 @@ def any_opencl_device_takes_halves(monkeypatch):
 
 
 @pytest.mark.parametrize("case", EVERY_CASE)
+@pytest.mark.parametrize("is_open", [False, True], ids=["fixed", "open"])
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_schedule(backend, case, any_opencl_device_takes_halves):
+def test_schedule(backend, is_open, case, any_opencl_device_takes_halves):
     need_backend(backend)
-    assert_right(backend, *case)
+    assert_right(backend, *case, is_open=is_open)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ CASES = {
 def assert_exact(function, x):
     model, reference = (rb.compile(rb.trace(function), backends=[name]) for name in ("tvm-cuda", "reference"))
     np.testing.assert_array_equal(model(x), reference(x), strict=True)
-    assert any("sum_bytes" in launch.code.source() for launch in model.explain({"x": x}).plan.launches)
+    assert any("sum_tile" in launch.code.source() for launch in model.explain({"x": x}).plan.launches)
 
 
 @pytest.fixture(params=["as the card is", "without warp groups"])
@@ -103,7 +103,7 @@ def test_requantizing_rounds_halves_to_even_and_saturates(dtype, zero):
 def test_the_source_is_written_without_a_gpu(capability, architecture, tmp_path):
     graphs = [graph_of(*CASES[case]) for case in ("3x3", "stem", "matmul")]
     functions = [write_function(Sketch(graph), cuda_target(132, capability)) for graph in graphs]
-    assert all("sum_bytes<" in x.text and 0 < x.dynamic_bytes <= 99 * 1024 for x in functions)
+    assert all("sum_tile<" in x.text and 0 < x.dynamic_bytes <= 99 * 1024 for x in functions)
     # Where CUDA's compiler is installed, it has the last word.
     if shutil.which("nvcc"):
         (tmp_path / "kernels.cu").write_text(cuda_source(functions))

@@ -27,14 +27,16 @@ def generate(writer: Writer) -> Function:
     target = tvm.target.Target({"kind": language, **({"arch": "sm_75"} if language == "cuda" else {})})
     body = tvm_ffi.structural_map(builder.body(), _CORRECTIONS[language])
     attributes = {"global_symbol": _NAME, "calling_conv": _DEVICE_KERNEL, "target": target}
-    module = tvm.IRModule({_NAME: tirx.PrimFunc(writer.parameters, body).with_attr(attributes)})
+    module = tvm.IRModule(
+        {_NAME: tirx.PrimFunc([*writer.parameters, *builder.sizes.values()], body).with_attr(attributes)}
+    )
     with _source_only(language):
         text = str(tvm.get_global_func(f"target.build.{language}")(module, target).inspect_source(_FORMATS[language]))
     # TVM's own preamble includes headers that take the compiler longer than the kernels do.
     parameters, statements = text[text.rindex(f"{_NAME}(") + len(_NAME) + 1 :].rstrip().split(") {\n", 1)
     name = f"{writer.sketch.name.partition('+')[0]}_{fingerprint(parameters, statements, builder.threads)[:12]}"
     text = _HEADS[language](name, parameters, builder.threads) + _aligned(statements) + "\n"
-    return Function(name, text, builder.blocks, builder.threads, builder.dynamic_bytes)
+    return Function(name, text, builder.blocks, builder.threads, builder.dynamic_bytes, tuple(builder.sizes))
 
 
 @contextmanager
@@ -65,12 +67,13 @@ def _cuda_head(name: str, parameters: str, threads: int) -> str:
 
 def _opencl_head(name: str, parameters: str, threads: int) -> str:
     """The signature, with a buffer and an offset for each tensor: sub-buffers cannot start at every 16th byte."""
-    tensors = [parameter.rsplit(" ", 1) for parameter in parameters.split(", ")]
+    tensors = [parameter.rsplit(" ", 1) for parameter in parameters.split(", ") if "*" in parameter]
+    sizes = "".join(f", {parameter}" for parameter in parameters.split(", ") if "*" not in parameter)
     buffers = ", ".join(f"__global uint4* restrict {x}_buffer" for _, x in tensors)
     offsets = ", ".join(f"uint {x}_offset" for _, x in tensors)
     pointers = "".join(f"  {type} {x} = ({type})({x}_buffer + {x}_offset);\n" for type, x in tensors)
     size = f"__attribute__((reqd_work_group_size({threads}, 1, 1)))"
-    return f"__kernel {size} void {name}({buffers}, {offsets}) {{\n{pointers}"
+    return f"__kernel {size} void {name}({buffers}, {offsets}{sizes}) {{\n{pointers}"
 
 
 def _aligned(statements: str) -> str:

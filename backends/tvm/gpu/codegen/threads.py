@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from math import gcd
+from operator import add, mul
 from typing import Any
 
 from rabbet.backends.tvm.builder import Buffer, Builder, both
@@ -17,6 +18,8 @@ from rabbet.backends.tvm.gpu.codegen.bytes import BYTES, Byte
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS
 from rabbet.backends.tvm.index import Index, IndexLike, Variable
 from rabbet.backends.tvm.stack import ir, tirx, tvm_ffi
+from rabbet.graph import dims
+from rabbet.graph.conditions import provably
 
 _WORD = "uint32"
 
@@ -34,7 +37,7 @@ class DeviceBuffer(Buffer):
 
     def widths(self, index: Index) -> list[int]:
         """The numbers of elements, greatest first, in the aligned vectors that can hold the one at an index."""
-        itemsize, step = bits(self.dtype) // 8, gcd(self.size, *index.terms.values())
+        itemsize, step = bits(self.dtype) // 8, gcd(dims.known_divisor(self.size), _step(index))
         widths = [4 * count // itemsize for count in self.words] if itemsize <= 4 else []
         return [width for width in widths if width > 1 and step % width == 0]
 
@@ -47,11 +50,28 @@ class ThreadBuilder(Builder):
         self.blocks = self.threads = 1
         self.dynamic_bytes = 0
         """Dynamic shared memory, for helpers that do not declare how much they use."""
+        self.sizes: dict[int, Any] = {}
+        """The kernel's parameter for each atom of an open size. Sums and products of those are left to the device."""
+        self._computed: dict[int, Expr] = {}
         self._axes: list[tuple[Any, int]] = []
         self._guard: Expr | bool = True
         self._barriers = 0
         self._held: dict[tuple[DeviceBuffer, Index], Expr] | None = None
         self._watched: list[tuple[DeviceBuffer, Index]] | None = None
+
+    def size(self, size: int) -> Expr:
+        if not dims.is_open(size):
+            return super().size(size)
+        if size not in self._computed:
+            if dims.sole_atom(size):
+                self.sizes[size] = parameter = tirx.Var(f"size{len(self.sizes)}", "int64")
+                value = Expr(parameter, "int64").astype(self.index_dtype)
+            else:
+                terms = ([*(x.dim for x in atoms), *[k] * (k != 1 or not atoms)] for atoms, k in dims.terms_of(size))
+                value = reduce(add, [reduce(mul, map(self.size, factors)) for factors in terms])
+            with self.at_head():
+                self._computed[size] = self.let(value)
+        return self._computed[size]
 
     # Threads
 
@@ -62,9 +82,10 @@ class ThreadBuilder(Builder):
 
     def _axis(self, tag: str, extent: int) -> Index:
         # No device has the memory for a grid that needs 64 bits, and allocating is where the user is told so.
-        dtype = "int32" if extent < 2**31 else "int64"
-        number, domain = tirx.Var(tag, dtype), ir.Range(literal(0, dtype).tir, literal(extent, dtype).tir)
-        self._axes.append((tirx.IterVar(domain, number, tirx.IterVar.ThreadIndex, tag), extent))
+        most = dims.LARGEST if dims.is_open(extent) else extent
+        dtype = "int32" if most < 2**31 else "int64"
+        number, domain = tirx.Var(tag, dtype), ir.Range(literal(0, dtype).tir, literal(most, dtype).tir)
+        self._axes.append((tirx.IterVar(domain, number, tirx.IterVar.ThreadIndex, tag), most))
         return self.variable(Expr(number, dtype), 0, extent - 1)
 
     def body(self) -> Any:
@@ -77,7 +98,7 @@ class ThreadBuilder(Builder):
     def below(self, index: Index, extent: int) -> Iterator[Index]:
         """Run statements only where `index < extent`, and give the index with that bound."""
         with self.when(self.less(index, extent)):
-            yield index if index.high < extent else self.variable(self.render(index), index.low, extent - 1)
+            yield index if provably(index.high < extent) else self.variable(self.render(index), index.low, extent - 1)
 
     def barrier(self) -> None:
         """Wait for the block's other threads, and see what they stored to shared memory."""
@@ -89,17 +110,24 @@ class ThreadBuilder(Builder):
         wide = value if bits(value.dtype) >= 32 else value.astype("int32")
         return self.let(Expr(tirx.call_extern(wide.dtype, "exchange", wide.tir, distance), wide.dtype))
 
+    def call(self, helper: str, *arguments: Buffer | Expr | Any) -> None:
+        """Call a function of the prelude for its effects: on buffers, numbers, and the kernel's own pointers."""
+        values = [
+            self.address_of(x, 0) if isinstance(x, Buffer) else x.tir if isinstance(x, Expr) else x for x in arguments
+        ]
+        self.emit(tirx.Evaluate(tirx.call_extern("int32", helper, *values)))
+
     # Conditions
 
     def less(self, left: IndexLike, right: IndexLike) -> Expr | bool:
         """`left < right`. Neighbouring elements mostly get one condition, and so share the loads that it guards."""
         gap = Index.of(left) - right
-        if gap.high < 0 or gap.low >= 0:
-            return gap.high < 0
-        step = gcd(*gap.terms.values())
+        if (is_below := provably(gap.high < 0)) or provably(gap.low >= 0):
+            return is_below
+        step = _step(gap)
         gap = Index(gap.offset // step, {atom: k // step for atom, k in gap.terms.items()})
         if ("negative", gap) not in self.known:
-            self.known["negative", gap] = self.let(self.render(gap - gap.offset) < -gap.offset)
+            self.known["negative", gap] = self.let(self.render(gap - gap.offset) < self.size(-gap.offset))
         return self.known["negative", gap]
 
     def choose(
@@ -218,6 +246,12 @@ def _word(values: list[Expr]) -> Expr:
         return call(f"saturated_{values[0].dtype}s", _WORD, *unclamped)
     size = bits(values[0].dtype)
     return reduce(lambda high, low: (high << size) | low, [x.view(f"uint{size}").astype(_WORD) for x in values[::-1]])
+
+
+def _step(index: Index) -> int:
+    """The greatest number that divides all of an index but its constant."""
+    varying = (k for atoms, k in dims.terms_of(index.offset) if atoms)
+    return gcd(*varying, *map(dims.known_divisor, index.terms.values()))
 
 
 def _split(index: Index, width: int) -> tuple[Index, int]:

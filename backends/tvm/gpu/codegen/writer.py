@@ -16,21 +16,19 @@ from rabbet.backends.tvm.gpu.codegen.threads import ThreadBuilder
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Target
 from rabbet.backends.tvm.index import Index, Position, unflatten
 from rabbet.graph import Node, Shape
+from rabbet.graph.conditions import possibly
+from rabbet.graph.dims import ceil_divide, estimate, is_open, known_divisor
 from rabbet.graph.primitives.reductions import identity
 from rabbet.lowering.backend import Choice
 from rabbet.lowering.sketches import Sketch
-
-# Indices run past a tensor's end, by padding and by whole tiles, before they are found to be outside it.
-_MOST_FOR_INT32 = 2**29
 
 
 class Writer:
     """What a schedule is given: the sketch, the device, a builder, and `read` and `write` for fused elements."""
 
-    def __init__(self, sketch: Sketch, target: Target, choice: Choice | None) -> None:
+    def __init__(self, sketch: Sketch, target: Target, choice: Choice | None, index_dtype: str) -> None:
         self.sketch, self.target, self.choice = sketch, target, choice
-        values = [*sketch.graph.operands, *(node.output for node in sketch.graph.nodes)]
-        self.builder = ThreadBuilder("int32" if max(x.size for x in values) < _MOST_FOR_INT32 else "int64")
+        self.builder = ThreadBuilder(index_dtype)
         self.math = GpuArithmetic(self.builder)
         self.operands = [*sketch.graph.inputs, *sketch.weights, sketch.output]
         self.parameters = [pointer(f"tensor{i}", stored_bits(x.dtype)) for i, x in enumerate(self.operands)]
@@ -56,28 +54,30 @@ class Writer:
 
         That is one wide access to the large tensors, but less where it would leave most of the device idle.
         """
-        largest = max(x.size for x in self.operands)
-        vector = WIDEST_ACCESS // max(2, min(x.dtype.itemsize for x in self.operands if x.size * 16 >= largest))
-        while vector > 2 and not self.fills_device(work // vector):
+        sizes = {x: estimate(x.size) for x in self.operands}
+        large = [x for x, size in sizes.items() if size * 16 >= max(sizes.values())]
+        vector = WIDEST_ACCESS // max(2, min(x.dtype.itemsize for x in large))
+        # With open sizes, the large calls are those that take the time.
+        while vector > 2 and not is_open(work) and not self.fills_device(work // vector):
             vector //= 2
-        return gcd(extent, vector)
+        return gcd(known_divisor(extent), vector)
 
     def fills_device(self, threads: int, per_unit: int = 128) -> bool:
-        return threads >= self.target.units * per_unit
+        return estimate(threads) >= self.target.units * per_unit
 
     @contextmanager
     def each_thread(self, count: int) -> Iterator[Index]:
         """Run straight-line code in `count` threads that do not cooperate."""
-        size = min(self.target.block, count)
-        block, thread = self.builder.grid(-(-count // size), size)
+        size = self.target.block if is_open(count) else min(self.target.block, count)
+        block, thread = self.builder.grid(ceil_divide(count, size), size)
         number = self.builder.variable(self.builder.render(block * size + thread), 0, self.builder.blocks * size - 1)
         with self.builder.below(number, count) as number, self.builder.vectorized_stores():
             yield number
 
     @contextmanager
     def each_tile(self, shape: Shape, tile: Shape) -> Iterator[list[Position]]:
-        """Give each thread the positions of one tile. Its extents divide the shape's."""
-        counts = [extent // size for extent, size in zip(shape, tile, strict=True)]
+        """Give each thread the positions of one tile. Along an open axis, the last tile may reach past the end."""
+        counts = [ceil_divide(extent, size) for extent, size in zip(shape, tile, strict=True)]
         with self.each_thread(prod(counts)) as number:
             yield positions_in(unflatten(number, counts), tile)
 
@@ -91,7 +91,7 @@ def positions_in(which: Sequence[Index], tile: Shape) -> list[Position]:
 
 def last_long_axis(shape: Shape) -> int:
     """The axis along which elements are neighbours in memory; -1 if there is only one element."""
-    return max((axis for axis, extent in enumerate(shape) if extent > 1), default=-1)
+    return max((axis for axis, extent in enumerate(shape) if possibly(extent > 1)), default=-1)
 
 
 def power_of_two(least: int) -> int:

@@ -17,6 +17,8 @@ from rabbet.backends.tvm.gpu.schedules.tilings import VECTOR, Problem, Tiling
 from rabbet.backends.tvm.index import Index, Position, unflatten
 from rabbet.backends.tvm.search import Nest
 from rabbet.backends.tvm.search.translation import Translation, parallel_extents
+from rabbet.graph.conditions import possibly
+from rabbet.graph.dims import ceil_divide
 
 
 @dataclass(frozen=True)
@@ -131,14 +133,14 @@ class _Block:
         self.shared = self.builder.shared(self.zero.dtype, self.tiling.shared_elements)
 
     def write(self) -> None:
-        builder, rounds = self.builder, -(-self.problem.depth // self.depth)
+        builder, rounds = self.builder, ceil_divide(self.problem.depth, self.depth)
         sums = [[builder.cell(self.zero.dtype, 1, self.zero) for _ in self.own_columns] for _ in self.own_rows]
         staged = [builder.cell(self.zero.dtype, 1, value) for value in self._fetch(Index(0))]
         with builder.loop(rounds) as round_:
             self._share(staged)
             builder.barrier()
             # The next round's loads are in flight while this one is summed.
-            if rounds > 1:
+            if possibly(rounds > 1):
                 with builder.below(round_, rounds - 1) as before:
                     for cell, value in zip(staged, self._fetch((before + 1) * self.depth), strict=True):
                         cell.set(value)

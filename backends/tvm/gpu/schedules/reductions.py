@@ -6,9 +6,11 @@ from math import prod
 from typing import TypeAlias
 
 from rabbet.backends.tvm.builder import Builder
-from rabbet.backends.tvm.expr import Expr, literal, select
+from rabbet.backends.tvm.expr import Expr, select
 from rabbet.backends.tvm.gpu.codegen.writer import Writer, last_long_axis, power_of_two
 from rabbet.backends.tvm.index import Index, IndexLike, Position, unflatten
+from rabbet.graph.conditions import provably
+from rabbet.graph.dims import ceil_divide, estimate, is_open, upper_bound
 
 Totals: TypeAlias = tuple[Expr, ...]
 Combine: TypeAlias = Callable[[Totals, Totals], Totals]
@@ -51,12 +53,13 @@ class Rows:
         self._vector, width = (vector, 1) if self._along else (1, vector)
         teams = prod(self._kept) // width
         self._team = self._team_size(teams, vector)
-        self._steps = -(-self.length // (self._vector * self._team))
-        together = min(power_of_two(teams), max(writer.target.block // self._team, 1 if self._along else 8))
+        self._steps = ceil_divide(self.length, self._vector * self._team)
+        together = max(writer.target.block // self._team, 1 if self._along else 8)
+        together = together if is_open(teams) else min(power_of_two(teams), together)
         together = min(together, writer.target.threads // self._team)
         threads = max(together * self._team, writer.target.warp)
         together = threads // self._team
-        block, self._thread = self.builder.grid(-(-teams // together), threads)
+        block, self._thread = self.builder.grid(ceil_divide(teams, together), threads)
         if self._along:
             team, self._member = divmod(self._thread, self._team)
         else:
@@ -70,21 +73,23 @@ class Rows:
 
     def _team_size(self, teams: int, vector: int) -> int:
         """Threads for a row: enough to coalesce loads, then more until the device is busy and shares fit registers."""
-        vectors = self.length // self._vector
+        vectors = (self.writer.choice or {}).get("length", estimate(self.length)) // self._vector
         # A very large team spends longer meeting than reading, unless its row is very long.
         most = (256 if vectors <= 4096 else 1024) if self._along else 32
         most = min(most, power_of_two(vectors), self.writer.target.threads)
         team = min(most, 8) if self._along else 1
+        # An open number of contiguous rows may be large, and a few of them are soon done by teams of any size.
+        are_many = self._along and is_open(teams)
         while team < most and (
-            not self.writer.fills_device(teams * team, _BUSY)
+            not (are_many or self.writer.fills_device(teams * team, _BUSY))
             or (self._along and -(-vectors // team) * vector > _MOST_UNROLLED)
         ):
             team *= 2
         return team
 
-    def _passes(self, first: IndexLike, count: int) -> Iterator[Index]:
+    def _passes(self, first: IndexLike, count: IndexLike) -> Iterator[Index]:
         """The starts of some of this thread's vectors: one after another, or from the counter of a loop."""
-        if count * self._vector * len(self.starts) <= _MOST_UNROLLED:
+        if isinstance(count, int) and count * self._vector * len(self.starts) <= _MOST_UNROLLED:
             yield from ((self._member + (first + step) * self._team) * self._vector for step in range(count))
         else:
             with self.builder.loop(count) as step:
@@ -105,15 +110,16 @@ class Rows:
         """Combine `term(row, place, element)` over each of this thread's rows. The whole team gets the results."""
         builder = self.builder
 
-        def fold_passes(first: IndexLike, count: int) -> list[Totals]:
+        def fold_passes(first: IndexLike, most: int, count: IndexLike) -> list[Totals]:
             running = [_Running(builder, initial, combine) for _ in self.starts]
-            if count > 2 * _CHUNK:
+            if not provably(most <= 2 * _CHUNK):
                 # Summing in chunks, and chunks of chunks, keeps the rounding errors of a long row small.
                 size = _CHUNK
-                while size * _CHUNK < count:
+                while size * _CHUNK < (min(upper_bound(most), _CHUNK**3) if is_open(most) else most):
                     size *= _CHUNK
-                with builder.loop(-(-count // size)) as chunk:
-                    for totals, part in zip(running, fold_passes(chunk * size + first, size), strict=True):
+                with builder.loop((Index.of(count) + size - 1) // size) as chunk:
+                    rest = builder.clamp(count - chunk * size, 0, size) if is_open(self._steps) else size
+                    for totals, part in zip(running, fold_passes(chunk * size + first, size, rest), strict=True):
                         totals.add(part)
             else:
                 for start in self._passes(first, count):
@@ -123,7 +129,7 @@ class Rows:
                             running[row].add(term(row, place, value))
             return [totals.get() for totals in running]
 
-        return self._across_team(fold_passes(0, self._steps), combine)
+        return self._across_team(fold_passes(0, self._steps, self._steps), combine)
 
     def reduce(self, reducer: str, term: Callable[[int, Expr], Expr] = lambda row, x: x) -> list[Expr]:
         totals = self.fold(
@@ -203,7 +209,7 @@ def write_arg_reduce(writer: Writer) -> None:
         wins = builder.let(beats | (ties & (j < i)))
         return builder.let(select(wins, y, x)), builder.let(select(wins, j, i))
 
-    nothing = writer.identity(reducer), literal(rows.length, builder.index_dtype)
+    nothing = writer.identity(reducer), builder.size(rows.length)
     found = rows.fold(nothing, lambda row, place, x: (x, builder.let(builder.render(place))), better)
     rows.write_totals([place.astype("int64") for _, place in found])
 
@@ -222,12 +228,14 @@ def write_softmax(writer: Writer) -> None:
 def write_layer_norm(writer: Writer) -> None:
     """Layer norm in two passes: the mean square less the squared mean loses all its digits where the mean is large."""
     let, rows = writer.builder.let, Rows(writer, [writer.anchor.output.ndim - 1])
-    means = [let(total / rows.length) for total in rows.reduce("sum")]
+    sums = rows.reduce("sum")
+    length = writer.builder.size(rows.length).astype(sums[0].dtype) if is_open(rows.length) else rows.length
+    means = [let(total / length) for total in sums]
 
     def square(row: int, x: Expr) -> Expr:
         centred = let(x - means[row])
         return centred * centred
 
-    variances = [total / rows.length + writer.anchor.attrs.epsilon for total in rows.reduce("sum", square)]
+    variances = [total / length + writer.anchor.attrs.epsilon for total in rows.reduce("sum", square)]
     factors = [let(1 / writer.math.library("sqrt", variance)) for variance in variances]
     rows.write_elements(lambda row, x: (x - means[row]) * factors[row])

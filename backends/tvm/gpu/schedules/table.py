@@ -12,11 +12,16 @@ from rabbet.backends.tvm.gpu.schedules.tilings import Problem, is_depthwise, is_
 from rabbet.backends.tvm.gpu.target import Function, Target
 from rabbet.backends.tvm.search import Nest
 from rabbet.frontend import composites as c
-from rabbet.graph import Node, Op, dtypes
+from rabbet.graph import Node, Op, dims, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.conditions import provably
 from rabbet.lowering.backend import Choice
 from rabbet.lowering.contraction import CONVOLUTIONS, MATMULS
 from rabbet.lowering.sketches import Reads, Sketch
+
+NARROW = 2**29
+"""Below this many elements, indices are 32 bits. They run past a tensor's end, by padding and by whole tiles, before
+they are found to be outside it."""
 
 
 def _views(node: Node, position: int) -> Reads:
@@ -28,7 +33,7 @@ def on_tensor_cores(sketch: Sketch, target: Target) -> bool:
 
 
 def _window_reads(node: Node, position: int) -> Reads:
-    return Reads.ANYTHING if prod(node.attrs.window) <= 4 * prod(node.attrs.strides) else Reads.VIEW
+    return Reads.ANYTHING if provably(prod(node.attrs.window) <= 4 * prod(node.attrs.strides)) else Reads.VIEW
 
 
 def _needs_floats(node: Node) -> str | None:
@@ -37,7 +42,7 @@ def _needs_floats(node: Node) -> str | None:
 
 @cache
 def schedules() -> Mapping[Op, Schedule[Any]]:
-    from rabbet.backends.tvm.gpu.schedules import products, reductions, windows
+    from rabbet.backends.tvm.gpu.schedules import attention, products, reductions, scatter, windows
 
     def write_conv(writer: Any) -> None:
         (windows.write_depthwise if is_depthwise(writer.anchor) else products.write_conv)(writer)
@@ -47,29 +52,50 @@ def schedules() -> Mapping[Op, Schedule[Any]]:
         p.arg_reduce: Schedule(reductions.write_arg_reduce),
         c.softmax: Schedule(reductions.write_softmax, refusal=_needs_floats),
         c.layer_norm: Schedule(reductions.write_layer_norm, refusal=_needs_floats),
+        c.attention: Schedule(attention.write_attention, _views, attention.refusal),
+        p.scatter: Schedule(scatter.write_scatter, scatter.reads, scatter.refusal),
         p.window_reduce: Schedule(windows.write_window_reduce, _window_reads),
         **dict.fromkeys(CONVOLUTIONS, Schedule(write_conv, _views)),
         **dict.fromkeys(MATMULS, Schedule(products.write_matmul, _views)),
     }
 
 
-def write_function(sketch: Sketch, target: Target, choice: Choice | None = None) -> Function:
-    """A sketch's kernel as source, which takes no device. A product is tiled as `choice` says, or as seems best."""
+def reach(sketch: Sketch) -> int:
+    """A size that none of the numbers which a sketch's kernel indexes with is above."""
+    nodes = sketch.graph.nodes
+    sizes = [x.size for x in (*sketch.graph.operands, *(node.output for node in nodes))]
+    if not sketch.graph.symbols:
+        return max(sizes)
+    sizes += [abs(n) for node in nodes for name in ("sizes", "steps") for n in vars(node.attrs).get(name, ())]
+    return dims.total(dict.fromkeys(sizes))
+
+
+def write_function(
+    sketch: Sketch, target: Target, choice: Choice | None = None, *, narrow: bool | None = None
+) -> Function:
+    """A sketch's kernel as source, which takes no device. A product is tiled as `choice` says, or as seems best.
+
+    Its indices are `narrow` if `reach` is sure to be below `NARROW`, unless the caller says.
+    """
     from rabbet.backends.tvm.gpu.codegen.source import generate
     from rabbet.backends.tvm.gpu.codegen.writer import Writer
     from rabbet.backends.tvm.gpu.schedules.elementwise import write_elementwise
 
-    writer = Writer(sketch, target, choice or next(choices(sketch, target), None))
+    narrow = dims.upper_bound(reach(sketch)) < NARROW if narrow is None else narrow
+    writer = Writer(sketch, target, choice or next(choices(sketch, target), None), "int32" if narrow else "int64")
     write = schedules()[sketch.anchor.op].write if sketch.anchor else write_elementwise
     (tensor_cores.write if on_tensor_cores(sketch, target) else write)(writer)
     return generate(writer)
 
 
-def choices(sketch: Sketch, target: Target) -> Iterator[Choice]:
-    """The ways to build a sketch's kernel, likeliest first; none if there is only one."""
+def choices(sketch: Sketch, target: Target, results: int = 0) -> Iterator[Choice]:
+    """The ways to build a sketch's kernel, likeliest first; none if there is only one.
+
+    Where sizes are open, they are ranked for a call with about so many results.
+    """
     if sketch.anchor is not None and is_tiled(sketch.anchor):
         ways = tensor_cores.warp_tilings if on_tensor_cores(sketch, target) else tilings
-        yield from map(asdict, ways(Problem.within(sketch), target))
+        yield from map(asdict, ways(Problem.within(sketch).typical(results), target))
 
 
 def search_nest(sketch: Sketch, target: Target) -> Nest | None:

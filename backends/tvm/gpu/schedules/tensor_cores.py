@@ -1,7 +1,8 @@
-"""Integer convolutions and matmuls on NVIDIA's tensor cores, whose sums are exact.
+"""Convolutions and matmuls on NVIDIA's tensor cores: of bytes, whose sums are exact, and of halves with open sizes.
 
-cuDNN cannot fuse an exact requantisation, so the sums come from `sum_bytes` in tensor_cores.cuh, which leaves each
-thread with vectors of 16 neighbouring results in its registers. The sketch's epilogue is written on those.
+cuDNN cannot fuse an exact requantisation, and needs a plan for each size. So the sums come from `sum_tile` in
+tensor_cores.cuh, which leaves each thread with vectors of 16 neighbouring results in its registers. The sketch's
+epilogue is written on those.
 """
 
 from dataclasses import astuple, dataclass
@@ -16,44 +17,69 @@ import numpy as np
 from rabbet.backends.tvm.gpu.schedules.tilings import Problem
 from rabbet.backends.tvm.gpu.target import Target
 from rabbet.frontend import composites as c
-from rabbet.graph import NDArray, Node, dtypes
+from rabbet.graph import NDArray, Node, dims, dtypes
+from rabbet.graph import primitives as p
+from rabbet.graph.conditions import possibly
 from rabbet.lowering.contraction import CONVOLUTIONS, MATMULS
 
 if TYPE_CHECKING:
     from rabbet.backends.tvm.gpu.codegen.writer import Writer
 
+HALVES = (dtypes.float16, dtypes.bfloat16)
+
 _VECTOR, _SPAN = 16, 64
 _WIDEST_BLOCK = 128
 _MOST_ELEMENTS = 2**30
+_SIZE_TYPES = {"int32": "int", "int64": "int64_t"}
 # Weights are signed bytes once their zero point is taken off, if it is this one.
 _MIDDLES = {dtypes.int8: 0, dtypes.uint8: 128}
+# By the type of the left operand: the rest of a warp group's instruction, and its last operands, which scale nothing.
+_GROUP_INSTRUCTIONS = {
+    "UINT8": ("k32.s32.u8.s8", "1"),
+    "INT8": ("k32.s32.s8.s8", "1"),
+    "FLOAT16": ("k16.f32.f16.f16", "1, 1, 1, 0, 0"),
+    "BFLOAT16": ("k16.f32.bf16.bf16", "1, 1, 1, 0, 0"),
+}
 
 
 @cache
 def source() -> str:
     """The helpers that these kernels call. A warp group's instruction names each of its sums, so it is spelt out."""
-    lines = ["template <bool SIGNED, int SPANS> HELPER void group_instruction(int* sums, uint64_t x, uint64_t w) {"]
-    for signed, spans in product((0, 1), (1, 2)):
-        count, name = 32 * spans, f"wgmma.mma_async.sync.aligned.m64n{_SPAN * spans}k32.s32.{'us'[signed]}8.s8"
+    lines = [
+        f"enum Type {{ {', '.join(_GROUP_INSTRUCTIONS)} }};",
+        "template <Type TYPE, int SPANS> HELPER void group_instruction(int* sums, uint64_t x, uint64_t w) {",
+    ]
+    for (type, (suffix, scales)), spans in product(_GROUP_INSTRUCTIONS.items(), (1, 2)):
+        count, name = 32 * spans, f"wgmma.mma_async.sync.aligned.m64n{_SPAN * spans}{suffix}"
         # It takes two of the upper row's and two of the lower row's by turns.
         sums = ", ".join(f'"+r"(sums[{i}])' for i in np.arange(count).reshape(2, -1, 2).swapaxes(0, 1).flat)
-        operands = f"{{{', '.join(f'%{i}' for i in range(count))}}}, %{count}, %{count + 1}, 1"
-        lines.append(f"  if constexpr (SIGNED == {signed} && SPANS == {spans})")
+        operands = f"{{{', '.join(f'%{i}' for i in range(count))}}}, %{count}, %{count + 1}, {scales}"
+        lines.append(f"  if constexpr (TYPE == {type} && SPANS == {spans})")
         lines.append(f'    asm volatile("{name} {operands};" : {sums} : "l"(x), "l"(w));')
-    return "\n".join([*lines, "}", resources.files(__package__).joinpath("tensor_cores.cuh").read_text()])
+    files = (resources.files(__package__).joinpath(name).read_text() for name in ("tensor_cores.cuh", "attention.cuh"))
+    return "\n".join([*lines, "}", *files])
 
 
 def takes(node: Node) -> bool:
-    """Whether a node is a dense product of bytes with constant, symmetric weights and a constant zero point."""
-    if node.op not in (c.integer_conv, c.integer_matmul):
+    """Whether a node is a dense product with constant weights: of halves with open sizes, or of symmetric bytes."""
+    if node.op in (p.conv, p.matmul):
+        suits = node.output.dtype in HALVES and node.has_open_sizes
+    else:
+        suits = node.op in (c.integer_conv, c.integer_matmul) and _has_plain_zero_points(node)
+    if not suits:
         return False
+    x, w, *_ = node.inputs
+    dense = w.is_constant and Problem.of(node).batch == 1 and (x.ndim <= 4 or node.op in MATMULS) and w.shape[-2] > 1
+    sizes = [w.size] if node.has_open_sizes else [x.size, w.size, node.output.size]
+    return dense and not x.is_constant and max(sizes) < _MOST_ELEMENTS
+
+
+def _has_plain_zero_points(node: Node) -> bool:
     x, w, x_zero, w_zero = node.inputs
-    known = not x.is_constant and w.is_constant and all(v.is_constant and v.size == 1 for v in (x_zero, w_zero))
-    if not known or x.dtype not in _MIDDLES or w_zero.data.item() != _MIDDLES.get(w.dtype):
+    if x.dtype not in _MIDDLES or not all(v.is_constant and v.size == 1 for v in (x_zero, w_zero)):
         return False
     low, high = dtypes.extremes(x.dtype)
-    dense = Problem.of(node).batch == 1 and (x.ndim <= 4 or node.op in MATMULS) and w.shape[-2] > 1
-    return dense and low <= x_zero.data.item() <= high and max(x.size, w.size, node.output.size) < _MOST_ELEMENTS
+    return bool(w_zero.data.item() == _MIDDLES.get(w.dtype) and low <= x_zero.data.item() <= high)
 
 
 def is_plain_requantization(node: Node) -> bool:
@@ -67,12 +93,12 @@ def is_plain_requantization(node: Node) -> bool:
 
 
 def _line(node: Node) -> tuple[int, int]:
-    """How many taps are read as one stretch of the input's bytes, and the length to which their weights are padded.
+    """How many taps are read as one stretch of the input's bytes, and the bytes to which their weights are padded.
 
     Pixels that are not whole words, as an image's three bytes, are read 16 bytes at a time from wherever they start.
     """
     w = node.inputs[1]
-    if (channels := w.shape[-2]) % 4 == 0:
+    if (channels := w.shape[-2] * w.dtype.itemsize) % 4 == 0:
         return 1, channels
     taps = w.shape[-3] if node.op in CONVOLUTIONS and node.attrs.dilation[-1] == 1 else 1
     return taps, taps * channels + -(taps * channels) % _VECTOR
@@ -88,11 +114,14 @@ def _rounds(node: Node, target: Target) -> tuple[int, int]:
 
 def packed(node: Node, target: Target) -> NDArray:
     """The filters as each round's tile holds them; then what their sums start from, which takes off the zero point."""
-    (_, w, x_zero, w_zero), (taps, length), (rounds, step) = node.inputs, _line(node), _rounds(node, target)
-    lines = (w.data.astype(np.int16) - w_zero.data.item()).astype(np.int8).reshape(-1, taps * w.shape[-2], w.shape[-1])
-    filters = np.pad(lines, [(0, 0), (0, length - lines.shape[1]), (0, 0)]).reshape(-1, w.shape[-1]).T
+    (_, w, *zero_points), (taps, length), (rounds, step) = node.inputs, _line(node), _rounds(node, target)
+    x_zero, w_zero = [x.data.item() for x in zero_points] or (0, 0)
+    data = (w.data.astype(np.int16) - w_zero).astype(np.int8) if zero_points else w.data
+    lines = np.ascontiguousarray(np.moveaxis(data, -1, 0)).view(np.int8)
+    lines = lines.reshape(len(lines), -1, taps * w.shape[-2] * w.dtype.itemsize)
+    filters = np.pad(lines, [(0, 0), (0, 0), (0, length - lines.shape[2])]).reshape(len(lines), -1)
     filters = np.pad(filters, [(0, -len(filters) % _WIDEST_BLOCK), (0, -filters.shape[1] % step)])
-    starts = (-x_zero.data.item() * filters.sum(axis=1)).astype(np.int32)
+    starts = (-x_zero * filters.sum(axis=1)).astype(np.int32)
     # In this order of filters, the sums that a thread ends up with are those of 16 neighbours.
     chunks = filters.reshape(-1, 4, 8, 2, rounds, step).transpose(4, 0, 2, 1, 3, 5).reshape(rounds, -1, step // 16, 16)
     row, chunk = np.ogrid[: len(filters), : step // 16]
@@ -116,7 +145,7 @@ class WarpTiling:
         return 16 * self.tiles * self.down, _SPAN * self.across
 
     def blocks(self, problem: Problem) -> tuple[int, int]:
-        return -(-problem.rows // self.block[0]), -(-problem.columns // self.block[1])
+        return dims.ceil_divide(problem.rows, self.block[0]), dims.ceil_divide(problem.columns, self.block[1])
 
 
 _FOR_WARPS = [WarpTiling(*x) for x in ((2, 2, 2), (2, 4, 1), (1, 4, 1), (1, 2, 1), (4, 2, 2), (4, 2, 1))]
@@ -133,25 +162,27 @@ def warp_tilings(problem: Problem, target: Target) -> list[WarpTiling]:
     return sorted(_FOR_GROUPS if target.warp_groups else _FOR_WARPS, key=drawbacks)
 
 
-def _geometry(node: Node) -> list[str]:
-    """The two spatial axes. A matmul is a convolution of images that are one pixel."""
-    axes = [(1, 1, 1, 1, 0, 1)] * 2
+def _geometry(node: Node, size_type: str) -> tuple[list[str], list[int]]:
+    """The types of the two spatial axes, and their sizes. A matmul is a convolution of images that are one pixel."""
+    axes = [(1, 1, 0, 1, 1, 1)] * 2
     if node.op in CONVOLUTIONS:
         (x, w, *_), attrs = node.inputs, node.attrs
-        before = [low for low, _ in attrs.padding]
-        sizes = x.shape[1:-1], node.output.shape[1:-1], w.shape[:-2]
-        axes += zip(*sizes, attrs.strides, before, attrs.dilation, strict=True)
-    return [f"Axis<{', '.join(map(str, axis))}>" for axis in axes[-2:]]
+        sizes = x.shape[1:-1], node.output.shape[1:-1], [low for low, _ in attrs.padding]
+        axes += zip(*sizes, w.shape[:-2], attrs.strides, attrs.dilation, strict=True)
+    types = []
+    for size, result, before, window, stride, gap in axes[-2:]:
+        is_padded = before != 0 or possibly((result - 1) * stride + (window - 1) * gap >= size)
+        types.append(f"Axis<{size_type}, {window}, {stride}, {gap}, {int(bool(is_padded))}>")
+    return types, [n for axis in axes[-2:] for n in axis[:3]]
 
 
 def write(writer: "Writer") -> None:
     from rabbet.backends.tvm.index import unflatten
-    from rabbet.backends.tvm.stack import tirx
 
     assert writer.choice is not None
     builder, node = writer.builder, writer.anchor
     warps, grouped = WarpTiling(**writer.choice), writer.target.warp_groups
-    problem, (x, w, x_zero, _), (rounds, step) = Problem.of(node), node.inputs, _rounds(node, writer.target)
+    problem, (x, w, *zero_points), (rounds, step) = Problem.of(node), node.inputs, _rounds(node, writer.target)
     blocks, spans = warps.blocks(problem), warps.across if grouped else 1
     lanes = (warps.down, warps.across // spans, 8, 4)
     block, thread = builder.grid(prod(blocks), prod(lanes))
@@ -170,15 +201,17 @@ def write(writer: "Writer") -> None:
             writer.read(residual, (*pixel, vector))
 
     filters = problem.columns + -problem.columns % _WIDEST_BLOCK
-    image = int(x.dtype == dtypes.int8), x_zero.data.item(), problem.rows, *_geometry(node), x.shape[-1]
-    shape = *image, filters, *_line(node), int(grouped), step, stages, *astuple(warps)
+    size_type, has_whole_tiles = _SIZE_TYPES[builder.index_dtype], problem.rows % warps.block[0] == 0
+    axes, geometry = _geometry(node, size_type)
+    image = x.dtype.name.upper(), zero_points[0].data.item() if zero_points else 0, size_type, *axes
+    shape = *image, x.shape[-1] * x.dtype.itemsize, filters, *_line(node), int(grouped), step, stages, *astuple(warps)
     sums = builder.allocate("int32", len(rows) * spans * _VECTOR)
     tensors = [writer.parameters[writer.operands.index(operand)] for operand in (x, w)]
-    arguments = *tensors, builder.address_of(sums, 0), builder.render(top).tir, builder.render(side).tir
-    builder.emit(tirx.Evaluate(tirx.call_extern("int32", f"sum_bytes<{', '.join(map(str, shape))}>", *arguments)))
+    sizes = map(builder.render, (top, side, -1 if has_whole_tiles else problem.rows - 1, x.type.nbytes, *geometry))
+    builder.call(f"sum_tile<{', '.join(map(str, shape))}>", *tensors, sums, *sizes)
 
     # Results that share their bounds are written together, so that all their loads are in flight at once.
-    height, width = len(rows) if problem.rows % warps.block[0] == 0 else 1, gcd(problem.columns, _VECTOR)
+    height, width = len(rows) if has_whole_tiles else 1, gcd(problem.columns, _VECTOR)
     for span, first_row, first_column in product(range(spans), range(0, len(rows), height), range(0, _VECTOR, width)):
         with (
             builder.when(builder.less(rows[first_row], problem.rows)),
@@ -186,4 +219,5 @@ def write(writer: "Writer") -> None:
             builder.vectorized_stores(),
         ):
             for i, j in product(range(first_row, first_row + height), range(first_column, first_column + width)):
-                writer.write((*pixels[i], vectors[span] + j), builder.load(sums, (i * spans + span) * _VECTOR + j))
+                total = builder.load(sums, (i * spans + span) * _VECTOR + j)
+                writer.write((*pixels[i], vectors[span] + j), total if zero_points else total.view("float32"))

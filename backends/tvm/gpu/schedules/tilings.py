@@ -8,6 +8,7 @@ from math import prod
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Target
 from rabbet.backends.tvm.search import Nest
 from rabbet.graph import Node, dtypes
+from rabbet.graph.dims import ceil_divide, estimate, is_open
 from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.sketches import Sketch
 
@@ -51,6 +52,15 @@ class Problem:
         product, itemsize = Contraction.at(node), dtypes.accumulator(node.output.dtype).itemsize
         return Problem(product.batches, product.rows, product.columns, product.depth, itemsize)
 
+    def typical(self, results: int) -> "Problem":
+        """With numbers for its open sizes, such that it has about so many results."""
+        extents = self.batch, self.rows, self.columns
+        numbers = [max(estimate(n), 1) for n in extents]
+        if (scaled := next((i for i, n in enumerate(extents) if is_open(n)), None)) is not None:
+            numbers[scaled] = max(results * numbers[scaled] // prod(numbers), 1)
+        batch, rows, columns = numbers
+        return replace(self, batch=batch, rows=rows, columns=columns, depth=max(estimate(self.depth), 1))
+
     def nest(self, target: Target) -> Nest:
         """The loop nest for MetaSchedule, rounded up since its tiles must divide the extents."""
         rows, columns, depth = (-(-n // _ROUNDING) * _ROUNDING for n in (self.rows, self.columns, self.depth))
@@ -88,7 +98,7 @@ class Tiling:
 
     def blocks(self, problem: Problem) -> tuple[int, int, int]:
         rows, columns, _ = self.block
-        return problem.batch, -(-problem.rows // rows), -(-problem.columns // columns)
+        return problem.batch, ceil_divide(problem.rows, rows), ceil_divide(problem.columns, columns)
 
     @property
     def fetches(self) -> tuple[int, int]:

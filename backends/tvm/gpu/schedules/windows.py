@@ -6,18 +6,20 @@ its windows cover is loaded once.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 from math import prod
 
 import numpy as np
 
 from rabbet.backends.tvm.arithmetic import held_as
+from rabbet.backends.tvm.builder import both
 from rabbet.backends.tvm.expr import Expr
 from rabbet.backends.tvm.gpu.codegen.bytes import BYTES
 from rabbet.backends.tvm.gpu.codegen.operands import depthwise_step, padded, under_tap, zero
 from rabbet.backends.tvm.gpu.codegen.writer import Writer, last_long_axis
 from rabbet.backends.tvm.index import Index, Position, unflatten
 from rabbet.graph import Shape
+from rabbet.graph.dims import estimate, is_open, known_divisor
 
 _MOST_UNROLLED_TAPS = 9
 _MOST_FUSED_NODES = 256
@@ -48,7 +50,9 @@ def write_depthwise(writer: Writer) -> None:
 
 def _slide(writer: Writer, window: Shape, initial: Expr, step: Callable[[Expr, Position, Position], Expr]) -> None:
     builder, held = writer.builder, "uint8" if initial.dtype == "bool" else initial.dtype
-    with writer.each_tile(writer.anchor.output.shape, _tile(writer, window)) as outputs:
+    result, tile = writer.anchor.output, _tile(writer, window)
+    ragged = [axis for axis, size in enumerate(tile) if known_divisor(result.shape[axis]) % size]
+    with writer.each_tile(result.shape, tile) as outputs:
         cells = [builder.cell(held, 1, initial.astype(held)) for _ in outputs]
         for taps in _taps(writer, window):
             for cell, output in zip(cells, outputs, strict=True):
@@ -56,13 +60,17 @@ def _slide(writer: Writer, window: Shape, initial: Expr, step: Callable[[Expr, P
                 for tap in taps:
                     total = step(total, output, tap)
                 cell.set(total.astype(held))
-        for cell, output in zip(cells, outputs, strict=True):
-            writer.write(output, cell.get().astype(held_as(writer.anchor.output.dtype)))
+        for place, some in groupby(zip(cells, outputs, strict=True), lambda pair: [pair[1][axis] for axis in ragged]):
+            inside = both(*map(builder.less, place, (result.shape[axis] for axis in ragged)))
+            with builder.when(inside), builder.vectorized_stores():
+                for cell, output in some:
+                    writer.write(output, cell.get().astype(held_as(result.dtype)))
 
 
 def _taps(writer: Writer, window: Shape) -> Iterator[Sequence[Position]]:
     """The taps along the window's last axes, within one loop over as many of the first as must stay rolled."""
-    rolled = next(axis for axis in range(len(window) + 1) if prod(window[axis:]) <= _MOST_UNROLLED_TAPS)
+    counts = [prod(window[axis:]) for axis in range(len(window) + 1)]
+    rolled = next(axis for axis, count in enumerate(counts) if not is_open(count) and count <= _MOST_UNROLLED_TAPS)
     with writer.builder.loop(prod(window[:rolled])) as counter:
         outer = unflatten(counter, window[:rolled])
         yield [(*outer, *map(Index.of, inner)) for inner in np.ndindex(window[rolled:])]
@@ -79,7 +87,7 @@ def _tile(writer: Writer, window: Shape) -> Shape:
         return tuple(tile)
     # A convolution's attributes leave out the first axis and the last.
     outside = (1,) * ((output.ndim - len(window)) // 2)
-    spans, strides = ((*outside, *x, *outside) for x in (window, attrs.strides))
+    spans, strides = ((*outside, *map(estimate, x), *outside) for x in (window, attrs.strides))
     widest = writer.vector_width(output.shape[last], output.size // 4)
     narrowest, pixels = (2, 16) if max(strides) == 1 else (4, 7)
     narrowest = min(widest, max(narrowest, 4 // writer.anchor.inputs[0].dtype.itemsize))
@@ -92,10 +100,15 @@ def _tile(writer: Writer, window: Shape) -> Shape:
 
     def loads(patch: Shape) -> float:
         covered = prod((size - 1) * strides[axis] + spans[axis] for axis, size in zip(axes, patch, strict=True))
-        return (covered + prod(window)) / prod(patch)
+        return (covered + prod(spans)) / prod(patch)
 
-    sizes = ([size for size in range(1, 8) if output.shape[axis] % size == 0] for axis in axes)
-    patch = min(filter(fits, product(*sizes)), key=lambda patch: (loads(patch), patch[::-1]))
+    def sizes(axis: int) -> Sequence[int]:
+        """What is read for the pixels past the end of an open axis counts as padding, if windows span that axis."""
+        if is_open(output.shape[axis]) and spans[axis] > 1:
+            return 1, 2, 4
+        return [size for size in range(1, 8) if known_divisor(output.shape[axis]) % size == 0]
+
+    patch = min(filter(fits, product(*map(sizes, axes))), key=lambda patch: (loads(patch), patch[::-1]))
     vector = widest
     while vector > narrowest and (
         vector * prod(patch) > 16 or not writer.fills_device(output.size // vector // prod(patch), _BUSY)

@@ -1,0 +1,1 @@
+"""Queueing a plan's work on a GPU from native code: what CUDA and OpenCL share."""
