@@ -13,6 +13,7 @@ from rabbet.frontend.specializing import Request, specialize
 from rabbet.graph import InputError, Program, TensorType
 from rabbet.lowering.plan import Domain, Plan
 from rabbet.runtime.compiling.compiler import Compiled, Compiler
+from rabbet.runtime.compiling.fixed_shapes import FixedShapes
 from rabbet.runtime.compiling.per_shape import PerShape
 from rabbet.runtime.compiling.pickling import save_plan, stored_plan
 
@@ -36,6 +37,9 @@ class PlanCache:
         self._plans: OrderedDict[Plan, Hashable] = OrderedDict()
         """Each with its family."""
         self._signatures: dict[str, PlanCache] = {}
+        self.fixed = FixedShapes(compiler.fixed_plans)
+        if any(len(allowed) > 1 for allowed in network.ranges.values()):
+            self.fixed.expect_many()
         self.after_fork()
         forks.watch(self)
 
@@ -67,6 +71,7 @@ class PlanCache:
 
     def find(self, request: Request, tried: Collection[Plan] = ()) -> Plan:
         """A plan that may be right for a call, other than those that have turned out not to be."""
+        request = self._opened(request)
         if (plan := self._recall(request, tried)) is None:
             with self.compiling:
                 plan = self._recall(request, tried) or self._load(request, tried) or self._make(request)
@@ -75,17 +80,27 @@ class PlanCache:
     def recompile(self, request: Request) -> Compiled:
         """A call's plan, made afresh so that it comes with its graphs."""
         with self.compiling:
-            return self.compiler.compile(self._program(request))
+            return self.compiler.compile(self._program(self._opened(request)))
+
+    def specialize(self, types: Types) -> None:
+        """Give inputs of these shapes a plan of their own, where that is faster."""
+        if self.compiler.fixed_plans:
+            self.fixed.keep(types)
 
     def clear(self) -> None:
         with self._lock:
             self._plans.clear()
             self._signatures.clear()
 
+    def _opened(self, request: Request) -> Request:
+        """With whether its sizes stay open. One that asks for that has it, if the backends allow."""
+        keeps_open = self.compiler.keeps_sizes_open and (request.keeps_open or not self.fixed.admits(request.types))
+        return replace(request, keeps_open=keeps_open)
+
     def _program(self, request: Request) -> Program:
-        settings, keeps_open = self.compiler.settings, self.compiler.keeps_sizes_open
+        settings = self.compiler.settings
         keep = settings.keep if self._is_main else ()
-        program = specialize(self.network, replace(request, keeps_open=keeps_open, keep=keep))
+        program = specialize(self.network, replace(request, keep=keep))
         if self._is_main and (unknown := set(settings.float32_layers) - {x.name for x in program.graph.layers}):
             raise InputError(f"float32_layers names {min(unknown)!r}, and the network runs no such layer")
         return program
@@ -144,7 +159,7 @@ class PlanCache:
 
 def _family(request: Request, is_open: bool) -> Hashable:
     kinds = [(name, x.dtype.name, x.ndim if is_open else x.shape) for name, x in request.types.items()]
-    return request.caution.value, *kinds
+    return request.caution.value, request.keeps_open, *kinds
 
 
 def _admits(domain: Domain, request: Request) -> bool:

@@ -125,7 +125,8 @@ class Context:
         buffers = _NONE if out is None else adopt_buffers(self.workspace.spaces, out, memory)
         with self.lock:
             state = self.handles
-            if (call := self._calls.get(_key(memory, signature, inputs, state, buffers, self._is_open))) is None:
+            by_rank = self._is_open and not (plans.fixed and plans.fixed.has(inputs))
+            if (call := self._calls.get(_key(memory, signature, inputs, state, buffers, by_rank))) is None:
                 call, outputs = self._first_run(Operands(inputs, state, buffers), memory, signature)
             else:
                 if call.recordings is not None:

@@ -132,7 +132,7 @@ def policies(plan: Plan, spaces: Spaces, operands: Operands, mode: Mode) -> Iter
             route, reason = Route.COPY, "its size is known only when the call is under way"
             own = own if given else Mode.AUTO
         else:
-            route, reason = _route(port, buffer, given, space, home, own, are_small)
+            route, reason = _route(port, buffer, given, space, home, own, are_small, plan.domain.is_open)
         return Policy(port, is_input, given, space, home, own, buffer.alignment, route, reason)
 
     for port in plan.entries:
@@ -150,7 +150,7 @@ def policies(plan: Plan, spaces: Spaces, operands: Operands, mode: Mode) -> Iter
 
 
 def _route(
-    port: Port, buffer: Buffer, given: bool, space: Space, home: Space, mode: Mode, are_small: bool
+    port: Port, buffer: Buffer, given: bool, space: Space, home: Space, mode: Mode, are_small: bool, is_open: bool
 ) -> tuple[Route, str]:
     """A tensor of open size counts as small if the inputs `are_small`, and so is it in a typical call."""
     nbytes, is_returned = dims.estimate(buffer.nbytes), buffer.storage is Storage.KERNEL
@@ -166,6 +166,9 @@ def _route(
     if mode is Mode.COPY and given:
         return Route.COPY, "memory='copy' was asked for"
     if mode is Mode.IMPORT or (mode is Mode.BOUND and given) or (port.tensor.type.is_open and not are_small):
+        return Route.IMPORT, ""
+    if space is not HOST and is_open:
+        # Such a plan's launches read their addresses as they are queued.
         return Route.IMPORT, ""
     if space is not HOST:
         until = ", until a call brings the same address again" if given and space.records else ""

@@ -10,9 +10,9 @@ import numpy as np
 
 from rabbet.frontend.guards import NeedsValues
 from rabbet.frontend.specializing import Request
-from rabbet.graph import InputError, TensorType
+from rabbet.graph import InputError
 from rabbet.lowering.plan import Plan
-from rabbet.runtime.compiling.plan_cache import MOST_PLANS
+from rabbet.runtime.compiling.plan_cache import MOST_PLANS, Types
 from rabbet.runtime.memory.arrays import checked_type, type_of
 from rabbet.runtime.running.context import Arrays, Context
 
@@ -43,8 +43,10 @@ def warm(context: Context, entry: Arrays) -> None:
             types[name] = checked_type(
                 [chosen.get(key, key[1]) for key in shape], "float32" if dtype is None else dtype
             )
-        return _prepare(context, types, examples)
+        return _prepare(context, types, examples, is_one_of_many)
 
+    if is_one_of_many := any(len(allowed) > 1 for _, allowed in ranges):
+        context.plans.fixed.expect_many()
     largest = plan_for(tuple(allowed[-1] for _, allowed in ranges))
     for sizes in _others([allowed for _, allowed in ranges], largest is not None and largest.domain.is_open):
         plan_for(sizes)
@@ -59,7 +61,7 @@ def _others(ranges: list[range], is_open: bool) -> Iterator[tuple[int, ...]]:
     return product(*ranges)
 
 
-def _prepare(context: Context, types: Mapping[str, TensorType], examples: Mapping[str, Any]) -> Plan | None:
+def _prepare(context: Context, types: Types, examples: Mapping[str, Any], is_one_of_many: bool) -> Plan | None:
     """None if the plan depends on the values of an input that has no example."""
     handles = {**context.handles, **examples}
 
@@ -69,7 +71,9 @@ def _prepare(context: Context, types: Mapping[str, TensorType], examples: Mappin
         return context.workspace.to_host(handles[name])
 
     with context.lock, suppress(NeedsValues):
-        plan = context.plans.find(Request(context.plans.checked(types), values=values))
+        if not is_one_of_many:
+            context.plans.specialize(context.plans.checked(types))
+        plan = context.plans.find(Request(context.plans.checked(types), is_one_of_many, values))
         for name in plan.backends:
             context.workspace.backends[name].start()
         return plan

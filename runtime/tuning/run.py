@@ -90,7 +90,10 @@ def tune(
     with Context(PlanCache(model.network, Compiler(model.settings))) as context:
         run = _Run(context, float(budget), progress or (lambda share, text: None))
         try:
-            run.search(model.example_inputs() if inputs is None else inputs, level)
+            inputs = model.example_inputs() if inputs is None else inputs
+            for plans in (context.plans, model.plans):
+                plans.specialize(context.types(context.adopt(inputs)))
+            run.search(inputs, level)
         except KeyboardInterrupt:
             run.interrupted = True
         finally:

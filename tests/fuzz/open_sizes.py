@@ -13,6 +13,7 @@ from rabbet.frontend import sizes
 from rabbet.frontend.array import Array
 from rabbet.frontend.network import Built, labels_of
 from rabbet.frontend.replay import replay, sizes_from
+from rabbet.frontend.shapes import with_shapes
 from rabbet.graph import Graph, TensorType, Value, constant, dims
 from rabbet.graph import primitives as p
 from rabbet.graph.ir import evaluating_at
@@ -152,7 +153,9 @@ class OpenCase:
             return Built({f"y{i}": Array(y) for i, y in enumerate(results)})
 
         specs = [rb.Spec(f"x{i}", labels_of(x.shape, SYMBOLS), x.dtype) for i, x in enumerate(self.graph.inputs)]
-        return rb.Network.from_recipe(recipe, specs, [])
+        # Without ranges, a GPU would give the first few shapes plans of their own.
+        ranges = {n: range(dims.LARGEST + 1) for spec in specs for n in spec.shape if isinstance(n, str)}
+        return with_shapes(rb.Network.from_recipe(recipe, specs, []), ranges)
 
     def at(self, given):
         """The graph and some inputs at these sizes; None if it does not hold for them, or its numbers are extreme."""
