@@ -1,6 +1,6 @@
 """The GPU benchmark's models: PyTorch modules with seeded random weights, their inputs, and their ONNX files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -76,20 +76,22 @@ def first_output(result: Any) -> Any:
     return result[0] if isinstance(result, dict) else result
 
 
-def inputs(name: str, batch: int) -> Arrays:
-    """Channels-first images; or token ids, and a mask that hides up to half of each sequence."""
+def inputs(name: str, batch: int, *sizes: int) -> Arrays:
+    """Channels-first images of a height and a width; or token ids of a length, and a mask that hides up to half."""
     rng = np.random.default_rng(batch)
     if name != "bert":
-        return [rng.standard_normal((batch, 3, 224, 224), np.float32)]
-    lengths = rng.integers(TOKENS // 2, TOKENS, (batch, 1))
-    return [rng.integers(1000, 30000, (batch, TOKENS)), (np.arange(TOKENS) < lengths).astype(np.int64)]
+        return [rng.standard_normal((batch, 3, *(sizes or (224, 224))), np.float32)]
+    (tokens,) = sizes or (TOKENS,)
+    lengths = rng.integers(tokens // 2, tokens, (batch, 1))
+    return [rng.integers(1000, 30000, (batch, tokens)), (np.arange(tokens) < lengths).astype(np.int64)]
 
 
-def _export(name: str, path: Path) -> None:
+def _export(name: str, axes: Mapping[int, str], path: Path) -> None:
     import torch
 
     examples = tuple(map(torch.from_numpy, inputs(name, 2)))
-    shapes = ({0: torch.export.Dim("batch")},) * len(examples)
+    named = {axis: torch.export.Dim(label, max=512 if label == "length" else None) for axis, label in axes.items()}
+    shapes = (named,) * len(examples)
     torch.onnx.export(module(name), examples, path, dynamic_shapes=shapes, external_data=False, verbose=False)
 
 
@@ -105,4 +107,10 @@ def onnx_file(name: str) -> Path:
     """In float32, or as ONNX Runtime quantises that to int8; with an open batch."""
     if name.endswith(QDQ):
         return models.cached(f"random_{name}", partial(_quantize, name.removesuffix(QDQ)))
-    return models.cached(f"random_{name}", partial(_export, name))
+    return models.cached(f"random_{name}", partial(_export, name, {0: "batch"}))
+
+
+def open_onnx_file(name: str) -> Path:
+    """In float32, with an open batch, and an open length or an open height and width."""
+    axes = {0: "batch", 1: "length"} if name == "bert" else {0: "batch", 2: "height", 3: "width"}
+    return models.cached(f"random_{name}_open", partial(_export, name, axes))

@@ -1,4 +1,4 @@
-"""Integer products on tensor cores give the bits that `reference` gives."""
+"""Products on tensor cores: those of integers give the bits that `reference` gives."""
 
 import shutil
 import subprocess
@@ -9,11 +9,11 @@ import pytest
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.backends.tvm.gpu.cuda import OPTIONS, TvmCuda, cuda_source, cuda_target
-from rabbet.backends.tvm.gpu.schedules import tensor_cores
+from rabbet.backends.tvm.gpu.schedules import tensor_cores, versions
 from rabbet.backends.tvm.gpu.schedules.table import write_function
 from rabbet.frontend.nn.quantized.affine import requantize
 from rabbet.lowering.sketches import Sketch
-from tests.support import random
+from tests.support import random, relative_error
 from tests.support.rewriting import graph_of
 
 
@@ -65,7 +65,20 @@ CASES = {
 def assert_exact(function, x):
     model, reference = (rb.compile(rb.trace(function), backends=[name]) for name in ("tvm-cuda", "reference"))
     np.testing.assert_array_equal(model(x), reference(x), strict=True)
-    assert any("sum_tile" in launch.code.source() for launch in model.explain({"x": x}).plan.launches)
+    assert_on_tensor_cores(model)
+
+
+def assert_on_tensor_cores(model):
+    assert any("sum_tile" in code.source() for plan in model.plans for code in plan.code)
+
+
+def open_runs(function, x, **options):
+    """What one plan and `reference` give, for an input and for others that differ in all but their channels."""
+    network, shapes = rb.trace(function), {"x": (*[range(1, 2**31)] * (x.ndim - 1), x.shape[-1])}
+    model, reference = rb.compile(network, ["tvm-cuda"], shapes=shapes, **options), rb.compile(network, ["reference"])
+    for y in (x, x[:1, ..., 1:, :], np.pad(x, [(1, 0), *[(3, 8)] * (x.ndim - 2), (0, 0)], "wrap")):
+        yield model(y), reference(y)
+    assert_on_tensor_cores(model)
 
 
 @pytest.fixture(params=["as the card is", "without warp groups"])
@@ -79,6 +92,41 @@ def cores(request, monkeypatch, tmp_path):
 @pytest.mark.parametrize("case", CASES)
 def test_sums_are_exact(case, cores):
     assert_exact(*CASES[case])
+
+
+@pytest.fixture(params=["narrow", "wide"])
+def indices(request, monkeypatch):
+    if request.param == "wide":
+        monkeypatch.setattr(versions, "NARROW", 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["3x3", "stem", "dilated", "odd and dilated", "1d", "matmul", "epilogue"])
+def test_sums_of_open_sizes_are_exact(case, cores, indices):
+    for got, want in open_runs(*CASES[case]):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "shape", "weights", "options"),
+    [
+        ("float16", (2, 9, 8, 64), (3, 3, 64, 136), {"padding": 1}),
+        ("bfloat16", (2, 9, 8, 24), (1, 1, 24, 40), {}),
+        ("float16", (2, 19, 17, 3), (7, 7, 3, 32), {"stride": 2, "padding": 3}),
+        ("bfloat16", (2, 9, 12, 5), (3, 2, 5, 7), {"stride": 2, "padding": "same"}),
+        ("float16", (2, 12, 13, 6), (3, 3, 6, 21), {"dilation": 2}),
+        ("float16", (3, 30, 7), (5, 7, 16), {"dilation": 3, "padding": 4}),
+    ],
+)
+def test_halves_of_open_sizes_are_right_and_keep_nan_to_its_windows(precision, shape, weights, options, cores, indices):
+    x, w = random(*shape), random(*weights) / np.float32(np.prod(weights[:-1]) ** 0.5)
+    x[0, ..., 6, 0] = np.nan
+    for got, want in open_runs(
+        lambda x: nn.relu(nn.conv(x, w, random(w.shape[-1]), **options)), x, precision=precision
+    ):
+        np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+        assert relative_error(np.nan_to_num(got), np.nan_to_num(want)) < {"float16": 1e-3, "bfloat16": 1e-2}[precision]
 
 
 @pytest.mark.gpu
