@@ -16,12 +16,17 @@ parser.add_argument("--graphs", type=int, default=1000, help="how many (default:
 parser.add_argument("--first", type=int, default=0, help="the first graph's seed (default: %(default)s)")
 parser.add_argument("--backends", nargs="+", help="by default, all that can be used here")
 parser.add_argument("--only", action="store_true", help="run on each of the backends alone, and in no other way")
+parser.add_argument(
+    "--together", action="store_true", help="run on all the backends in their order, and in no other way"
+)
 parser.add_argument("--open", action="store_true", help="graphs with open and computed sizes, each at several")
 options = parser.parse_args()
 
 faulthandler.enable()
-chosen, failed = running.ways(options.backends or rb.available_backends()), set()
+names = options.backends or rb.available_backends()
+chosen, failed = running.ways(names), set()
 chosen = [way for way in chosen if len(way.backends) == 1 and not way.split] if options.only else chosen
+chosen = [running.Way(tuple(x for x in names if x != "reference"))] if options.together else chosen
 with TemporaryDirectory() as os.environ["RABBET_CACHE_DIR"], Progress(transient=True) as progress:
     task = progress.add_task("", total=options.graphs)
     for seed in range(options.first, options.first + options.graphs):

@@ -45,7 +45,7 @@ class Way:
         with ExitStack() as stack:
             for name in self.backends if self.split else ():
                 stack.enter_context(_declining(registry.entry(name).stack, rng))
-            backends = [*rng.sample(self.backends, len(self.backends)), "reference"]
+            backends = [*(rng.sample(self.backends, len(self.backends)) if self.split else self.backends), "reference"]
             yield stack.enter_context(rb.compile(network, backends, optimize=self.optimize))
 
 
