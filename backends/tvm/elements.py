@@ -63,6 +63,9 @@ class Elements:
     def _compute(self, value: Value, position: Position) -> Expr:
         if self.sketch.is_number(value):
             return literal(value.data.item(), held_as(value.dtype))
+        if value.is_constant and not value.size:
+            # Only a slice of an open extent reads it, and that is then empty too.
+            return literal(0, held_as(value.dtype))
         if self.is_stored(value):
             return self.math.loaded(self.builder.load(self.buffer(value), flatten(position, value.shape)), value.dtype)
         assert value.node is not None
