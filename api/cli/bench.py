@@ -1,6 +1,7 @@
 """Time a model's calls: latency percentiles and throughput, on one choice of backends or several.
 
 rabbet bench model.onnx --seconds 10
+rabbet bench model.onnx --dim batch=1..8 --dim length=4..256
 rabbet bench model.onnx --callers 4 --threads 1
 rabbet bench model.onnx --compare tvm-cpu,xla --compare xla
 """
@@ -16,7 +17,7 @@ from time import perf_counter
 import numpy as np
 
 import rabbet as rb
-from rabbet.cli import job
+from rabbet.cli import inputs, job
 from rabbet.cli.terminal import Result, note
 from rabbet.runtime.inspecting.report.text import counted, duration, table
 
@@ -42,6 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--seconds", type=job.seconds, default=3.0, help="how long to go on calling; default: 3")
     add("--runs", type=job.count, metavar="N", help="make this many calls for each caller instead")
     add("--warmup", type=job.count, default=3, metavar="N", help="calls that are not timed; default: 3")
+    add("--fresh", action="store_true", help="make new inputs for each call, as a --dim with a range does")
     add("--callers", type=job.count, default=1, metavar="N", help="threads that call at once; default: 1")
     add("--compare", type=job.names, action="append", metavar="A,B", help="a choice of backends to time; repeatable")
 
@@ -65,20 +67,27 @@ def execute(args: Namespace) -> Result:
         )
         for x in timings
     ]
-    method = f"model.run on host arrays, from {counted(args.callers, 'caller')}, at {args.precision}."
+    fresh = ", new in each call" if _is_fresh(args) else ""
+    method = f"model.run on host arrays{fresh}, from {counted(args.callers, 'caller')}, at {args.precision}."
     return Result(
         f"{table(header, rows)}\n\n{method}", {"callers": args.callers, "results": list(map(asdict, timings))}
     )
 
 
+def _is_fresh(args: Namespace) -> bool:
+    return bool(args.fresh) or any(len(allowed) > 1 for _, allowed in args.dim)
+
+
 def _measure(task: job.Job, backends: Sequence[str] | None) -> Timing:
     args, stop = task.args, Event()
 
-    def call(context: rb.Context) -> list[float]:
+    def call(caller: int, context: rb.Context) -> list[float]:
         latencies: list[float] = []
+        drawing, is_fresh = np.random.default_rng([args.seed or 0, caller]), _is_fresh(args)
         while not stop.is_set():
+            arrays = inputs.gather(task.network, args, drawing)[0] if is_fresh else task.inputs
             before = perf_counter()
-            context.run(task.inputs)
+            context.run(arrays)
             latencies.append((after := perf_counter()) - before)
             if len(latencies) == args.runs or (args.runs is None and after - start >= args.seconds):
                 break
@@ -97,7 +106,8 @@ def _measure(task: job.Job, backends: Sequence[str] | None) -> Timing:
         pool = stack.enter_context(ThreadPoolExecutor(args.callers))
         stack.callback(stop.set)
         start = perf_counter()
-        latencies = np.concatenate(list(pool.map(call, contexts)))
-        elapsed = perf_counter() - start
+        each = list(pool.map(call, range(args.callers), contexts))
+        # Making inputs takes time too, which is not the model's.
+        latencies, elapsed = np.concatenate(each), max(map(sum, each)) if _is_fresh(args) else perf_counter() - start
     percentiles = {name: float(np.percentile(latencies, share)) for name, share in _PERCENTILES.items()}
     return Timing(used, compiling, len(latencies), percentiles, len(latencies) / elapsed)

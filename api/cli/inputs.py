@@ -17,6 +17,7 @@ from rabbet.graph import InputError, NDArray, Shape, Spec, TensorType, dtypes
 
 _MOST_ELEMENTS = 1 << 31
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_RANGE = re.compile(r"(\d+)(?:\.\.(\d+)(?::(\d+))?)?")
 _POSITIONAL_KEY = re.compile(r"(?:arr_|in)(\d+)")
 
 
@@ -30,15 +31,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add = parser.add_argument_group("inputs").add_argument
     add("--shape", type=_shape, action="append", default=[], metavar="[NAME=]1x128", help="for open dimensions")
-    add("--dim", type=_dimension, action="append", default=[], metavar="NAME=N", help="a named dimension's size")
+    add(
+        "--dim",
+        type=_dimension,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="a dimension's size, or its range: 4..256",
+    )
     add("--seed", type=_natural, metavar="N", help="make the inputs that are not given from this seed")
     images.add_arguments(add)
 
 
-def gather(network: Network, args: Namespace) -> tuple[dict[str, NDArray], list[Path]]:
-    """The inputs by name, and the files that they were read from."""
+def gather(
+    network: Network, args: Namespace, drawing: np.random.Generator | None = None
+) -> tuple[dict[str, NDArray], list[Path]]:
+    """The inputs by name, and the files that they were read from. A dimension with a range has its greatest size.
+
+    `drawing` gives other inputs each time: it picks the sizes, and makes the inputs that are not given.
+    """
+    sizes = {name: allowed[-1 if drawing is None else drawing.integers(len(allowed))] for name, allowed in args.dim}
     specs = {spec.name: spec for spec in (*network.inputs, *network.overridable)}
-    sized = {name: _sized(spec, dict(args.shape), dict(args.dim)) for name, spec in specs.items()}
+    sized = {name: _sized(spec, dict(args.shape), sizes) for name, spec in specs.items()}
     _check_names("input", [name for name, _ in args.shape if name], list(specs))
     dimensions = {n: None for spec in specs.values() for n in spec.shape or () if isinstance(n, str)}
     _check_names("dimension", [name for name, _ in args.dim], list(dimensions))
@@ -54,10 +68,11 @@ def gather(network: Network, args: Namespace) -> tuple[dict[str, NDArray], list[
     missing = [x.name for x in network.inputs if x.name not in arrays and x.name not in network.defaults]
     if missing and args.inputs and args.seed is None:
         raise InputError(f"input {missing[0]!r} {specs[missing[0]]} is missing; give it, or have it made with --seed 0")
-    generator = np.random.default_rng(args.seed or 0)
+    generator = drawing or np.random.default_rng(args.seed or 0)
     for name in missing:
         arrays[name] = array = _random(sized[name], generator)
-        note(f"input {name!r}: random {TensorType(array.shape, array.dtype)}, from seed {args.seed or 0}")
+        if drawing is None:
+            note(f"input {name!r}: random {TensorType(array.shape, array.dtype)}, from seed {args.seed or 0}")
     return arrays, files
 
 
@@ -167,6 +182,11 @@ def _shape(text: str) -> tuple[str, Shape]:
     return name, tuple(map(_natural, re.split("[x,]", extents) if extents else ()))
 
 
-def _dimension(text: str) -> tuple[str, int]:
-    name, _, extent = text.rpartition("=")
-    return name, _natural(extent)
+def _dimension(text: str) -> tuple[str, range]:
+    name, _, sizes = text.rpartition("=")
+    if (match := _RANGE.fullmatch(sizes.strip())) is None:
+        raise ArgumentTypeError(f"{sizes!r} is not a whole number from 0 up, nor a range such as 4..256 or 32..960:32")
+    first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+    if first > last or not step:
+        raise ArgumentTypeError(f"the range {sizes} is empty")
+    return name, range(first, last + 1, step)

@@ -57,6 +57,7 @@ class Job:
             model = rb.compile(
                 self.network,
                 backends or args.backends,
+                shapes=dict(args.dim),
                 precision=args.precision,
                 threads=args.threads,
                 device=args.device,

@@ -5,8 +5,6 @@ import platform
 from functools import cache
 from importlib import metadata
 
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
-
 from rabbet.backends.base import Stack, Status
 from rabbet.backends.xla.support import refusal
 from rabbet.graph import Graph, Node, fingerprint
@@ -30,9 +28,11 @@ class Xla(Stack):
 
     @property
     def fingerprint(self) -> str:
+        from llvmlite import binding
+
         # An executable holds machine code for this very processor, with its loops split for so many threads.
         settings = [os.environ.get(name) for name in ("XLA_FLAGS", "PJRT_NPROC")]
-        return fingerprint(_versions(), platform.machine(), __cpu_features__, settings)
+        return fingerprint(_versions(), platform.machine(), binding.get_host_cpu_features().flatten(), settings)
 
     def refusal(self, node: Node) -> str | None:
         return refusal(node)

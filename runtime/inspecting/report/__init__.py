@@ -191,10 +191,10 @@ class Report:
         return _titled("Refusals", lines, most) or "No backend refused a layer."
 
     def _edges(self, most: int | None) -> str:
-        crossings = [edge for edge in self.edges if edge.strategy is not Strategy.DIRECT]
+        edges = [edge for edge in self.edges if edge.strategy is not Strategy.DIRECT]
         lines = [
             f"  {x.strategy} {printable(x.tensor)} ({size(x.bytes)}), {x.source} -> {x.target}: {printable(x.reason)}"
-            for x in sorted(crossings, key=lambda edge: (edge.strategy is not Strategy.COPY, -edge.bytes))
+            for x in sorted(edges, key=lambda edge: (edge.strategy is not Strategy.COPY, -edge.bytes))
         ]
         return _titled("Copies and imports", lines, most)
 

@@ -8,7 +8,7 @@ from typing import Any
 from rabbet.backends.tvm.builder import Buffer
 from rabbet.backends.tvm.cpu.codegen.writer import CellBuilder, importing
 from rabbet.backends.tvm.cpu.machine import Machine
-from rabbet.backends.tvm.cpu.native.job import Launch, Op
+from rabbet.backends.tvm.cpu.native.job import Op, Word
 from rabbet.backends.tvm.cpu.native.thread_pool import LINE, SHARES_A_THREAD, SHARES_BITS, WORK_A_SHARE, State
 from rabbet.backends.tvm.expr import Expr, Operand, literal, select
 from rabbet.backends.tvm.index import Index, IndexLike
@@ -68,14 +68,14 @@ class _Function:
 
     def invoke(self, launch: Buffer, first: Expr, end: Expr, thread: Expr) -> None:
         b = self.builder
-        routine, arguments = b.load(launch, Launch.ROUTINE), b.address_of(launch, Launch.ARGUMENTS)
+        routine, arguments = b.load(launch, Word.ROUTINE), b.address_of(launch, Word.ARGUMENTS)
 
         def backwards() -> None:
             with b.loop(_PIECES) as piece:
                 start, stop = (first + (end - first) * b.render(_PIECES - n - piece) / _PIECES for n in (1, 0))
                 self.call("rabbet_call", routine, arguments, start, stop, thread)
 
-        is_backwards = b.load(launch, Launch.DIRECTION) < 0
+        is_backwards = b.load(launch, Word.DIRECTION) < 0
         b.branch(is_backwards, backwards, lambda: self.call("rabbet_call", routine, arguments, first, end, thread))
 
     def wait(self, spins: Expr) -> None:
@@ -212,20 +212,20 @@ class _Interpreter(_Function):
 
     def launch(self) -> None:
         b = self.builder
-        items, patches = self.register(Launch.ITEMS), self.index(self.word(Launch.PATCHES_COUNT))
-        first = self.index(self.word(Launch.ARGUMENTS_COUNT)) + Launch.ARGUMENTS
+        items, patches = self.register(Word.ITEMS), self.index(self.word(Word.PATCHES_COUNT))
+        first = self.index(self.word(Word.ARGUMENTS_COUNT)) + Word.ARGUMENTS
         with b.when(items > 0):
             with b.loop(patches) as number:
                 argument, value = (
-                    self.index(self.word(first + number * 3)) + Launch.ARGUMENTS,
+                    self.index(self.word(first + number * 3)) + Word.ARGUMENTS,
                     self.sum(first + number * 3 + 1),
                 )
                 # Left as it is, the word stays in the workers' caches.
                 with b.when(self.word(argument).equals(value).negated()):
                     b.store(self.words, argument, value)
-            work, direction = self.register(Launch.WORK), self.word(Launch.DIRECTION)
+            work, direction = self.register(Word.WORK), self.word(Word.DIRECTION)
             with b.when(direction.astype("bool")):
-                b.store(self.words, Launch.DIRECTION, 0 - direction)
+                b.store(self.words, Word.DIRECTION, 0 - direction)
             is_shared = self.has_pool & (items > 1) & (work >= 2 * WORK_A_SHARE)
             b.branch(
                 is_shared,
@@ -238,7 +238,7 @@ class _Interpreter(_Function):
         b = self.builder
         threads, most = b.load(self.pool, State.THREADS), b.let(work / WORK_A_SHARE)
         each = b.let(b.let(most / (threads * SHARES_A_THREAD)).at_least(1)).at_most(SHARES_A_THREAD)
-        each = select(self.word(Launch.DIRECTION).equals(0), each, 1)
+        each = select(self.word(Word.DIRECTION).equals(0), each, 1)
         shares = b.let(b.let(b.let(threads * each).at_most(items)).at_most(most))
         goal = b.let((b.load(self.pool, State.TICKET) >> SHARES_BITS) + shares)
         b.store(self.pool, State.LAUNCH, self.address)

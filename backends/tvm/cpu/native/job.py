@@ -33,7 +33,7 @@ class Op(IntEnum):
     END = 14
 
 
-class Launch(IntEnum):
+class Word(IntEnum):
     """The words of a launch."""
 
     ROUTINE = 1
