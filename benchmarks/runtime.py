@@ -11,23 +11,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx.parser
-import onnxruntime
 import psutil
-from huggingface_hub import hf_hub_download
 
 import rabbet as rb
 from benchmarks import engines, harness, models
 
 Lines = Iterator[str]
-Inputs = Mapping[str, np.ndarray]
 
 _ONE_LAYER = """<ir_version: 10, opset_import: ["": 19]> relu (float[1, 64] x) => (float[1, 64] y) { y = Relu(x) }"""
 _FIRST_RESULT = {
@@ -98,33 +96,19 @@ def start(folder: Path) -> Lines:
     yield f"ResNet-50: {ours:.2f} s, against ONNX Runtime's {theirs:.2f} s, {ours / theirs:.2f}x"
 
 
-def _new_shapes(name: str, path: Path, calls: Sequence[Inputs]) -> Lines:
-    load = statistics.median(_seconds(partial(onnxruntime.InferenceSession, path)) for _ in range(3))
-    with rb.compile(rb.load(path)) as model:
-        model.run(calls[0])
-        before = psutil.Process().memory_info().rss
-        first = [_seconds(partial(model.run, inputs)) for inputs in calls[1:]]
-        growth, weights = psutil.Process().memory_info().rss - before, model.memory["host"].weights
-        again = statistics.median(_seconds(partial(model.run, inputs)) for inputs in calls[1:])
-    median = statistics.median(first)
-    yield f"{name}: {median * 1e3:.0f} ms a first call, {median / load:.2f}x ONNX Runtime's load of {load * 1e3:.0f} ms"
-    yield f"{name}: the slowest {max(first) * 1e3:.0f} ms, and {again * 1e3:.0f} ms the second time"
-    yield f"{name}: grew by {growth / 1e6:.0f} MB in {len(first)} shapes, with {weights / 1e6:.0f} MB of weights"
-
-
 def shapes(folder: Path) -> Lines:
-    """Calls with shapes that the model has not seen."""
-    lengths = [64, *np.random.default_rng(0).permutation(np.arange(9, 129, 6))]
-    names = ("input_ids", "attention_mask", "token_type_ids")
-    texts = [dict(zip(names, models.tokens(length), strict=True)) for length in lengths]
-    yield from _new_shapes("MiniLM", models.load("minilm").path, texts)
-    voice = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
-    scales, rng = np.float32([0, 1, 0]), np.random.default_rng(0)
-    phrases = [
-        {"input": rng.integers(1, 100, (1, length)), "input_lengths": np.array([length]), "scales": scales}
-        for length in [30, *range(10, 30)]
-    ]
-    yield from _new_shapes("Piper", Path(voice), phrases)
+    """Resident memory over many shapes, each of which is new, in a network with a loop and a computed size."""
+    network, rng = rb.Network(), np.random.default_rng(0)
+    filters, *gates = (rng.standard_normal(shape, "float32") / 8 for shape in [(3, 3, 3, 32), (32, 96), (32, 96)])
+    features = rb.nn.relu(rb.nn.conv2d(network.input("x", (1, "height", "width", 3)), filters, padding="same"))
+    y, _ = rb.nn.gru(features[0], *gates)
+    network.output("y", y[y > 0.1])
+    model, process, readings, times = rb.compile(network), psutil.Process(), [], []
+    for part in np.split(rng.permutation(list(product(range(1, 101), repeat=2))), 10):
+        times += [_seconds(partial(model, rng.random((1, *sides, 3), "float32"))) for sides in part]
+        readings.append(process.memory_info().rss / 1e6)
+    yield f"{len(times):,} shapes: {readings[0]:.1f} MB after the first 1,000, and {readings[-1]:.1f} MB at the end"
+    yield f"the slowest call after the first took {max(times[1:]) * 1e3:.1f} ms; plans: {len(list(model.plans))}"
 
 
 def _compile_layers(folder: Path, count: int) -> tuple[float, float]:

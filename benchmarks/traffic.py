@@ -82,6 +82,8 @@ def _measure(name: str, options: argparse.Namespace) -> Iterator[Row]:
                 _JUDGE: Engine(partial(_onnxruntime, path, threads, first), ["onnxruntime"]),
                 "OpenVINO": Engine(partial(_openvino, path, threads, first), ["openvino"]),
             }
+            if options.no_openvino:
+                del entrants["OpenVINO"]
             calls = {engine: stack.enter_context(harness.process(x, threads)) for engine, x in entrants.items()}
             for engine in entrants:
                 try:
@@ -122,6 +124,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("workloads", nargs="*", default=list(WORKLOADS), help=f"some of {', '.join(WORKLOADS)}")
     add("--threads", type=int, nargs="+", default=[1, 2], help="each engine gets this many threads and CPUs")
     add("--scale", type=float, default=1.0, help="times each workload's usual number of requests")
+    add("--no-openvino", action="store_true", help="compare with ONNX Runtime alone")
     add("--seed", type=int, default=0, help="of the requests")
     add("--json", type=Path, help="a file to write every measurement to")
     options = parser.parse_args(arguments)

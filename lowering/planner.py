@@ -74,7 +74,7 @@ class Planner:
         self._writers.update(dict.fromkeys(item.graph.outputs, backend.name))
 
     def add_bind(self, node: Node[attributes.Bind]) -> None:
-        self._copies[node.output][HOST] = source = self._fetch(node.inputs[0], HOST, HOST)
+        self._copies[node.output][HOST] = source = self._for_runtime(node.inputs[0], "it holds computed sizes")
         self._steps.append(Bind(node.attrs.symbols, source, node.attrs.guards, node.layers))
         self._computed.update(node.attrs.symbols)
 
@@ -99,7 +99,7 @@ class Planner:
         self._give(node.outputs, carried, backend)
 
     def add_branch(self, node: Node, backend: Backend, then: Body, otherwise: Body) -> None:
-        flag = self._fetch(node.inputs[0], HOST, HOST)
+        flag = self._for_runtime(node.inputs[0], "it picks a branch")
         operands = [self._read(x, backend) for x in node.inputs[1:]]
         outputs = [self._new(x, backend.space_name) for x in node.outputs]
 
@@ -213,6 +213,12 @@ class Planner:
             tensor = self._copy(value, source, f"it is in {source.space} memory, and is read in {space}", space)
         copies[space] = tensor
         return tensor
+
+    def _for_runtime(self, value: Value, reason: str) -> Tensor:
+        """The value on the host, where the runtime itself reads it."""
+        if HOST not in self._copies[value] and (writer := self._writers.get(value)):
+            self._edges[value, HOST] = Edge(self._name(value), writer, HOST, Strategy.COPY, value.type.nbytes, reason)
+        return self._fetch(value, HOST, HOST)
 
     def _read(self, value: Value, backend: Backend) -> Tensor:
         """The value as a backend can use it."""

@@ -136,7 +136,7 @@ def test_metadata_is_as_onnx_runtime_has_it():
     onnx.helper.set_model_props(model, {"labels": "cat\ndog", "producer": "another", "version": ""})
     network = rb.load(model.SerializeToString())
     theirs, ours = onnxruntime.InferenceSession(model.SerializeToString()).get_modelmeta(), network.header
-    assert network.metadata == theirs.custom_metadata_map != {}
+    assert rb.compile(network).metadata == network.metadata == theirs.custom_metadata_map != {}
     assert (ours.producer, ours.producer_version) == (theirs.producer_name, "2.1")
     for field in ("domain", "version", "description", "graph_name", "graph_description"):
         assert getattr(ours, field) == getattr(theirs, field)

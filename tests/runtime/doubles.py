@@ -92,7 +92,10 @@ class DeviceSpace(Space):
     def stream(self):
         return DeviceStream()
 
-    view, obstacle, address = HOST.view, HOST.obstacle, HOST.address
+    def view(self, handle, offset, type):
+        return HOST.view(handle, offset, type).view(DeviceArray)
+
+    obstacle, address = HOST.obstacle, HOST.address
 
 
 DEVICE = DeviceSpace()

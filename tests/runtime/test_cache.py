@@ -48,7 +48,7 @@ def test_the_cache_never_serves_another_model(events, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["watched", "on-device"])
-def test_a_network_with_a_key_loads_its_stages_and_plans_without_tracing(backend):
+def test_a_network_with_a_key_loads_its_plans_without_tracing(backend):
     traces = []
 
     def model():
@@ -184,7 +184,7 @@ def test_a_new_process_runs_a_cached_file_without_its_compilers():
         import sys
         network = rb.load(sys.argv[1])
         if sys.argv[2] == "warm":
-            network.specialize = None
+            rb.runtime.compiling.plan_cache.specialize = None
         model = rb.compile(network)
         print(model.run(model.example_inputs()), sep="")
         print(sorted(sys.modules.keys() & {"jax", "tvm", "cupy"}))

@@ -1,4 +1,4 @@
-"""Networks that compute their own sizes: what stages hand on, and what the tools show of them."""
+"""Networks that compute their own sizes: one plan for every outcome, and what the tools show of it."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,6 @@ import pytest
 import rabbet as rb
 from rabbet import xp
 from rabbet.frontend.onnx import from_proto
-from tests.runtime import doubles
 from tests.support import need_backend, random
 from tests.support.onnx_models import judge, parse
 
@@ -37,8 +36,8 @@ def test_each_outcome_is_right_whether_it_is_new_or_known(backends, memory):
 def test_no_layer_runs_twice():
     model = rb.compile(from_proto(TWO_SIZES), ["watched"])
     model.run(INPUTS)
-    names = [launch.name for plan in model.plans for launch in plan.launches]
-    assert [names.count(name) for name in ("sin", "cos")] == [1, 1]
+    names = [layer.name for plan in model.plans for launch in plan.launches for layer in launch.layers]
+    assert [names.count(name) for name in ("sine", "cosine")] == [1, 1]
 
 
 def test_indexing_by_a_mask_computes_neither_the_array_nor_the_mask_again():
@@ -48,14 +47,23 @@ def test_indexing_by_a_mask_computes_neither_the_array_nor_the_mask_again():
     assert [names.count(name) for name in ("sin", "cos")] == [1, 1]
 
 
-def test_what_is_handed_on_stays_on_its_device(events):
+def test_only_the_sizes_leave_a_device(events):
     model = rb.compile(from_proto(TWO_SIZES), ["on-device"])
-    model.run(INPUTS)
-    _, operands, *_ = model.context().resolve(INPUTS)
-    assert len(operands) > 1 and all(model.plans.compiler.spaces.of(x) is doubles.DEVICE for x in operands[1:])
+    copies = [x for x in model.explain(INPUTS).to_dict()["edges"] if x["strategy"] == "copy"]
+    assert [x["bytes"] for x in copies if "caller" not in (x["source"], x["target"])] == [8, 8]
 
 
-def test_the_tools_show_the_stages_too():
+@pytest.mark.parametrize("backend", ["tvm-cpu", "reference"])
+def test_a_size_that_is_too_large_is_refused_and_harms_nothing(backend):
+    counting = parse("g (int64 n) => (y) { y = Range (zero, n, one) }", zero=np.int64(0), one=np.int64(1))
+    model = rb.compile(from_proto(counting), [backend])
+    for n in (3, 0, -2, 100_000):
+        np.testing.assert_array_equal(model(n), np.arange(n))
+        with pytest.raises(rb.InputError, match="elements"):
+            model(2**40)
+
+
+def test_the_tools_show_what_follows_a_computed_size():
     model = rb.compile(from_proto(TWO_SIZES), ["tvm-cpu"], keep=["s"])
     np.testing.assert_allclose(model.run(INPUTS)["s"], np.sin(INPUTS["x"]), rtol=1e-6)
     real = sorted(launch.name for plan in model.plans for launch in plan.launches)

@@ -5,7 +5,10 @@ import select
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+
+import rabbet as rb
 
 COMMANDS = ["run", "bench", "explain", "profile", "verify", "tune", "backends", "cache"]
 
@@ -63,6 +66,26 @@ def test_bench_compares_backends_with_several_callers(rabbet):
     results = rabbet("bench two.rabbet --compare reference --compare xla --callers 3 --runs 4 --json").data["results"]
     assert [(x["backends"], x["calls"]) for x in results] == [(["reference"], 12), (["xla"], 12)]
     assert list(results[0]["latency"].values()) == sorted(results[0]["latency"].values())
+
+
+@pytest.mark.parametrize(
+    ("options", "lengths"),
+    [("--dim length=4..12:4", {4, 8, 12}), ("--dim length=5 --fresh", {5}), ("--dim length=2..3", {2, 3})],
+)
+def test_bench_draws_new_sizes_and_values_for_each_call(rabbet, monkeypatch, options, lengths):
+    seen, run = [], rb.Context.run
+    monkeypatch.setattr(rb.Context, "run", lambda self, inputs: seen.append(inputs["ids"]) or run(self, inputs))
+    (timing,) = rabbet(f"bench open.onnx {options} --dim batch=30 --runs 40 --json").data["results"]
+    assert timing["latency"]["p50"] <= timing["latency"]["p99"]
+    assert {x.shape for x in seen[-40:]} == {(30, n) for n in lengths}
+    assert len({x.tobytes() for x in seen[-40:]}) == 40
+
+
+def test_dim_bounds_what_a_command_takes(rabbet, folder):
+    np.save("ids.npy", np.ones((1, 9), "int64"))
+    assert rabbet("run open.onnx ids.npy rate=2 --dim length=4..9").status == 0
+    assert "input 'ids'" in rabbet("run open.onnx ids.npy rate=2 --dim length=4..8").err
+    assert rabbet("run open.onnx --dim length=9..4").status == 2
 
 
 def test_explain_and_profile_write_their_files(rabbet, folder):

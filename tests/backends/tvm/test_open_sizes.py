@@ -1,4 +1,4 @@
-"""Kernels that take their sizes at run time: the arithmetic that notes what they rely on, and whole programs."""
+"""Kernels that take their sizes at run time."""
 
 from random import Random
 
@@ -7,59 +7,20 @@ import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
-from rabbet.backends.tvm.cpu import compiler
-from rabbet.backends.tvm.cpu.codegen import llvm
-from rabbet.backends.tvm.sizes import Tape, exact_quotient, larger, least, surely
 from tests.support import random, relative_error
 
 
-def test_a_tape_gives_what_was_computed_for_other_sizes():
-    tape = Tape([(10, 30), (4, 4)])
-    rows, columns = tape.given
-    tiles = larger(-(-rows // 6) * columns, 9)
-    assert type(columns) is int
-    assert [tape.play([n, 4])(tiles) for n in (10, 100, 1)] == [9, 68, 9]
-    assert tape.play([10, 5]) is None
-
-
-@pytest.mark.parametrize(
-    ("use", "serves"),
-    [
-        (lambda n: n + 1, [7, 8, 12, 16, 64]),
-        (lambda n: bool(n > 8), [12, 16, 64]),
-        (lambda n: [0] * n, [12]),
-        (lambda n: f"{n}", [12]),
-        (lambda n: np.arange(int(n)), [12]),
-        (lambda n: exact_quotient(n * 4, n), [7, 8, 12, 16, 64]),
-        (lambda n: surely(n % 4 == 0), [8, 12, 16, 64]),
-        (lambda n: surely(n % 3 == 0), [7, 8, 12, 16, 64]),
-        (least, [8, 12, 16]),
-    ],
-)
-def test_a_tape_refuses_the_sizes_for_which_a_test_comes_out_otherwise(use, serves):
-    tape = Tape([(12, 20)])
-    use(*tape.given)
-    assert [n for n in (7, 8, 12, 16, 64) if tape.play([n])] == serves
-
-
-def test_sizes_that_were_always_equal_must_stay_so():
-    tape = Tape([(12, 20), (12, 20), (14, 22)])
-    first, second, padded = tape.given
-    assert first is second and padded - first == 2
-    assert [bool(tape.play(x)) for x in ([5, 5, 7], [5, 6, 7], [5, 5, 8])] == [True, False, False]
-
-
 def encoder(x):
-    heads = xp.reshape(x @ random(16, 64), (len(x), -1, 2, 32))
-    return nn.layer_norm(xp.reshape(nn.attention(heads, heads, heads), (len(x), -1, 64)))
+    heads = xp.reshape(x @ random(16, 64), (x.shape[0], -1, 2, 32))
+    return nn.layer_norm(xp.reshape(nn.attention(heads, heads, heads), (x.shape[0], -1, 64)))
 
 
 def skewed(x):
     """Attention by relative position, whose reshapes divide by the length."""
     n = x.shape[1]
-    scores = nn.pad(x @ random(16, 2 * n - 1), [(0, 0), (0, 0), (0, 1)])
-    flat = nn.pad(xp.reshape(scores, (len(x), -1)), [(0, 0), (0, n - 1)])
-    return nn.softmax(xp.reshape(flat, (len(x), n + 1, -1))[:, :n, n - 1 :] + x @ x.mT) @ x
+    scores = nn.pad(x @ xp.asarray(random(16, 400))[:, : 2 * n - 1], [(0, 0), (0, 0), (0, 1)])
+    flat = nn.pad(xp.reshape(scores, (x.shape[0], -1)), [(0, 0), (0, n - 1)])
+    return nn.softmax(xp.reshape(flat, (x.shape[0], n + 1, -1))[:, :n, n - 1 :] + x @ x.mT) @ x
 
 
 def vocoder(x):
@@ -74,12 +35,12 @@ def statistics(x):
 
 
 def in_order(x):
-    places = xp.argmax(x[0, :, :2], axis=1)[:, None] * (len(x) - 1)
+    places = xp.argmax(x[0, :, :2], axis=1)[:, None] * (x.shape[0] - 1)
     return xp.cumulative_sum(x, axis=1), nn.scatter_nd(x[:, 0], places, x[0], "add") * 2
 
 
 def joined(x):
-    return xp.concat([x, x[:, ::-2] * 2, x[:, :1]], axis=1), xp.reshape(x.mT, (len(x), -1))[:, 1:] + 1
+    return xp.concat([x, x[:, ::-2] * 2, x[:, :1]], axis=1), xp.reshape(x.mT, (x.shape[0], -1))[:, 1:] + 1
 
 
 def image(x):
@@ -95,24 +56,31 @@ def integers(x):
     return dense, nn.integer_conv(x, random(3, 3, 1, 16, dtype="int8"), *zeros, groups=16, **options)
 
 
+def opened(function, rank, backend="tvm-cpu", **options):
+    shape = (1, "height", "width", 16) if rank == 4 else ("batch", "length", 16)
+    return rb.compile(rb.trace(function), [backend], shapes={"x": shape}, **options)
+
+
 @pytest.mark.parametrize("function", [encoder, skewed, vocoder, statistics, in_order, joined, image, integers])
-def test_one_model_is_right_at_many_shapes(function):
-    model, reference = (rb.compile(rb.trace(function), [name], threads=2) for name in ("tvm-cpu", "reference"))
+def test_one_plan_is_right_at_many_shapes(function):
+    is_image = function in (image, integers)
+    model, reference = opened(function, 3 + is_image, threads=2), rb.compile(rb.trace(function), ["reference"])
     draw = Random(0)
     for length in [24, 16, 48, 9, 33, 8, 63, 12, 64, 130, 97, 3, 17]:
-        sizes = [draw.randint(8, 40), length] if function in (image, integers) else [draw.choice([2, 3]), length]
-        x = random(*[1] * (function in (image, integers)), *sizes, 16) / 4
+        x = random(*([1, draw.randint(8, 40)] if is_image else [draw.choice([2, 3])]), length, 16) / 4
         for got, want in zip(model.run({"x": x}).values(), reference.run({"x": x}).values(), strict=True):
             assert relative_error(got, want) <= (1e-5 if want.dtype.kind == "f" else 0), x.shape
+    assert len(list(model.plans)) == 1
 
 
-@pytest.mark.parametrize("function", [encoder, vocoder, statistics])
-def test_after_two_lengths_no_kernel_is_written_or_compiled(function, monkeypatch):
-    model, reference = (rb.compile(rb.trace(function), [name]) for name in ("tvm-cpu", "reference"))
-    for length in (239, 114):
-        model(random(1, length, 16))
-    monkeypatch.setattr(llvm, "object_code", None)
-    monkeypatch.setattr(compiler, "write_kernel", None)
-    for length in (100, 173, 256):
-        inputs = {"x": random(1, length, 16) / 4}
-        assert relative_error(*(next(iter(x.run(inputs).values())) for x in (model, reference))) < 1e-5
+@pytest.mark.parametrize("function", [encoder, vocoder, statistics, image])
+def test_the_same_inputs_give_the_same_bits_whatever_ran_before(function, tmp_path, monkeypatch):
+    leading = [1, 11] if function is image else [2]
+    results = []
+    for threads, before in [(1, []), (2, [239, 5]), (3, [1, 64, 63])]:
+        monkeypatch.setenv("RABBET_CACHE_DIR", str(tmp_path / str(threads)))
+        model = opened(function, len(leading) + 2, threads=threads)
+        for length in [*before, 100]:
+            outputs = model.run({"x": random(*leading, length, 16) / 4})
+        results.append([x.tobytes() for x in outputs.values()])
+    assert results[0] == results[1] == results[2]

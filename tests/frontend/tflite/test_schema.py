@@ -31,6 +31,12 @@ def test_an_operators_code_may_be_in_either_field(field, tmp_path):
     np.testing.assert_array_equal(load(tmp_path, serialize(product(**{field: 0})))(X), X * W)
 
 
+def test_a_stored_tensor_can_be_kept():
+    network = rb.load(serialize(product(w=stored(W, fields={"name": "factor"}))))
+    outputs = rb.compile(network, keep=["factor"]).run({network.inputs[0].name: X})
+    assert [x.tolist() for x in outputs.values()] == [(X * W).tolist(), W.tolist()]
+
+
 def test_loading_a_file_leaves_literts_runtime_unloaded():
     code = "import sys, rabbet; rabbet.load(sys.argv[1]); print(open('/proc/self/maps').read())"
     maps = subprocess.check_output([sys.executable, "-c", code, shared_model("tiny_ad_int8")], text=True)
