@@ -91,16 +91,26 @@ def _rabbet(path: Path, name: str, traffic: Sequence[Sizes], precision: str) -> 
 
 
 def _torch(name: str, traffic: Sequence[Sizes], precision: str, is_compiled: bool) -> Ready:
-    """With channels-last. It is first given every corner of the range, for which torch.compile makes its graphs."""
-    import torch
+    """With channels-last. It is first given every corner of the range, for which torch.compile makes its graphs.
 
+    After that it compiles no more, so no such stall counts against it: a request that fits no graph runs eagerly.
+    """
+    import torch
+    from torch.fx.experimental import _config
+
+    # Otherwise sizes that happen to be equal in the first call would have to be so in all.
+    _config.use_duck_shape = False
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     dtype = getattr(torch, precision)
     module = gpu_models.module(name).to("cuda", dtype).to(memory_format=torch.channels_last)
     arrays, wait = _on_device(name, traffic, lambda x: torch.from_numpy(x).cuda()), torch.cuda.synchronize
 
+    eager_calls: list[None] = []
+
     def forward(*inputs: Any) -> Any:
+        if is_compiled and not torch.compiler.is_compiling():
+            eager_calls.append(None)
         inputs = tuple(x.to(dtype, memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs)
         return gpu_models.first_output(module(*inputs)).float()
 
@@ -111,13 +121,10 @@ def _torch(name: str, traffic: Sequence[Sizes], precision: str, is_compiled: boo
         wait()
         return output
 
-    def graphs() -> int:
-        return int(torch._dynamo.utils.counters["stats"]["unique_graphs"]) if is_compiled else 0
-
     for sizes in corners(name):
         run(sizes)
-    before = graphs()
-    return Ready(run, lambda output: [output.cpu().numpy()], lambda: {"compiled while timed": graphs() - before})
+    torch.compiler.set_stance("eager_on_recompile")
+    return Ready(run, lambda output: [output.cpu().numpy()], lambda: {"calls without a graph": len(eager_calls)})
 
 
 def _engines(name: str, path: Path, traffic: Sequence[Sizes], precision: str, cache: Path) -> dict[str, Engine]:

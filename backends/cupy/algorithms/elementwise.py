@@ -28,4 +28,6 @@ def generate(spec: ElementwiseSpec, device: Device, cache: CodeCache) -> Element
     sketch, sizes = generalized(spec.sketch)
     functions = write_versions(sketch, cuda_target(device.multiprocessors, device.capability))
     module = compile_functions(functions, device.capability, cache)
-    return ElementwiseAlgorithm(GpuCode(tuple(Version(module, x).with_sizes(sizes) for x in functions)))
+    return ElementwiseAlgorithm(
+        GpuCode(tuple(Version(module, x).giving(spec.sketch.output.shape, sizes) for x in functions))
+    )

@@ -71,8 +71,8 @@ class GpuBackend(FusingBackend, DeviceStack):
         for kind, functions in zip(new, written, strict=True):
             built[kind] = self._built.add(kind, [next(compiled) for _ in functions])
         return [
-            self._kernel(sketch, *(version.with_sizes(sizes) for version in built[kind]))
-            for sketch, kind, (_, sizes) in zip(sketches, kinds, general, strict=True)
+            self._kernel(sketch, [x.giving(sketch.output.shape, sizes) for x in built[kind]], own)
+            for sketch, kind, (own, sizes) in zip(sketches, kinds, general, strict=True)
         ]
 
     def variants(self, kernel: Kernel, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
@@ -85,13 +85,13 @@ class GpuBackend(FusingBackend, DeviceStack):
             some = others[first : first + usable_cores()]
             functions = [write_function(sketch, self.target, choice) for choice in some]
             for choice, built in zip(some, self._compiled(functions, 1), strict=True):
-                yield choice, self._kernel(sketch, built)
+                yield choice, self._kernel(sketch, [built], sketch)
         if TRIALS[trials.level] and (nest := search_nest(sketch, self.target)):
             from rabbet.backends.tvm.search.space import search
 
             for decisions in search(nest, TRIALS[trials.level], lambda: trials.latest):
                 (built,) = self._compiled([write_function(sketch, self.target, {"search": decisions})], 1)
-                yield {"search": decisions}, self._kernel(sketch, built)
+                yield {"search": decisions}, self._kernel(sketch, [built], sketch)
 
     @cached_property
     def _built(self) -> Bounded[list[Version]]:
@@ -128,13 +128,14 @@ class GpuBackend(FusingBackend, DeviceStack):
             return None if scheduled(nest, choice["search"]) is None else choice
         return next((x for x in choices(sketch, self.target) if x == choice), None) if choice else None
 
-    def _kernel(self, sketch: Sketch, *versions: Version) -> Kernel:
+    def _kernel(self, sketch: Sketch, versions: Sequence[Version], written: Sketch) -> Kernel:
+        """`written` is the sketch as the versions were written for it, in symbols of its own."""
         packed = {}
-        if (anchor := sketch.anchor) is not None and on_tensor_cores(sketch, self.target):
+        if (anchor := sketch.anchor) is not None and on_tensor_cores(written, self.target):
             constants = [x.key for x in anchor.inputs[1:]]
             key = fingerprint("tensor cores", constants, anchor.signature, anchor.inputs[0].dtype, self.target)
             packed[anchor.inputs[1]] = self.weight(key, lambda: tensor_cores.packed(anchor, self.target))
-        code = GpuCode(versions, tuple(packed.get(x) or self.plain_weight(x) for x in sketch.weights))
+        code = GpuCode(tuple(versions), tuple(packed.get(x) or self.plain_weight(x) for x in sketch.weights))
         return Kernel(
             sketch.name, sketch.graph, code, tuning_key=self._tuning_key(sketch), updates=updated_in_place(sketch)
         )

@@ -1,7 +1,7 @@
 """The code of a generated kernel: its compiled versions, of which a call's sizes choose one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +9,8 @@ from rabbet.backends.base import Weight
 from rabbet.backends.commands.lists import Address, CommandList
 from rabbet.backends.commands.stack import DeviceCode
 from rabbet.backends.tvm.gpu.target import Function
-from rabbet.graph.dims import Symbol, symbols_in
+from rabbet.graph import Shape
+from rabbet.graph.dims import Symbol, substitute, symbols_in
 
 
 class Module(Protocol):
@@ -22,8 +23,17 @@ class Version(NamedTuple):
     module: Module
     function: Function
 
-    def with_sizes(self, sizes: Mapping[Symbol, int]) -> "Version":
-        return Version(self.module, self.function.with_sizes(sizes)) if sizes else self
+    def giving(self, shape: Shape, sizes: Mapping[Symbol, int]) -> "Version":
+        """For an output of a shape, where the function's own symbols stand for `sizes`.
+
+        Those symbols take it for granted that the output has elements, so only its shape can tell whether it does.
+        """
+        if not sizes:
+            return self
+        old = self.function
+        blocks, arguments, conditions = substitute((old.blocks, old.sizes, old.conditions), sizes)
+        conditions = (*(n - 1 for n in shape), *conditions)
+        return Version(self.module, replace(old, blocks=blocks, sizes=arguments, conditions=conditions))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,7 @@
 """What a schedule has to know about a GPU, and what it hands back. Nothing here needs TVM."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
-
-from rabbet.graph.dims import Symbol, substitute
 
 WIDEST_ACCESS = 16
 """The most bytes that a thread loads or stores at once. Every tensor is aligned to it."""
@@ -56,7 +53,3 @@ class Function:
     """The open sizes that it takes, each as an int64."""
     conditions: tuple[int, ...] = ()
     """It is for the calls in which none of these sizes is negative."""
-
-    def with_sizes(self, sizes: Mapping[Symbol, int]) -> "Function":
-        blocks, arguments, conditions = substitute((self.blocks, self.sizes, self.conditions), sizes)
-        return replace(self, blocks=blocks, sizes=arguments, conditions=conditions)

@@ -7,6 +7,7 @@ import rabbet as rb
 from rabbet import nn, xp
 from rabbet.backends.tvm.gpu.backend import GpuBackend
 from rabbet.backends.tvm.gpu.schedules import versions
+from rabbet.graph import dims
 from rabbet.lowering.plan import Copy, Launch, Loop, flattened
 from tests.support import need_backend, random, relative_error
 
@@ -179,3 +180,12 @@ def test_flash_attention_where_a_query_sees_no_key_or_only_late_ones(hidden, nan
     got, want = model(*inputs), reference(*inputs)
     np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
     assert relative_error(np.nan_to_num(got), np.nan_to_num(want)) < TOLERANCES["float16"]
+
+
+@pytest.mark.parametrize("backends", DEVICES)
+def test_a_kernel_whose_one_row_may_be_missing_is_then_not_launched(backends):
+    model, _ = both(lambda x: x[x[:, 0] > 0][:1] * 2, [*backends, "tvm-cpu"], {})
+    assert model(-np.ones((3, 100_000), np.float32)).shape == (0, 100_000)
+    (plan,) = model.plans
+    code = plan.code[plan.launches[-1].code]
+    assert all(any(dims.lower_bound(n) < 0 for n in function.conditions) for _, function in code.versions)

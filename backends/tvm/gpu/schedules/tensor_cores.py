@@ -155,9 +155,11 @@ _FOR_GROUPS = [WarpTiling(*x) for x in ((1, 4, 2), (2, 4, 1), (1, 4, 1), (1, 8, 
 def warp_tilings(problem: Problem, target: Target) -> list[WarpTiling]:
     """Tilings, likeliest first. Large tiles read less for each sum; small ones leave warps to hide the epilogue."""
 
-    def drawbacks(warps: WarpTiling) -> tuple[bool, int]:
+    def drawbacks(warps: WarpTiling) -> tuple[bool, int, int]:
         too_wide = warps.across > 1 and problem.columns <= _SPAN
-        return too_wide, -min(prod(warps.blocks(problem)), target.units)
+        busy = min(prod(warps.blocks(problem)), target.units)
+        # Of those that leave as many units idle, the smallest has the fewest rows that are not there.
+        return too_wide, -busy, prod(warps.block) * (busy < target.units)
 
     return sorted(_FOR_GROUPS if target.warp_groups else _FOR_WARPS, key=drawbacks)
 

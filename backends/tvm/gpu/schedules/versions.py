@@ -23,15 +23,13 @@ def write_versions(sketch: Sketch, target: Target, choice: Choice | None = None)
     """For a sketch in symbols of its own, in the order in which their conditions are tried. Fixed sizes have one."""
     if not sketch.graph.symbols:
         return [write_function(sketch, target, choice)]
-    has_elements, classes = [n - 1 for n in sketch.output.shape], list(_classes(sketch, target))
-    room, versions = NARROW - 1 - reach(sketch), list[Function]()
+    classes, room, versions = list(_classes(sketch, target)), NARROW - 1 - reach(sketch), list[Function]()
     for choice, margins in classes if dims.upper_bound(room) >= 0 else ():
         function = write_function(sketch, target, choice, narrow=True)
         arguments = [NARROW + sign * size for size in function.sizes for sign in (1, -1)]
-        versions.append(replace(function, conditions=(*has_elements, *margins, room, *arguments)))
-    if not versions or any(dims.lower_bound(x) < 0 for x in versions[-1].conditions[len(has_elements) :]):
-        wide = write_function(sketch, target, classes[-1][0], narrow=False)
-        versions.append(replace(wide, conditions=tuple(has_elements)))
+        versions.append(replace(function, conditions=(*margins, room, *arguments)))
+    if not versions or any(dims.lower_bound(x) < 0 for x in versions[-1].conditions):
+        versions.append(write_function(sketch, target, classes[-1][0], narrow=False))
     return versions
 
 
