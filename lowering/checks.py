@@ -1,23 +1,25 @@
 """Error flags for what shows only at run time: an index out of range, which is not used, and a loop without an end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from rabbet.frontend import composites as c
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
-from rabbet.graph import Graph, Node, Program, TensorType, Value, constant, dims, dtypes, limits
+from rabbet.graph import Graph, Node, Op, Program, TensorType, Value, constant, dims, dtypes, limits
 from rabbet.graph import primitives as p
 from rabbet.graph.conditions import provably
 from rabbet.graph.primitives import elementwise
 from rabbet.graph.primitives.control import results_of
 from rabbet.graph.program import Role
+from rabbet.lowering.counted import Counted
 from rabbet.lowering.transform import transform
 
 Flags = list[tuple[str, Value]]
+Checker = Callable[[Node, Flags], Sequence[Value]]
 
 
 def add_checks(program: Program) -> Program:
@@ -35,18 +37,20 @@ def distinct_checks(program: Program) -> Program:
     return program.with_results(Role.CHECK, [(problem, flag) for flag, problem in checks.items()])
 
 
-def _checked(graph: Graph) -> tuple[Graph, Flags]:
+def _checked(graph: Graph, counted: Counted | None = None) -> tuple[Graph, Flags]:
     flags: Flags = []
-    checkers = {p.gather: _check_access, p.scatter: _check_access, p.cond: _check_cond, p.loop: _check_loop}
+    access = partial(_check_access, counted=counted)
+    checkers: dict[Op, Checker] = {p.gather: access, p.scatter: access, p.cond: _check_cond, p.loop: _check_loop}
     return transform(graph, lambda node: checkers[node.op](node, flags) if node.op in checkers else None), flags
 
 
-def _check_access(node: Node, flags: Flags) -> Sequence[Value]:
+def _check_access(node: Node, flags: Flags, counted: Counted | None) -> Sequence[Value]:
     first = 2 if node.op is p.scatter else 1
     x, indices = node.inputs[0], list(node.inputs[first:])
     extents = x.shape[node.attrs.axis :][: len(indices)]
     for position, (index, extent) in enumerate(zip(map(Array, indices), extents, strict=True)):
-        if _is_in_range(index.value, extent):
+        is_counter = counted and counted.covers(index.value) and provably(extent >= counted.passes)
+        if is_counter or _is_in_range(index.value, extent):
             continue
         outside = xp.any((index < -extent) | (index >= extent)).value
         if not outside.is_constant or outside.data:
@@ -93,7 +97,10 @@ def _check_cond(node: Node, flags: Flags) -> Sequence[Value]:
 
 
 def _check_loop(node: Node, flags: Flags) -> Sequence[Value]:
-    body, inner = _checked(node.attrs.body)
+    body, inner = _checked(node.attrs.body, counted := Counted.of(node))
+    # One pass for each row of an operand comes to an end.
+    if counted and not inner and any(x.shape[:1] == (counted.passes,) for x in node.inputs):
+        return node.rebuild(node.inputs, body=body)
     (go_on, *results), passes = results_of(body), Array(Value(TensorType((), dtypes.int64)))
     count, binds = 1 + len(results), body.outputs[: -1 - len(results)]
     endless = (passes >= limits.MOST_PASSES - 1) & Array(go_on)

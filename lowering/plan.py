@@ -155,6 +155,8 @@ class Loop(_Step):
     flag: Tensor
     body: tuple["Step", ...]
     layers: tuple[Layer, ...]
+    passes: int | None = None
+    """How often that is, if it is known beforehand. A device need not be asked for the flag then."""
     name, space = "loop", HOST
 
     @property

@@ -12,6 +12,7 @@ from rabbet.graph.primitives.control import results_of
 from rabbet.graph.program import Role
 from rabbet.lowering.backend import Backend, Kernel, View
 from rabbet.lowering.buffers import Addressing, Buffers
+from rabbet.lowering.counted import Counted
 from rabbet.lowering.placement import Assignment, Placement
 from rabbet.lowering.plan import (
     CALLER,
@@ -95,7 +96,8 @@ class Planner:
             self._buffers.carry(self._steps, [x.buffer for x in carried])
 
         steps = self._body(body, [*carried, *operands[len(carried) :]], backend, carry)
-        self._steps.append(Loop(carried[0], steps, node.layers))
+        counted = Counted.of(node)
+        self._steps.append(Loop(carried[0], steps, node.layers, None if counted is None else counted.passes))
         self._give(node.outputs, carried, backend)
 
     def add_branch(self, node: Node, backend: Backend, then: Body, otherwise: Body) -> None:

@@ -5,6 +5,8 @@ import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
+from rabbet.graph import Role
+from rabbet.lowering.plan import Loop
 from tests.support import BACKENDS, need_backend
 
 TABLE = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -42,3 +44,14 @@ def test_only_the_branch_that_is_taken_is_checked(backend):
 def test_nothing_can_be_taken_from_an_empty_axis():
     with pytest.raises(rb.InputError, match="axis of size 0"):
         rb.compile(rb.trace(lambda x, i: x[i]))(np.zeros((0, 2), np.float32), np.array([0]))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("shapes", [{}, {"x": ("time", 3)}], ids=["fixed", "open"])
+def test_a_scan_is_counted_and_needs_no_checks(shapes, reverse):
+    network = rb.trace(lambda x: nn.scan(lambda total, row: (total + row,) * 2, x[0] * 0, x, reverse=reverse)[1])
+    model, x = rb.compile(network, ["tvm-cpu"], shapes=shapes), np.ones((5, 3), np.float32)
+    np.testing.assert_array_equal(model(x)[:: -1 if reverse else 1, 0], [1, 2, 3, 4, 5])
+    (plan,) = model.plans
+    assert [port.role for port in plan.exits] == [Role.OUTPUT]
+    assert [str(step.passes) for step in plan.steps if isinstance(step, Loop)] == ["time" if shapes else "5"]
