@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from rabbet.backends.commands.interpreter import ARGUMENTS, Op, interpreter
@@ -150,11 +151,15 @@ class CommandList(ABC):
             self._land(end)
 
     @contextmanager
-    def repeat(self, flag: Address) -> Iterator[None]:
-        """`while flag:`, for a bool on the device."""
+    def repeat(self, flag: Address, passes: int | None) -> Iterator[None]:
+        """`while flag:`, for a bool on the device. Where the passes are known, the host does not wait to read it."""
+        left = self.compute(Opcode.ADD, self.number(passes or 0), self.number(0))
         first = len(self._body)
-        self.read_byte(flag, is_set := self.registers.new(0))
-        leave = self._jump_unless(is_set)
+        if passes is None:
+            self.read_byte(flag, left)
+        leave = self._jump_unless(left)
+        if passes is not None:
+            self.compute(Opcode.ADD, left, self.number(-1), left)
         yield
         # Python gets its turn after each pass, and so sees Ctrl-C.
         self.call_python(lambda: None)
@@ -188,7 +193,7 @@ class CommandList(ABC):
             if op == Op.CALL:
                 words.extend([op, status.buffer_info()[0], detail.address, 0, *operands])
                 words.extend([first] * (ARGUMENTS - len(operands)))
-                stops[len(words)] = _Failure(detail, status)
+                stops[len(words)] = partial(_fail, detail, status)
             elif op == Op.JUMP_UNLESS:
                 jumps.append((len(words), detail))
                 words.extend([op, 0, *operands, 0])
@@ -200,9 +205,5 @@ class CommandList(ABC):
         return Commands(words, stops, self.held)
 
 
-class _Failure(NamedTuple):
-    function: CFunction
-    status: "array[int]"
-
-    def __call__(self) -> None:
-        raise self.function.failure(self.status[0])
+def _fail(function: CFunction, status: "array[int]") -> None:
+    raise function.failure(status[0])

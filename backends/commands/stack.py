@@ -81,11 +81,11 @@ def _computing(bind: Bind, commands: CommandList) -> Native:
 def _enqueue(steps: Sequence[Step], addresses: Addresses, commands: CommandList) -> None:
     for step in steps:
         if isinstance(step, Loop):
-            with commands.repeat(addresses.address(step.flag)):
+            with commands.repeat(addresses.address(step.flag), step.passes):
                 _enqueue(step.body, addresses, commands)
         elif isinstance(step, Copy):
-            ends, nbytes = map(addresses.address, (step.target, step.source)), step.target.type.nbytes
-            commands.first_of([([nbytes - 1], partial(commands.copy, *ends, commands.number(nbytes)))])
+            (target, source), nbytes = map(addresses.address, (step.target, step.source)), step.target.type.nbytes
+            commands.first_of([([nbytes - 1], partial(commands.copy, target, source, commands.number(nbytes)))])
         else:
             assert isinstance(step, Launch)
             code = addresses.plan.code[step.code]

@@ -153,6 +153,20 @@ def test_a_query_that_sees_no_key(hidden):
     assert relative_error(got, want) < TOLERANCES["float16"]
 
 
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize(("depth", "columns", "activation"), [(768, 256, nn.gelu), (33, 7, nn.relu), (4096, 8, xp.abs)])
+def test_one_plan_has_an_algorithm_for_any_number_of_rows(depth, columns, activation, precision):
+    function, _ = linear((1, depth), columns, activation)
+    model = rb.compile(rb.trace(function), precision=precision, shapes={"x": (range(1, 2**31), depth)})
+    x = random(3000, depth)
+    want = rb.compile(rb.trace(function), ["reference"])(x)
+    for rows in (*range(1, 70), *range(70, 3000, 97)):
+        error = np.linalg.norm(model(x[:rows]) - want[:rows])
+        assert error < TOLERANCES[precision] * np.linalg.norm(want[: max(rows, 16)]), rows
+    (plan,) = model.plans
+    assert any("cublaslt" in launch.name for launch in plan.launches)
+
+
 def test_float64_products_are_summed_in_float64():
     x, w = random(33, 64, dtype="float64"), random(64, 7, dtype="float64")
     model, got, want = both(lambda x: x @ w, [x], "float32")

@@ -140,6 +140,7 @@ def test_a_recurrent_layer_stays_on_the_device(backends, shapes):
     assert {x.space for step in flattened([loop]) for x in step.tensors} == {
         model.plans.compiler.backends[backends[0]].space_name
     }
+    assert loop.passes is not None
     assert all(step.target.type.ndim < 3 for step in loop.body if isinstance(step, Copy))
 
 
@@ -189,3 +190,14 @@ def test_a_kernel_whose_one_row_may_be_missing_is_then_not_launched(backends):
     (plan,) = model.plans
     code = plan.code[plan.launches[-1].code]
     assert all(any(dims.lower_bound(n) < 0 for n in function.conditions) for _, function in code.versions)
+
+
+@pytest.mark.parametrize("backends", DEVICES)
+def test_a_loop_that_ends_by_its_values_reads_its_flag_from_the_device(backends):
+    def halved(x):
+        return nn.while_loop(lambda x: xp.max(xp.abs(x)) > 1, lambda x: x @ (np.eye(8, dtype="float32") / 2), x)
+
+    model, reference = both(halved, backends, {"x": (ANY, 8)})
+    for rows, scale in ((3, 100), (9, 0.01), (1, 1e6)):
+        x = random(rows, 8) * np.float32(scale)
+        np.testing.assert_array_equal(model(x), reference(x))

@@ -209,7 +209,8 @@ def write(writer: "Writer") -> None:
     shape = *image, x.shape[-1] * x.dtype.itemsize, filters, *_line(node), int(grouped), step, stages, *astuple(warps)
     sums = builder.allocate("int32", len(rows) * spans * _VECTOR)
     tensors = [writer.parameters[writer.operands.index(operand)] for operand in (x, w)]
-    sizes = map(builder.render, (top, side, -1 if has_whole_tiles else problem.rows - 1, x.type.nbytes, *geometry))
+    last_row = -1 if has_whole_tiles else problem.rows - 1
+    sizes = *map(builder.render, (top, side)), *map(builder.size, (last_row, x.type.nbytes, *geometry))
     builder.call(f"sum_tile<{', '.join(map(str, shape))}>", *tensors, sums, *sizes)
 
     # Results that share their bounds are written together, so that all their loads are in flight at once.
