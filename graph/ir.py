@@ -189,7 +189,7 @@ class Node(Generic[A]):
     @property
     def is_foldable(self) -> bool:
         """Whether its outputs can be computed now."""
-        return is_foldable(self.inputs) and type(self.attrs) is not Bind and not self.symbols
+        return is_foldable(self.inputs) and not self.has_open_sizes
 
     def attrs_at(self, sizes: Sizes) -> A:
         """Its attributes with some symbols replaced, also in the graphs that they hold."""
