@@ -39,7 +39,7 @@ class Stream(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Wait for what is queued."""
 
-    def record(self, launches: Callable[[], None]) -> Callable[[], object]:
+    def record(self, launches: Callable[[], object]) -> Callable[[], object]:
         """A function that repeats, more cheaply if the space can, the bound kernels that `launches` launches.
 
         Recording must not run them: their inputs are not there yet. `launches` may also call `copy` on dense handles.

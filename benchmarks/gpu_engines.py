@@ -71,7 +71,10 @@ def _jax(path: Path, name: str, batch: int, precision: str) -> Ready:
 
     import rabbet as rb
     from rabbet.backends.xla.emit import EMITTERS
+    from rabbet.frontend import composites as c
+    from rabbet.frontend.specializing import Request, specialize
     from rabbet.graph import TensorType
+    from rabbet.graph import primitives as p
     from rabbet.lowering.options import Options
     from rabbet.lowering.precision import apply_precision
     from rabbet.lowering.rewrites import optimize
@@ -87,21 +90,21 @@ def _jax(path: Path, name: str, batch: int, precision: str) -> Ready:
         scores = jax.numpy.einsum("bqhd,bkhd->bhqk", query, key).astype("float32") * scale
         return jax.numpy.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(sum(mask, scores)).astype(value.dtype), value)
 
-    table = EMITTERS | {"conv": conv, "matmul": jax.numpy.matmul, "window_reduce": max_pool, "attention": attention}
-    table["cast"] = lambda x, dtype: x.astype(dtype)
+    table = EMITTERS | {p.conv: conv, p.matmul: jax.numpy.matmul, p.window_reduce: max_pool, c.attention: attention}
+    table[p.cast] = lambda x, dtype: x.astype(dtype)
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_default_matmul_precision", "highest" if precision == "float32" else "default")
     network, arrays = rb.load(path), gpu_models.inputs(name, batch)
     types = {spec.name: TensorType(x.shape, x.dtype) for spec, x in zip(network.inputs, arrays, strict=True)}
-    graph = apply_precision(optimize(network.specialize(types, None).graph), Options(precision))
-    graph = expand_layers(graph, keep=lambda node: node.op.name == "attention")
+    graph = apply_precision(optimize(specialize(network, Request(types)).graph), Options(precision))
+    graph = expand_layers(graph, keep=lambda node: node.op is c.attention)
     positions = {x: position for position, x in enumerate(x for x in graph.constants if x.size > 1)}
 
     @jax.jit
     def forward(weights: list[Any], inputs: list[Any]) -> Any:
         return graph.interpret(
             inputs,
-            lambda node, operands: [table[node.op.name](*operands, **node.attrs).astype(node.output.dtype)],
+            lambda node, operands: [table[node.op](*operands, **node.attrs).astype(node.output.dtype)],
             lambda x: weights[positions[x]] if x in positions else jax.numpy.asarray(x.data),
         )
 

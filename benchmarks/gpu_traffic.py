@@ -106,11 +106,11 @@ def _torch(name: str, traffic: Sequence[Sizes], precision: str, is_compiled: boo
     module = gpu_models.module(name).to("cuda", dtype).to(memory_format=torch.channels_last)
     arrays, wait = _on_device(name, traffic, lambda x: torch.from_numpy(x).cuda()), torch.cuda.synchronize
 
-    eager_calls: list[None] = []
+    without_graph: set[Sizes] = set()
 
     def forward(*inputs: Any) -> Any:
         if is_compiled and not torch.compiler.is_compiling():
-            eager_calls.append(None)
+            without_graph.add(tuple(inputs[0].shape))
         inputs = tuple(x.to(dtype, memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs)
         return gpu_models.first_output(module(*inputs)).float()
 
@@ -124,7 +124,7 @@ def _torch(name: str, traffic: Sequence[Sizes], precision: str, is_compiled: boo
     for sizes in corners(name):
         run(sizes)
     torch.compiler.set_stance("eager_on_recompile")
-    return Ready(run, lambda output: [output.cpu().numpy()], lambda: {"calls without a graph": len(eager_calls)})
+    return Ready(run, lambda output: [output.cpu().numpy()], lambda: {"shapes without a graph": len(without_graph)})
 
 
 def _engines(name: str, path: Path, traffic: Sequence[Sizes], precision: str, cache: Path) -> dict[str, Engine]:

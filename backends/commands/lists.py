@@ -71,7 +71,7 @@ class CommandList(ABC):
 
     def __init__(self, stream: Any, registers: Registers | None, sizes: Mapping[Symbol, int]) -> None:
         self.stream, self.registers, self._sizes = stream, registers or Registers(), sizes
-        self.held: list[object] = []
+        self.held: list[object] = [stream]
         """What must last as long as the list."""
         self._body: list[_Instruction] = []
         self._setup = [] if registers is None else self._body
@@ -103,7 +103,8 @@ class CommandList(ABC):
 
     def struct(self, *words: int) -> int:
         """The first of some new registers that lie side by side, and start with these numbers."""
-        return next(iter([self.registers.new(word) for word in words]))
+        first, *_ = [self.registers.new(word) for word in words]
+        return first
 
     def compute(self, opcode: int, left: int, right: int, target: int | None = None) -> int:
         target = self.registers.new(0) if target is None else target
@@ -177,9 +178,9 @@ class CommandList(ABC):
         """No register may be added afterwards."""
         values = self.registers.values
         # While this lives, the array cannot grow, and so cannot move.
-        self.held.append(first := ctypes.c_char.from_buffer(values))
+        self.held.append(ctypes.c_char.from_buffer(values))
         for pointer, register in self._pointers.items():
-            values[pointer] = ctypes.addressof(first) + 8 * register
+            values[pointer] = values.buffer_info()[0] + 8 * register
         if self._setup is not self._body:
             self._encoded(self._setup)()
         return self._encoded(self._body)

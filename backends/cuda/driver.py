@@ -38,6 +38,7 @@ class CudaCommandList(CommandList):
         rest = shared_bytes, self.stream.pointer, _START_EARLY.getPtr(), int(early)
         config = self.struct(0, 1 + threads * one_high, 1 + one_high, *rest)
         self.compute(Opcode.ADD, number(blocks), number(one_high), config)
+        # Registers that are made one after another are an array.
         first, *_ = [self.pointer(argument) for argument in arguments]
         launch = devices.function("cuLaunchKernelEx")
         self.call(launch, self.pointer(config), number(function), self.pointer(first), number(0))

@@ -120,7 +120,7 @@ class CudaStream(Stream):
         runtime.streamSynchronize(self.pointer)
         self._staged = 0
 
-    def record(self, launches: Callable[[], None]) -> Callable[[], object]:
+    def record(self, launches: Callable[[], object]) -> Callable[[], object]:
         """Capture the launches as one CUDA graph, and give the function that replays it."""
         self._stream.begin_capture(runtime.streamCaptureModeRelaxed)
         try:

@@ -11,10 +11,11 @@ import numpy as np
 from rabbet.frontend.guards import NeedsValues
 from rabbet.frontend.specializing import Request
 from rabbet.graph import InputError
-from rabbet.lowering.plan import Plan
+from rabbet.lowering.plan import HOST, Plan
 from rabbet.runtime.compiling.plan_cache import MOST_PLANS, Types
 from rabbet.runtime.memory.arrays import checked_type, type_of
 from rabbet.runtime.running.context import Arrays, Context
+from rabbet.runtime.running.frame import Frame
 
 
 def warm(context: Context, entry: Arrays) -> None:
@@ -48,8 +49,12 @@ def warm(context: Context, entry: Arrays) -> None:
     if is_one_of_many := any(len(allowed) > 1 for _, allowed in ranges):
         context.plans.fixed.expect_many()
     largest = plan_for(tuple(allowed[-1] for _, allowed in ranges))
-    for sizes in _others([allowed for _, allowed in ranges], largest is not None and largest.domain.is_open):
-        plan_for(sizes)
+    others = _others([allowed for _, allowed in ranges], largest is not None and largest.domain.is_open)
+    for plan in dict.fromkeys([largest, *map(plan_for, others)]):
+        if plan is not None and plan.domain.is_open and plan.arenas.keys() != {HOST}:
+            # Assembling its steps has the device load every version of their kernels.
+            with context.lock:
+                Frame(plan, context.workspace, {}, ())
 
 
 def _others(ranges: list[range], is_open: bool) -> Iterator[tuple[int, ...]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rabbet.backends.commands.lists import Commands
-from rabbet.backends.cupy.specs import Algorithm, Tactic
+from rabbet.backends.cupy.specs import ALIGNMENT, Algorithm, Tactic
 from rabbet.graph import NDArray, Value
 from rabbet.lowering.backend import Handle
 
@@ -24,6 +24,7 @@ _HOPELESS = 1.5
 # As every byte of any float type, these make a small normal number, and NaN.
 _SMALL, _NAN = np.array(0x2C, np.uint8), np.array(0xFF, np.uint8)
 _MOST_READ = 2**17
+_MOST_OPERANDS = 5
 
 
 @cache
@@ -44,6 +45,17 @@ def _bound(algorithm: Algorithm, operands: Sequence[Handle], workspace: Handle, 
     commands = stream.commands(None, {})
     algorithm.enqueue(commands, [commands.address([x]) for x in operands], commands.address([workspace]))
     return commands.finish()
+
+
+def rehearse(algorithms: Sequence[Algorithm], space: "CudaSpace") -> None:
+    """Record a launch of each and never replay it. That has their kernels loaded, and takes no operands of any size."""
+    with _alone(space) as stream:
+        _record_all(algorithms, stream)
+
+
+def _record_all(algorithms: Sequence[Algorithm], stream: "CudaStream") -> None:
+    memory = stream.space.allocate(max(algorithm.workspace for algorithm in algorithms) + ALIGNMENT)
+    stream.record(Commands.joined([_bound(x, [memory] * _MOST_OPERANDS, memory, stream) for x in algorithms]))
 
 
 def keeps(special: float, algorithm: Algorithm, operands: Sequence[Value], space: "CudaSpace") -> bool:

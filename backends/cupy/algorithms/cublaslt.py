@@ -18,6 +18,7 @@ from nvmath.bindings import cublasLt as lt
 from nvmath.bindings.cublas import ComputeType, Operation
 
 from rabbet.backends.commands.lists import Address, CFunction
+from rabbet.backends.cupy.algorithms import benchmarks
 from rabbet.backends.cupy.specs import ALIGNMENT, GELU_TANH, RELU, GemmSpec
 from rabbet.graph import DType, Error, dims, dtypes
 from rabbet.graph.limits import MOST_ELEMENTS
@@ -25,6 +26,7 @@ from rabbet.lowering.registers import Opcode
 
 if TYPE_CHECKING:
     from rabbet.backends.cuda.driver import CudaCommandList
+    from rabbet.backends.cuda.space import CudaSpace
 
 _DTYPES = {
     dtypes.float16: CudaDataType.CUDA_R_16F,
@@ -154,6 +156,8 @@ class GemmAlgorithm:
     """The most rows of each bucket but the last."""
 
     def enqueue(self, commands: "CudaCommandList", operands: Sequence[Address], workspace: Address) -> None:
+        if self.limits:
+            _load_kernels(self, commands.stream.space)
         commands.first_of([([self.spec.rows - 1], partial(self._enqueue, commands, operands, workspace))])
 
     def _enqueue(self, commands: "CudaCommandList", operands: Sequence[Address], workspace: Address) -> None:
@@ -184,6 +188,14 @@ class GemmAlgorithm:
         product, addend = (alpha, y, y_layout, x, x_layout), (beta, addends[-1] if spec.residual else result, layout)
         how = algorithm, commands.pointer_to(workspace), number(self.workspace), number(stream.pointer)
         commands.call(_function("cublasLtMatmul"), handle, operation, *product, *addend, result, layout, *how)
+
+
+@lru_cache(_MOST_DESCRIPTORS)
+def _load_kernels(algorithm: GemmAlgorithm, space: "CudaSpace") -> None:
+    """The library loads a kernel at its first launch, which takes up to 20 ms that no call should have to wait."""
+    rows = dict(zip(algorithm.settings, (*algorithm.limits, algorithm.limits[-1] + 1), strict=True))
+    each = [GemmAlgorithm(replace(algorithm.spec, rows=n), (x,), algorithm.workspace) for x, n in rows.items()]
+    benchmarks.rehearse(each, space)
 
 
 def candidates(spec: GemmSpec, device: int) -> list[Callable[[], GemmAlgorithm]]:

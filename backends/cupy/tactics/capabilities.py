@@ -39,9 +39,9 @@ class Capabilities:
         product = Contraction.at(node)
         if node.has_open_sizes:
             return product.conv is None and not product.w.type.is_open and product.batches == 1
-        return product.conv is None or (
-            3 <= node.output.ndim <= 5 and (self.cudnn or Convolution.of(node).is_pointwise)
-        )
+        if product.conv is None:
+            return True
+        return 3 <= node.output.ndim <= 5 and (self.cudnn or Convolution.of(node).is_pointwise)
 
     def tactics(self, match: Match, graph: Graph) -> Iterator[Tactic]:
         """The tactics of a match, whose graph this is, likeliest first. With none, CuPy's functions are left."""
