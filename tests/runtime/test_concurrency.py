@@ -107,21 +107,22 @@ def growth(work, rounds):
     readings = []
     tracemalloc.start()
     try:
-        for _ in range(2):
+        for _ in range(3):
             for number in range(rounds):
                 work(number)
             gc.collect()
             readings.append(np.array([tracemalloc.get_traced_memory()[0], threading.active_count()]))
     finally:
         tracemalloc.stop()
-    return readings[1] - readings[0]
+    # A leak shows in every stretch. Python's own tables, such as that of interned names, grow in rare leaps.
+    return np.diff(readings, axis=0).min(axis=0)
 
 
 def test_runs_leave_memory_and_threads_flat():
     model, x = layers("tvm-cpu"), random(4, 16)
     model(x)
-    gained, threads = growth(lambda _: model.run({"x": x}), 50_000)
-    assert gained < 50_000 and threads <= 0
+    gained, threads = growth(lambda _: model.run({"x": x}), 30_000)
+    assert gained < 30_000 and threads <= 0
 
 
 def test_compiling_and_closing_leave_memory_and_threads_flat():
