@@ -160,6 +160,8 @@ class OpenCase:
     def at(self, given):
         """The graph and some inputs at these sizes; None if it does not hold for them, or its numbers are extreme."""
         draw, values = self.draw, dict(given)
+        if any(dims.substitute(x.size, given) > 100 * _LARGEST for x in self.graph.inputs):
+            return None
         inputs = [
             draw.elements(dims.substitute(x.shape, given), x.dtype, draw.has_special)
             if x in draw.redrawn
