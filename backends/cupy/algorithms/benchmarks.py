@@ -1,7 +1,7 @@
 """Running the libraries' algorithms on the device, for what their estimates and their documentation leave open."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from threading import RLock
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rabbet.backends.commands.lists import Commands
-from rabbet.backends.cupy.specs import ALIGNMENT, Algorithm, Tactic
+from rabbet.backends.cupy.specs import Algorithm, Tactic
 from rabbet.graph import NDArray, Value
 from rabbet.lowering.backend import Handle
 
@@ -24,7 +24,7 @@ _HOPELESS = 1.5
 # As every byte of any float type, these make a small normal number, and NaN.
 _SMALL, _NAN = np.array(0x2C, np.uint8), np.array(0xFF, np.uint8)
 _MOST_READ = 2**17
-_MOST_OPERANDS = 5
+_MOST_OPERANDS = 4
 
 
 @cache
@@ -47,15 +47,17 @@ def _bound(algorithm: Algorithm, operands: Sequence[Handle], workspace: Handle, 
     return commands.finish()
 
 
-def rehearse(algorithms: Sequence[Algorithm], space: "CudaSpace") -> None:
-    """Record a launch of each and never replay it. That has their kernels loaded, and takes no operands of any size."""
-    with _alone(space) as stream:
-        _record_all(algorithms, stream)
+def rehearse(algorithms: Sequence[Algorithm], operand_bytes: int, result_bytes: int, space: "CudaSpace") -> None:
+    """Launch each once, on whatever some new memory holds. That only saves time later, so it can do without."""
+    with suppress(MemoryError), _alone(space) as stream:
+        _launch_each(algorithms, operand_bytes, result_bytes, stream)
 
 
-def _record_all(algorithms: Sequence[Algorithm], stream: "CudaStream") -> None:
-    memory = stream.space.allocate(max(algorithm.workspace for algorithm in algorithms) + ALIGNMENT)
-    stream.record(Commands.joined([_bound(x, [memory] * _MOST_OPERANDS, memory, stream) for x in algorithms]))
+def _launch_each(algorithms: Sequence[Algorithm], operand_bytes: int, result_bytes: int, stream: "CudaStream") -> None:
+    most = max((algorithm.workspace for algorithm in algorithms), default=0)
+    operand, result, workspace = map(stream.space.allocate, (operand_bytes, result_bytes, most))
+    for algorithm in algorithms:
+        _bound(algorithm, [*[operand] * _MOST_OPERANDS, result], workspace, stream)()
 
 
 def keeps(special: float, algorithm: Algorithm, operands: Sequence[Value], space: "CudaSpace") -> bool:

@@ -43,6 +43,7 @@ _EPILOGUES = {
 _MOST_WORKSPACE = 32 << 20
 _MOST_ALGORITHMS = 8
 _MOST_DESCRIPTORS = 1024
+_MOST_REHEARSED_BYTES = 64 << 20
 # The most rows of each bucket: four to an octave while the choice of tiles matters, as it does until they are many.
 _BUCKETS = (1, 4, 8, 16, 24, *(n << k for k in range(3, 13) for n in (4, 5, 6, 7)), *(1 << k for k in range(15, 31, 2)))
 
@@ -192,10 +193,19 @@ class GemmAlgorithm:
 
 @lru_cache(_MOST_DESCRIPTORS)
 def _load_kernels(algorithm: GemmAlgorithm, space: "CudaSpace") -> None:
-    """The library loads a kernel at its first launch, which takes up to 20 ms that no call should have to wait."""
-    rows = dict(zip(algorithm.settings, (*algorithm.limits, algorithm.limits[-1] + 1), strict=True))
-    each = [GemmAlgorithm(replace(algorithm.spec, rows=n), (x,), algorithm.workspace) for x, n in rows.items()]
-    benchmarks.rehearse(each, space)
+    """The library loads a kernel at its first launch, which takes up to 20 ms that no call should have to wait.
+
+    So each is launched once here, but for those of operands so large that their calls take long anyway.
+    """
+    spec, fewest = algorithm.spec, dict[bytes, int]()
+    row_bytes = max(spec.depth, spec.columns) * spec.dtype.itemsize
+    for settings, rows in zip(algorithm.settings, (*algorithm.limits, algorithm.limits[-1] + 1), strict=True):
+        if rows * row_bytes <= _MOST_REHEARSED_BYTES:
+            fewest.setdefault(settings, rows)
+    each = [GemmAlgorithm(replace(spec, rows=rows), (x,), algorithm.workspace) for x, rows in fewest.items()]
+    result_bytes = max(fewest.values(), default=0) * row_bytes
+    operand_bytes = max(result_bytes, spec.depth * spec.columns * spec.dtype.itemsize)
+    benchmarks.rehearse(each, operand_bytes, result_bytes, space)
 
 
 def candidates(spec: GemmSpec, device: int) -> list[Callable[[], GemmAlgorithm]]:
