@@ -11,6 +11,7 @@ import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.graph import DType, ModelError, NDArray, Shape, Value, constant, dims, dtypes, require, shape_arithmetic
+from rabbet.graph.conditions import assume_equal
 
 ArrayLike: TypeAlias = "Array | dims.Dim | NDArray | np.generic | complex | list[Any] | tuple[Any, ...]"
 """What a function takes in an array's place. `complex` covers Python's other numbers."""
@@ -38,7 +39,9 @@ def _operators(name: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
 
     def in_place(self: Array, other: ArrayLike, /) -> Array:
         result = getattr(xp, name)(self, other)
-        if result.shape != self.shape or dtypes.category(result.dtype) is not dtypes.category(self.dtype):
+        if not assume_equal(result.shape, self.shape) or dtypes.category(result.dtype) is not dtypes.category(
+            self.dtype
+        ):
             raise ArrayTypeError(f"{name} in place would turn {self.value.type} into {result.value.type}")
         self.value = xp.astype(result, self.dtype).value
         return self

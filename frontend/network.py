@@ -31,6 +31,7 @@ from rabbet.graph import (
     masks,
     require,
 )
+from rabbet.graph.conditions import assume
 from rabbet.graph.errors import TracedShapeError
 
 
@@ -250,7 +251,7 @@ class Network:
         if not dtypes.is_supported(type.dtype) or (spec.dtype is not None and spec.dtype != type.dtype):
             raise InputError(f"input {spec.name!r} has dtype {type.dtype}, and the model takes {spec}")
         for n, label in zip(type.shape, spec.shape or (), strict=False):
-            if isinstance(label, str) and label in self.ranges and n not in self.ranges[label]:
+            if isinstance(label, str) and label in self.ranges and not _is_within(n, self.ranges[label]):
                 allowed = self.ranges[label]
                 steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""
                 raise InputError(
@@ -272,6 +273,10 @@ class Network:
         if strangers := Graph(tuple(self._reads.values()), (value,)).unbound:
             raise ModelError(f"{name!r} depends on {strangers[0].name!r}, which is an input of another network")
         return value
+
+
+def _is_within(size: int, allowed: range) -> bool:
+    return assume(size >= allowed.start, size < allowed.stop, (size - allowed.start) % allowed.step == 0)
 
 
 def _values(arrays: Mapping[str, Array]) -> dict[str, Value]:

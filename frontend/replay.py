@@ -3,9 +3,22 @@
 from collections.abc import Iterable, Sequence
 
 from rabbet.frontend import sizes
-from rabbet.graph import Graph, Node, Shape, Value, attributes, dims, origin, require, require_fit
+from rabbet.frontend.array import Array
+from rabbet.graph import (
+    Graph,
+    InputError,
+    Node,
+    Shape,
+    ShapeError,
+    Value,
+    attributes,
+    dims,
+    origin,
+    require,
+    require_fit,
+)
 from rabbet.graph import primitives as p
-from rabbet.graph.conditions import Condition, Guard, Relation, assume, assume_equal
+from rabbet.graph.conditions import Condition, Guard, Relation, assume, assume_equal, oracle
 from rabbet.graph.dims import Symbol
 from rabbet.graph.origin import current_layers
 
@@ -22,7 +35,10 @@ def replay(graph: Graph, inputs: Sequence[Value], known: dict[Symbol, int]) -> l
             if node.op is p.bind:
                 _bind(node, operands[0], known)
                 return operands
-            outputs = _apply(node, operands, known) if node.has_open_sizes else node.rebuild(operands)
+            if node.has_open_sizes:
+                outputs = (_branch if node.op is p.cond else _apply)(node, operands, known)
+            else:
+                outputs = node.rebuild(operands)
         for old, new in zip(node.outputs, outputs, strict=True):
             new.name = new.name or old.name
         return outputs
@@ -65,12 +81,24 @@ def _bind(node: Node[attributes.Bind], values: Value, known: dict[Symbol, int]) 
     require_guards(node.attrs.guards, known)
 
 
+def _branch(node: Node[attributes.Cond], operands: Sequence[Value], known: dict[Symbol, int]) -> Sequence[Value]:
+    """A branch that is meant for other sizes fails only the calls that take it."""
+    if not operands[0].is_constant:
+        try:
+            return _apply(node, operands, known)
+        except (ShapeError, InputError):
+            if oracle() is None:
+                raise
+    taken = node.attrs.then if sizes.concrete(Array(operands[0])) else node.attrs.otherwise
+    return _as_declared(node, replay(taken, operands[1:], dict(known)), known)
+
+
 def _apply(node: Node, operands: Sequence[Value], known: dict[Symbol, int]) -> Sequence[Value]:
     attrs = {name: dims.substitute(x, known) for name, x in node.attrs.items()}
     for name, body in node.subgraphs.items():
         with sizes.within(sizes.body_scope()) as scope:
             inputs = tuple(Value(x.type.with_sizes(known)) for x in body.inputs)
-            results = replay(body, inputs, known)
+            results = replay(body, inputs, dict(known))
         attrs[name] = Graph(inputs, (*scope.binds, *results))
     if node.op is p.slice:
         for start, step, n, extent in zip(
@@ -79,7 +107,10 @@ def _apply(node: Node, operands: Sequence[Value], known: dict[Symbol, int]) -> S
             ends, some = (start, start + step * (n - 1)), dims.minimum(n, 1)
             inside = [some * gap >= 0 for end in ends for gap in (end, extent - 1 - end)]
             require_fit(assume(n >= 0, *inside), f"a slice of {n} from {start} leaves an axis of size {extent}")
-    outputs = node.op.apply(*operands, **attrs)
+    return _as_declared(node, node.op.apply(*operands, **attrs), known)
+
+
+def _as_declared(node: Node, outputs: Sequence[Value], known: dict[Symbol, int]) -> Sequence[Value]:
     for old, new in zip(node.outputs, outputs, strict=True):
         wanted = old.type.with_sizes(known)
         require_fit(assume_equal(new.shape, wanted.shape), f"{node.op} gives {new.type} where {wanted} is needed")

@@ -12,6 +12,8 @@ from rabbet.graph import InputError, Spec, dims, fingerprint
 from rabbet.graph.dims import Symbol
 
 _LENGTHS = re.compile("seq|len|time|frame|token|step|sample", re.IGNORECASE)
+_PAST = re.compile("past|cache", re.IGNORECASE)
+"""A decoder's cache, which is empty in the first call."""
 
 
 def with_shapes(network: Network, shapes: Mapping[str, Any]) -> Network:
@@ -50,9 +52,15 @@ def with_shapes(network: Network, shapes: Mapping[str, Any]) -> Network:
     return result
 
 
-def symbol_for(name: str, axis: int, rank: int, allowed: range | None) -> Symbol:
-    """The symbol of an input's extent. What is typical of it follows from its name and its place, never from a call."""
-    low, high = (1, dims.LARGEST) if allowed is None else (max(allowed[0], 1), min(allowed[-1], dims.LARGEST))
+def symbol_for(spec: Spec, axis: int, allowed: range | None) -> Symbol:
+    """The symbol of an input's extent. What is typical of it follows from names and its place, never from a call.
+
+    A plan for extents from 1 is simpler, so 0 has a plan of its own, unless a range or a name says that it will come.
+    """
+    assert spec.shape is not None
+    name, rank = str(spec.shape[axis] or ""), len(spec.shape)
+    is_past = _PAST.search(name) or (axis > 0 and _PAST.search(spec.name))
+    low, high = (0 if is_past else 1, dims.LARGEST) if allowed is None else (allowed[0], min(allowed[-1], dims.LARGEST))
     is_batch = "batch" in name.lower() or (axis == 0 and rank > 1 and not _LENGTHS.search(name))
     return Symbol(name, low, high, min(max(1 if is_batch else 128 if rank < 4 else 256, low), high))
 

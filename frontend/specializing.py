@@ -13,7 +13,20 @@ from rabbet.frontend.names import Names
 from rabbet.frontend.network import Built, Network
 from rabbet.frontend.shapes import symbol_for
 from rabbet.frontend.xp.operands import reshaped
-from rabbet.graph import Graph, InputError, Layer, ModelError, Node, Program, Shape, TensorType, Value, dims, require
+from rabbet.graph import (
+    Graph,
+    InputError,
+    Layer,
+    ModelError,
+    Node,
+    Program,
+    Shape,
+    Spec,
+    TensorType,
+    Value,
+    dims,
+    require,
+)
 from rabbet.graph.conditions import Condition, Guard, answered_by
 from rabbet.graph.dims import Symbol
 from rabbet.graph.program import Caution, Label, Role
@@ -111,14 +124,17 @@ class Tracer:
         found.guards = {guard.condition: guard for guard in guards}
 
     def _symbols(self, name: str, shape: Shape) -> Shape:
-        """An input's extents, with a symbol for each that is open and is not 0."""
+        """An input's extents, with a symbol for each that is open, if the call is within the symbol's range."""
         declared = self._network.open_shape(name, len(shape)) if self._request.keeps_open else None
         extents = list(shape)
         for axis, (n, label) in enumerate(zip(shape, declared or (), strict=False)):
-            if not isinstance(label, int) and 0 < n <= dims.LARGEST:
+            if isinstance(label, int):
+                continue
+            allowed = None if label is None else self._network.ranges.get(label)
+            symbol = symbol_for(Spec(name, declared), axis, allowed)
+            if symbol.low <= n <= symbol.high:
                 own = label if label is not None and label not in self._first else f"{name}.shape[{axis}]"
-                allowed = None if label is None else self._network.ranges.get(label)
-                symbol = replace(symbol_for(label or "", axis, len(shape), allowed), name=self._names.unique(own))
+                symbol = replace(symbol, name=self._names.unique(own))
                 extents[axis], self.hints[symbol] = symbol.dim, n
                 self._declare(symbol, self._first.setdefault(label, symbol) if label else symbol, allowed)
         return tuple(extents)
@@ -169,6 +185,9 @@ class Tracer:
         program = program.with_results(Role.STATE, [(name, x) for name, x in changed.items() if x is not state[name]])
         program = _with_outputs(program, built, request.keep)
         require(not program.graph.unbound, "an output depends on an input of another network")
+        # Lowering needs each tensor's size, so one that is too long an expression has to show now.
+        for x in program.graph.operands:
+            _ = x.size
         return replace(program, graph=network.settle(program.graph))
 
 

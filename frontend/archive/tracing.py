@@ -89,7 +89,7 @@ def _guesses(network: Network) -> Iterator[dict[str, TensorType]]:
         if isinstance(label := spec.shape[axis], int):
             return label
         if (key := axis if label is None else label) not in chosen:
-            choices = batches if symbol_for(label or "", axis, len(spec.shape), None).typical == 1 else others
+            choices = batches if symbol_for(spec, axis, None).typical == 1 else others
             wanted, allowed = choices[len(chosen) % len(choices)], network.ranges.get(label or "")
             chosen[key] = (
                 allowed[min(len(allowed) - 1, max(1, (wanted - allowed.start) // allowed.step))] if allowed else wanted

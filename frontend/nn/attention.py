@@ -7,7 +7,7 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import softmax, widen
-from rabbet.graph import Kind, attributes, dtypes, opaque, require
+from rabbet.graph import Kind, attributes, dims, dtypes, opaque, require
 from rabbet.graph.conditions import assume_equal, provably
 from rabbet.graph.masks import MOST_FOLDED
 
@@ -43,6 +43,8 @@ def attention(
     zero = xp.zeros((1, 1, 1, 1), dtype=query.dtype)
     biases = [xp.where(m, zero, -math.inf) if m.dtype == dtypes.bool_ else m for m in masks]
     bias = [sum(biases[1:], xp.reshape(b, (1,) * (4 - b.ndim) + b.shape)) for b in biases[:1]]
+    if scale is None and dims.is_open(query.shape[-1]):
+        query, scale = query * xp.astype(as_array(query.shape[-1]) ** -0.5, query.dtype), 1.0
     scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
     return _attention(query, key, value, *bias, scale=scale, nan_to_zero=nan_to_zero)
 
@@ -61,7 +63,7 @@ def _attention(query: Array, key: Array, value: Array, *bias: Array, scale: floa
     def by_head(x: Array) -> Array:
         batch, length, heads, depth = x.shape
         x = xp.permute_dims(widen(x), (0, 2, 1, 3))
-        if heads == query.shape[2]:
+        if dims.same(heads, query.shape[2]):
             return x
         shared = xp.broadcast_to(x[:, :, None], (batch, heads, query.shape[2] // heads, length, depth))
         return xp.reshape(shared, (batch, query.shape[2], length, depth))

@@ -7,8 +7,8 @@ from rabbet.frontend import sizes, xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.replay import replay
 from rabbet.frontend.xp.operands import sliced
-from rabbet.graph import Graph, Value, constant, dims, dtypes, primitives, require, shape_arithmetic
-from rabbet.graph.conditions import answered_by, assume_equal, possibly
+from rabbet.graph import Error, Graph, Value, constant, dims, dtypes, primitives, require, shape_arithmetic
+from rabbet.graph.conditions import answered_by, assume_equal, oracle, possibly
 
 
 def cond(condition: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
@@ -18,8 +18,19 @@ def cond(condition: Any, then: Callable[..., Any], otherwise: Callable[..., Any]
     their shapes differ, the result's size is a computed one.
     """
     flag = _flag(condition)
-    if flag.is_constant:
-        return (then if flag.data else otherwise)(*map(as_array, operands))
+    if not flag.is_constant:
+        try:
+            return _both_branches(flag, then, otherwise, operands)
+        except Error:
+            # Where the condition is on sizes, the branch that is not taken may be meant for others than these.
+            if not (flag.made_by(primitives.sizes) and oracle()):
+                raise
+    return (then if sizes.concrete(Array(flag)) else otherwise)(*map(as_array, operands))
+
+
+def _both_branches(
+    flag: Value, then: Callable[..., Any], otherwise: Callable[..., Any], operands: Sequence[Any]
+) -> Any:
     scopes, results = [sizes.body_scope(), sizes.body_scope()], []
     for scope, branch in zip(scopes, (then, otherwise), strict=True):
         with sizes.within(scope):

@@ -151,14 +151,14 @@ def detection_post_process(
     if detections_per_class is None:
         chosen, _, count = choose(xp.max(scores, axis=1), max_detections)
         candidates = xp.take(scores, chosen, axis=0)
-        best, classes = top_k(candidates, min(classes_per_detection, scores.shape[1]))
+        best, classes = top_k(candidates, dims.minimum(classes_per_detection, scores.shape[1]))
         chosen = xp.broadcast_to(chosen[:, None], classes.shape)
         used = xp.broadcast_to(xp.arange(max_detections)[:, None] < count, classes.shape)
     else:
         limit = min(detections_per_class, max_detections)
         each = choose(scores.T, limit)
         ranked = xp.reshape(xp.where(xp.arange(limit) < each.count[:, None], each.scores, -inf), -1)
-        best, order = top_k(ranked, min(max_detections, ranked.size))
+        best, order = top_k(ranked, dims.minimum(max_detections, ranked.size))
         chosen, classes = xp.take(each.indices, order), order // limit
         used, count = best > -inf, xp.minimum(xp.sum(each.count), max_detections)
     used, chosen, classes, best = (xp.reshape(x, -1) for x in (used, chosen, classes, best))

@@ -10,6 +10,7 @@ from rabbet.frontend.layers import layer
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.xp.operands import SCALARS, axis_of
 from rabbet.graph import Kind, attributes, primitives, require
+from rabbet.graph.conditions import assume
 
 
 def batch_norm(
@@ -60,12 +61,15 @@ def rms_norm(x: Any, scale: Any = None, *, epsilon: float = 1e-5, axis: int = -1
 def group_norm(x: Any, groups: int, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5) -> Array:
     """Normalise each group of channels of each item of `[N, *spatial, C]`, then scale and shift each channel."""
     x = as_array(x)
-    require(x.ndim >= 2 and groups > 0 and x.shape[-1] % groups == 0, f"{x.shape} has no {groups} groups of channels")
+    require(
+        x.ndim >= 2 and assume(groups > 0) and x.shape[-1] % groups == 0,
+        f"{x.shape} has no {groups} groups of channels",
+    )
 
     def group_mean(y: Array) -> Array:
         """Channel by channel first, so that the large tensor keeps its shape, and any layout suits it."""
         each = xp.mean(y, axis=tuple(range(1, y.ndim - 1)), keepdims=True)
-        grouped = xp.reshape(each, (len(y), groups, y.shape[-1] // groups))
+        grouped = xp.reshape(each, (y.shape[0], groups, y.shape[-1] // groups))
         return xp.reshape(xp.broadcast_to(xp.mean(grouped, axis=-1, keepdims=True), grouped.shape), each.shape)
 
     centred = widen(x) - group_mean(widen(x))

@@ -11,12 +11,15 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.windows import per_axis
+from rabbet.frontend.sizes import size_of
 from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import ModelError, dims, dtypes, require
-from rabbet.graph.conditions import assume, provably
+from rabbet.graph.conditions import assume, possibly, provably
 from rabbet.graph.limits import admit_table
 
 Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
+Number: TypeAlias = float | Array
+"""An array is a scalar, which may depend on the call."""
 
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda position: xp.ceil(position - 0.5),
@@ -24,6 +27,7 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": xp.floor,
     "ceil": xp.ceil,
 }
+_WIDEST = 2**30
 # Under these, each input element's outputs lie as every other's do.
 _PERIODIC = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
 
@@ -36,11 +40,11 @@ def resize(
     axes: Sequence[int] | None = None,
     coordinates: str = "half_pixel",
     rounding: str = "round_prefer_floor",
-    scales: Sequence[float] | None = None,
+    scales: Sequence[Number] | None = None,
     antialias: bool = False,
     cubic_coefficient: float = -0.75,
     exclude_outside: bool = False,
-    region: Sequence[tuple[float, float]] | None = None,
+    region: Sequence[tuple[Number, Number]] | None = None,
     fill: float = 0.0,
 ) -> Array:
     """Resize `axes`, by default those after the first, to `size`. The options mean what they do in ONNX's Resize.
@@ -60,16 +64,17 @@ def resize(
     y = x if mode == "nearest" else _inexact(x)
     inside = as_array(True)
     for place, (axis, count) in enumerate(zip(axes, per_axis(size, len(axes), "size"), strict=True)):
-        extent, scale = x.shape[axis], None if scales is None else float(scales[place])
+        extent, scale = x.shape[axis], None if scales is None else _number(scales[place])
         require(extent >= dims.minimum(count, 1), "an empty axis cannot be enlarged")
-        ends = (0.0, 1.0) if region is None else region[place]
-        if dims.same(count, extent) and scale in (None, 0, 1) and tuple(ends) == (0, 1):
+        start, end = (0.0, 1.0) if region is None else map(_number, region[place])
+        is_known = not any(isinstance(number, Array) for number in (scale, start, end))
+        if is_known and dims.same(count, extent) and scale in (None, 0, 1) and (start, end) == (0, 1):
             continue
-        positions = _positions(coordinates, extent, count, scale, ends)
+        positions = _positions(coordinates, extent, count, scale, (start, end))
         if mode != "nearest":
-            stretch = max(1.0, 1 / (scale or count / extent)) if antialias and count else 1.0
-            y = _blend(y, axis, _taps(positions, extent, mode, stretch, cubic_coefficient, exclude_outside))
-        elif times := _repeats(coordinates, rounding, extent, count, scale):
+            stretch = _stretch(extent, count, scale) if antialias and possibly(count > 0) else 1.0
+            y = _blend(y, axis, *_taps(positions, extent, mode, stretch, cubic_coefficient, exclude_outside))
+        elif not isinstance(scale, Array) and (times := _repeats(coordinates, rounding, extent, count, scale)):
             y = xp.repeat(y, times, axis=axis)
         else:
             y = _pick(y, axis, _nearest(positions, rounding, extent, scale))
@@ -93,15 +98,20 @@ def resize_image(
     require(fits, f"{x.shape} cannot be resized to {tuple(size)}")
     y = x if mode == "nearest" else _inexact(x)
     for axis, count in enumerate(per_axis(size, len(size), "size"), start=1):
-        extent, corners = x.shape[axis], dims.indicator(count > 1) * bool(align_corners)
-        offset = np.float32(half_pixel_centers / 2)
-        step = xp.astype(extent - corners, dtypes.float32) / xp.astype(count - corners, dtypes.float32)
-        positions = (xp.arange(count, dtype=dtypes.float32) + offset) * step
+        extent, offset = x.shape[axis], np.float32(half_pixel_centers / 2)
+        positions = image_positions(extent, count, align_corners, half_pixel_centers)
         if mode == "nearest":
             y = _pick(y, axis, xp.floor(xp.astype(positions, dtypes.float64) + align_corners / 2))
         else:
-            y = _blend(y, axis, _taps(xp.astype(positions - offset, dtypes.float64), extent, mode))
+            y = _blend(y, axis, *_taps(xp.astype(positions - offset, dtypes.float64), extent, mode))
     return xp.astype(xp.round(y) if dtypes.is_integer(x.dtype) else y, x.dtype)
+
+
+def image_positions(extent: int, count: int, align_corners: bool, half_pixel_centers: bool) -> Array:
+    """Where TensorFlow puts each output along an axis, in float32. With half-pixel centres, 0 is the image's edge."""
+    corners = dims.indicator(count > 1) * bool(align_corners)
+    step = xp.astype(extent - corners, dtypes.float32) / xp.astype(count - corners, dtypes.float32)
+    return (xp.arange(count, dtype=dtypes.float32) + np.float32(half_pixel_centers / 2)) * step
 
 
 def _inexact(x: Array) -> Array:
@@ -110,7 +120,18 @@ def _inexact(x: Array) -> Array:
     return widen(x)
 
 
-def _positions(coordinates: str, extent: int, count: int, scale: float | None, ends: tuple[float, float]) -> Array:
+def _number(x: Number) -> Number:
+    """A float, unless it depends on the call."""
+    return xp.astype(x, dtypes.float64) if isinstance(x, Array) and not x.value.is_constant else float(x)
+
+
+def _stretch(extent: int, count: int, scale: Number | None) -> Number:
+    """How much wider the kernel is where an axis shrinks, so that every input takes part."""
+    ratio = as_array(dims.maximum(count, 1)) / extent if scale is None else scale
+    return _number(xp.maximum(1 / as_array(ratio), 1.0))
+
+
+def _positions(coordinates: str, extent: int, count: int, scale: Number | None, ends: tuple[Number, Number]) -> Array:
     """Where in the input each output lies. Without a scale, it is the ratio of the sizes."""
     index, gaps = xp.arange(count, dtype=dtypes.float64), dims.maximum(count - 1, 1)
 
@@ -134,12 +155,12 @@ def _positions(coordinates: str, extent: int, count: int, scale: float | None, e
         case "align_corners":
             return index * (extent - 1) / gaps
         case "tf_crop_and_resize":
-            start, end = map(float, ends)
+            start, end = ends
             return (start + unless_single(index * (end - start) / gaps, index + (end - start) / 2)) * (extent - 1)
     raise ModelError(f"unknown coordinates {coordinates!r}")
 
 
-def _nearest(positions: Array, rounding: str, extent: int, scale: float | None) -> Array:
+def _nearest(positions: Array, rounding: str, extent: int, scale: Number | None) -> Array:
     if scale is not None:
         # Scales are stored as float32, so a position is only that accurate: 3 / 0.6 is meant to be 5.
         halves = xp.round(2 * positions) / 2
@@ -164,11 +185,16 @@ def cubic_kernel(distance: Any, a: float) -> tuple[Any, Any]:
 
 
 def _taps(
-    positions: Array, extent: int, mode: str, stretch: float = 1.0, a: float = 0.0, exclude_outside: bool = False
-) -> list[tuple[Array, Array]]:
-    """For each tap, the index that each output reads and its weight."""
-    reach = ceil((2 if mode == "cubic" else 1) * stretch)
-    admit_table(2 * reach, dims.lower_bound(positions.size))
+    positions: Array, extent: int, mode: str, stretch: Number = 1.0, a: float = 0.0, exclude_outside: bool = False
+) -> tuple[Array, Array]:
+    """The index that each output reads, and its weight, in a row for each tap."""
+    width = (2 if mode == "cubic" else 1) * stretch
+    reach = (
+        size_of(xp.astype(xp.clip(xp.ceil(width), 1, _WIDEST), dtypes.int64), 1, _WIDEST)
+        if isinstance(width, Array)
+        else ceil(width)
+    )
+    admit_table(2 * dims.lower_bound(reach), dims.lower_bound(positions.size))
     indices = xp.floor(positions) + xp.arange(1 - reach, 1 + reach, dtype=dtypes.float64)[:, None]
     distance = abs(indices - positions) / stretch
     if mode == "cubic":
@@ -179,7 +205,7 @@ def _taps(
     if exclude_outside:
         weights = xp.where((indices >= 0) & (indices < extent), weights, 0)
     totals = xp.sum(weights, axis=0)
-    return list(zip(xp.unstack(indices), xp.unstack(weights / xp.where(totals == 0, 1, totals)), strict=True))
+    return indices, weights / xp.where(totals == 0, 1, totals)
 
 
 def _is_all(condition: Array) -> bool:
@@ -190,13 +216,17 @@ def _is_all(condition: Array) -> bool:
 def _pick(x: Array, axis: int, indices: Array) -> Array:
     extent = x.shape[axis]
     indices = xp.clip(xp.astype(indices, dtypes.int64), 0, dims.maximum(extent - 1, 0))
-    times = indices.size // extent if indices.value.is_constant and extent else 0
+    times = indices.size // extent if indices.value.is_constant and not dims.is_open(extent) and extent else 0
     if times and indices.size == times * extent and _is_all(indices == xp.arange(indices.size) // times):
         return x if times == 1 else xp.repeat(x, times, axis=axis)
     return xp.take(x, indices, axis=axis)
 
 
-def _blend(x: Array, axis: int, taps: Sequence[tuple[Array, Array]]) -> Array:
+def _blend(x: Array, axis: int, places: Array, shares: Array) -> Array:
+    if dims.is_open(places.shape[0]):
+        spaced = xp.reshape(xp.astype(shares, x.dtype), (*shares.shape, *[1] * (x.ndim - 1 - axis)))
+        return xp.sum(_pick(x, axis, places) * spaced, axis=axis)
+    taps = list(zip(xp.unstack(places), xp.unstack(shares), strict=True))
     used = [tap for tap in taps if not _is_all(tap[1] == 0)] or taps[:1]
     terms = [(_pick(x, axis, indices), _along(xp.astype(weights, x.dtype), axis, x)) for indices, weights in used]
     return reduce(xp.add, [term if _is_all(weight == 1) else term * weight for term, weight in terms])

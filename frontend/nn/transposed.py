@@ -22,7 +22,8 @@ from rabbet.frontend.nn.windows import (
     to_channels_first,
     to_channels_last,
 )
-from rabbet.graph import Shape, require
+from rabbet.frontend.xp.operands import Span, windowed
+from rabbet.graph import Shape, dims, require
 from rabbet.graph.limits import admit_table
 
 
@@ -66,8 +67,8 @@ def conv_transpose(
         require(end > low, f"the padding {crops} leaves no output")
         first, last = low // step, (end - 1) // step
         margins.append(((span - 1) // step - first, last - (n - 1)))
-        kept.append(slice(low - first * step, end - first * step))
-    x = pad(x, [(0, 0), *[(min(low, 0), min(high, 0)) for low, high in margins], (0, 0)])
+        kept.append(Span(low - first * step, end - low))
+    x = pad(x, [(0, 0), *[(dims.minimum(low, 0), dims.minimum(high, 0)) for low, high in margins], (0, 0)])
 
     per_group = weights.shape[-1] // groups
     if bias is not None:
@@ -77,12 +78,13 @@ def conv_transpose(
         x,
         _by_phase(weights, strides, gaps, spans, groups),
         bias,
-        padding=[(max(low, 0), max(high, 0)) for low, high in margins],
+        padding=[(dims.maximum(low, 0), dims.maximum(high, 0)) for low, high in margins],
         dilation=[gap if step == 1 else 1 for gap, step in zip(gaps, strides, strict=True)],
         groups=groups,
     )
     phases = xp.reshape(phases, (*phases.shape[:-1], groups, *strides, per_group))
-    y = join_blocks(phases, range(1, rank + 1), range(-rank - 1, -1), [rank + 1, -1], 0)[:, *kept]
+    y = join_blocks(phases, range(1, rank + 1), range(-rank - 1, -1), [rank + 1, -1], 0)
+    y = Array(windowed(y.value, [Span(0, y.shape[0]), *kept, Span(0, y.shape[-1])]))
     return to_channels_first(y) if channels_first else y
 
 

@@ -43,7 +43,7 @@ def explicit_padding(padding: PaddingLike, shape: Shape, window: Shape, strides:
         if padding != "valid":
             raise ModelError(f"unknown padding {padding!r}: use 'valid', 'same', 'same_lower' or amounts")
         padding = 0
-    amounts = [padding] * len(shape) if isinstance(padding, int | np.integer) else padding
+    amounts = [padding] * len(shape) if isinstance(padding, int | np.integer | dims.Dim) else padding
     require(len(amounts) == len(shape), f"padding {padding} does not have {len(shape)} entries")
     return tuple((low, high) for low, high in (per_axis(amount, 2, "padding") for amount in amounts))
 

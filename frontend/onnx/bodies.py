@@ -157,7 +157,7 @@ class Body:
 
 
 def _stored(x: Any) -> Any:
-    return x if x is None or isinstance(x, list) else as_array(x).value
+    return x if x is None or isinstance(x, Sequence) else as_array(x).value
 
 
 def _opened(x: Any) -> Any:

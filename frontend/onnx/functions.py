@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 
 from rabbet.frontend.array import Array
+from rabbet.frontend.network import labels_of
 from rabbet.frontend.onnx.bodies import Body, Declared, Scope, Subgraph
 from rabbet.frontend.onnx.ordering import subgraphs
 from rabbet.frontend.onnx.tensors import code_of
-from rabbet.graph import ModelError, TensorType, UnsupportedError
+from rabbet.graph import ModelError, Spec, UnsupportedError
 
 FunctionName: TypeAlias = tuple[str, str, str]
 """A domain, a name and an overload."""
@@ -67,22 +69,23 @@ class StandardFunction:
     """Serialised, since any part of a protobuf keeps all of it alive."""
     parse: Callable[[onnx.FunctionProto, Mapping[str, onnx.AttributeProto]], Body]
     declared: Declared = field(default_factory=Declared)
-    _bodies: dict[tuple[TensorType | None, ...], Body] = field(default_factory=dict)
+    _bodies: dict[tuple[Spec | None, ...], Body] = field(default_factory=dict)
 
     def run(self, scope: Scope, inputs: Sequence[Any]) -> list[Any]:
-        types = tuple(x.value.type if isinstance(x, Array) else None for x in inputs)
+        types = tuple(Spec("", labels_of(x.shape, ()), x.dtype) if isinstance(x, Array) else None for x in inputs)
         if (body := self._bodies.get(types)) is None:
             self._bodies.clear()
             body = self._bodies[types] = self._expand(types)
         return body.run(scope, [*inputs, *[None] * (len(body.inputs) - len(inputs))])
 
-    def _expand(self, types: Sequence[TensorType | None]) -> Body:
+    def _expand(self, types: Sequence[Spec | None]) -> Body:
         node = onnx.NodeProto.FromString(self.node)
         schema: Any = onnx.defs.get_schema(node.op_type, self.opsets[node.domain], node.domain)
         versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
         version = max((n for n in versions if n <= self.opsets[schema.domain]), default=min(versions))
         declared = [
-            onnx.helper.make_tensor_type_proto(code_of(x.dtype), x.shape) if x else onnx.TypeProto() for x in types
+            onnx.helper.make_tensor_type_proto(code_of(np.dtype(x.dtype)), x.shape) if x else onnx.TypeProto()
+            for x in types
         ]
         try:
             if not any(True for _ in subgraphs(node)):

@@ -8,11 +8,12 @@ from rabbet.frontend.onnx.operators import fused, fused_attention, recurrent
 from rabbet.frontend.onnx.quantized import Maybe, dequantize_linear, dynamic_quantize_linear, matmul_integer_to_float
 from rabbet.frontend.onnx.registry import MICROSOFT, operator
 from rabbet.graph import require
+from rabbet.graph.conditions import possibly
 
 
 def _rounded(x: Array) -> Array:
     """The floats that `x` stands for, once it has been quantised by its own range."""
-    return dequantize_linear(*dynamic_quantize_linear(x)) if x.size else x
+    return dequantize_linear(*dynamic_quantize_linear(x)) if possibly(x.size > 0) else x
 
 
 @operator("DynamicQuantizeLSTM", domain=MICROSOFT)
@@ -40,7 +41,7 @@ def dynamic_lstm(
         return ((xp.astype(stored, x.dtype) - zero) * scale).mT
 
     if lengths is not None:  # The steps that no sequence reaches take no part in the range.
-        x = xp.where(xp.arange(len(x))[:, None, None] < xp.max(lengths), x, 0)
+        x = xp.where(xp.arange(x.shape[0])[:, None, None] < xp.max(lengths), x, 0)
     weights = [real(w, w_scale, w_zero), real(r, r_scale, r_zero), b, p]
     return recurrent.lstm_with(lambda h, r: _rounded(h) @ r, _rounded(x), weights, [h, c], lengths, **attributes)
 

@@ -1,7 +1,8 @@
 """The table of ONNX operators.
 
 An operator is a function over `xp`. It takes a node's inputs in order, with None for those left out, and its
-attributes as keywords; it gives one result, or a tuple of them. A sequence is a list, and an empty optional is None.
+attributes as keywords; it gives one result, or a tuple of them. A sequence is a list, or one of the stand-ins of
+`operators/sequences.py`, and an empty optional is None.
 Two keywords are supplied to the functions that ask for them: `outputs`, the node's number of outputs, and `noise`.
 """
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.quantized import Encoding, Quantized
-from rabbet.frontend.sizes import concrete
+from rabbet.frontend.sizes import sizes_of
 from rabbet.frontend.tflite.model import MAX_ELEMENTS, Model, Operator, Options, Subgraph, Tensor
 from rabbet.frontend.tflite.variables import Variables
-from rabbet.graph import DType, ModelError, require
+from rabbet.graph import DType, ModelError, dims, require
+from rabbet.graph.conditions import assume
 
 Function: TypeAlias = Callable[..., Any]
 """Takes a `Call` and the inputs, with None for those left out. Gives an array, or a sequence of them."""
@@ -127,13 +128,13 @@ class Call:
 
     def plausible(self, shape: Sequence[int]) -> tuple[int, ...]:
         """`shape`, unless the file must be damaged to ask for such a tensor. Call this before making a large one."""
-        require(all(n >= 0 for n in shape), f"the shape {tuple(shape)} has a negative extent")
-        size = prod(max(n, 1) for n in shape)
-        require(size <= MAX_ELEMENTS, f"the shape {tuple(shape)} has more elements than a TFLite tensor can")
-        if size > _ALWAYS_PLAUSIBLE and self.model.has_fixed_shapes:
+        require(assume(*[n >= 0 for n in shape]), f"the shape {tuple(shape)} has a negative extent")
+        count = prod(max(dims.lower_bound(n), 1) for n in shape)
+        require(count <= MAX_ELEMENTS, f"the shape {tuple(shape)} has more elements than a TFLite tensor can")
+        if count > _ALWAYS_PLAUSIBLE and self.model.has_fixed_shapes:
             ends = [self.subgraph.tensors[i] for i in (*self.operator.inputs[:1], *self.operator.outputs)]
             declared = max(prod(tensor.shape) if tensor.shape else MAX_ELEMENTS for tensor in ends)
-            require(size <= 16 * declared, f"it needs the shape {tuple(shape)}, far beyond what the file declares")
+            require(count <= 16 * declared, f"it needs the shape {tuple(shape)}, far beyond what the file declares")
         return tuple(shape)
 
 
@@ -143,12 +144,21 @@ def in_floats(function: Function, call: Call, *operands: Quantized | Array | Non
     return result if call.output().encoding is None else call.encoding.quantize(result)
 
 
-def integers(x: Array) -> list[int]:
-    """The elements of an operand that decides a shape."""
+def sizes(x: Array) -> list[int]:
+    """The elements of an operand that holds sizes or offsets. Those that depend on the call are open."""
     require(x.dtype.kind in "iu", f"sizes and axes are integers, not {x.dtype}")
-    return list(concrete(x).ravel().tolist())
+    return sizes_of(x)
+
+
+def size(x: Array) -> int:
+    require(x.size == 1, f"a size or an axis is one integer, not of shape {x.shape}")
+    return sizes(x)[0]
+
+
+def integers(x: Array) -> list[int]:
+    """As `sizes`, for what has to be numbers, such as axes."""
+    return list(map(int, sizes(x)))
 
 
 def integer(x: Array) -> int:
-    require(x.size == 1, f"a size or an axis is one integer, not of shape {x.shape}")
-    return integers(x)[0]
+    return int(size(x))

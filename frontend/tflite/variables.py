@@ -30,7 +30,7 @@ class Variables:
         if not self._initializing:
             require(name in self.state, f"tensor {name!r} is not a variable")
             held = self.state[name]
-            fits = (x.size, x.dtype) == (held.size, held.dtype)
+            fits = x.dtype == held.dtype and x.size == held.size
             require(fits, f"variable {name!r} is {held.value.type}, and cannot become {x.value.type}")
             x = xp.reshape(x, held.shape)
         self.state[name] = x

@@ -6,6 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from rabbet.frontend.array import Array, ArrayLike, ArrayTypeError, as_array, check_device
+from rabbet.frontend.sizes import sizes_of
+from rabbet.frontend.xp.arithmetic import ceil
 from rabbet.frontend.xp.logic import where
 from rabbet.frontend.xp.manipulation import stack
 from rabbet.frontend.xp.operands import (
@@ -123,7 +125,10 @@ def arange(
         first, last, step = *bounds[:2], int(bounds[2])
         length = dims.ceil_divide(dims.maximum((last - first) * (1 if step > 0 else -1), 0), abs(step))
         return Array(cast((Array(counted(length)) * step + first).value, _or(dtype, dtypes.int64)))
-    bounds = [int(n) if dims.is_open(n) else n for n in bounds]
+    if dims.is_open(*bounds):
+        first, last, gap = (Array(scalar(n, dtypes.float64)) for n in bounds)
+        length = sizes_of(Array(cast(ceil((last - first) / gap).value, dtypes.int64)))[0]
+        return Array(cast((arange(length) * gap + first).value, _or(dtype, dtypes.float64)))
     admit_table((bounds[1] - bounds[0]) / bounds[2])
     if not all(isinstance(n, int) for n in bounds):
         return Array(cast(constant(np.arange(*bounds, dtype=dtypes.float64)), _or(dtype, dtypes.float64)))
@@ -145,6 +150,11 @@ def linspace(
 ) -> Array:
     """`num` evenly spaced numbers from `start` to `stop`."""
     require(num >= 0, f"linspace cannot give {num} numbers")
+    if dims.is_open(start, stop, num):
+        first, last = (as_array(end) * 1.0 for end in (start, stop))
+        places, gaps = arange(num), dims.maximum(num - bool(endpoint), 1)
+        numbers = where(places == gaps, last, places * ((last - first) / gaps) + first)
+        return asarray(numbers, dtype=dtype, device=device)
     ends: list[Any] = [np.asarray(end * 1.0) for end in (start, stop)]
     return asarray(np.linspace(ends[0], ends[1], num, endpoint=endpoint), dtype=dtype, device=device)
 

@@ -7,14 +7,14 @@ length; with "ortho", both are divided by its square root.
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-import numpy as np
-
 from rabbet.frontend.array import Array, ArrayLike, as_array
 from rabbet.frontend.xp.arithmetic import conj, real
-from rabbet.frontend.xp.creation import asarray
+from rabbet.frontend.xp.creation import arange, asarray
+from rabbet.frontend.xp.logic import where
 from rabbet.frontend.xp.manipulation import roll
 from rabbet.frontend.xp.operands import (
     Axes,
+    Span,
     axes_of,
     axis_of,
     cast,
@@ -23,10 +23,12 @@ from rabbet.frontend.xp.operands import (
     promote,
     scalar,
     sliced,
+    spanned,
     value_of,
 )
-from rabbet.graph import DType, ModelError, Value, dtypes, require
+from rabbet.graph import DType, ModelError, Value, dims, dtypes, require
 from rabbet.graph import primitives as p
+from rabbet.graph.conditions import assume
 
 __all__ = [
     "fft", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifftn", "ifftshift", "ihfft", "irfft", "irfftn", "rfft",
@@ -105,12 +107,18 @@ def irfftn(x: ArrayLike, /, *, s: Sizes = None, axes: Sizes = None, norm: Norm =
 
 def fftfreq(n: int, /, *, d: float = 1.0, dtype: DType | None = None, device: str | None = None) -> Array:
     """The frequency of each result of `fft`, for `n` samples that are `d` apart."""
-    return asarray(np.fft.fftfreq(n, d), dtype=dtype, device=device)
+    places = arange(n)
+    return _frequencies(where(2 * places < n, places, places - n), n, d, dtype, device)
 
 
 def rfftfreq(n: int, /, *, d: float = 1.0, dtype: DType | None = None, device: str | None = None) -> Array:
     """The frequency of each result of `rfft`, for `n` samples that are `d` apart."""
-    return asarray(np.fft.rfftfreq(n, d), dtype=dtype, device=device)
+    return _frequencies(arange(n // 2 + 1), n, d, dtype, device)
+
+
+def _frequencies(cycles: Array, n: int, gap: float, dtype: DType | None, device: str | None) -> Array:
+    require(n > 0, f"{n} samples have no frequencies")
+    return asarray(cycles * (1 / (as_array(n) * float(gap))), dtype=dtype, device=device)
 
 
 def fftshift(x: ArrayLike, /, *, axes: Axes = None) -> Array:
@@ -133,20 +141,21 @@ def _transform(x: Value, n: int | None, axis: int, norm: Norm, *, inverse: bool)
     n = _length(x, x.shape[axis] if n is None else n)
     x = cast(_resized(x, n, axis), promote(floating(x.dtype), dtypes.complex64))
     result = Array(p.fft(x, axis=axis, inverse=inverse))
-    return result * n ** (power if inverse else -power) if (power := _POWERS[norm]) else result
+    if not (power := _POWERS[norm]):
+        return result
+    return result * asarray(as_array(n) ** (power if inverse else -power), dtype=result.dtype)
 
 
 def _length(x: Value, n: int) -> int:
-    if n < 1:
+    if not assume(n >= 1):
         raise ModelError(f"a transform of {x.type} cannot have the length {n}")
-    return int(n)
+    return dims.as_size(n)
 
 
 def _resized(x: Value, n: int, axis: int) -> Value:
-    if n <= x.shape[axis]:
-        return sliced(x, axis, slice(n))
+    x = spanned(x, axis, Span(0, dims.minimum(n, x.shape[axis])))
     padding = tuple((0, n - extent if i == axis else 0) for i, extent in enumerate(x.shape))
-    return p.pad(x, scalar(0, x.dtype), padding=padding)
+    return x if dims.same(x.shape[axis], n) else p.pad(x, scalar(0, x.dtype), padding=padding)
 
 
 def _real(x: ArrayLike) -> Array:
@@ -165,7 +174,8 @@ def _mirrored(x: Value, n: int | None, axis: int) -> Array:
     axis = axis_of(x, axis)
     n = _length(x, 2 * (x.shape[axis] - 1) if n is None else n)
     half = _resized(x, n // 2 + 1, axis)
-    return Array(joined([half, conj(Array(sliced(half, axis, slice((n - 1) // 2, 0, -1)))).value], axis))
+    rest = spanned(half, axis, Span((n - 1) // 2, n - half.shape[axis], -1))
+    return Array(joined([half, conj(Array(rest)).value], axis))
 
 
 def _passes(x: Value, s: Sizes, axes: Sizes) -> list[tuple[int | None, int]]:
@@ -174,4 +184,4 @@ def _passes(x: Value, s: Sizes, axes: Sizes) -> list[tuple[int | None, int]]:
     require(s is None or len(s) == len(along), f"the lengths {s} do not match the axes {axes}")
     if s is None:
         return [(None, axis) for axis in along]
-    return [(x.shape[axis] if n == -1 else n, axis) for n, axis in zip(s, along, strict=True)]
+    return [(x.shape[axis] if dims.same(n, -1) else n, axis) for n, axis in zip(s, along, strict=True)]

@@ -23,6 +23,7 @@ from rabbet.frontend.xp.operands import (
     ranked,
     reshaped,
     sliced,
+    spanned,
     stretched,
     transposed,
     value_of,
@@ -126,8 +127,7 @@ def _splice(x: Value, spans: Sequence[Span], update: Value, axis: int = 0) -> Va
     if axis == x.ndim:
         return update
     along = spans[axis]
-    inside = windowed(x, [along if i == axis else Span(0, n) for i, n in enumerate(x.shape)])
-    inside = _splice(inside, spans, update, axis + 1)
+    inside = _splice(spanned(x, axis, along), spans, update, axis + 1)
     if dims.same(along, (0, x.shape[axis], 1)):
         return inside
     if dims.is_open(along.start, along.length, x.shape[axis]) or (along.step != 1 and along.length > 1):

@@ -11,7 +11,8 @@ from rabbet.frontend import xp
 from rabbet.frontend.array import Array, ArrayLike, as_array
 from rabbet.frontend.xp.operands import Axes, axes_of, axis_of, promoted
 from rabbet.frontend.xp.products import matmul, matrix_transpose, tensordot, vecdot
-from rabbet.graph import DType, ModelError, Op, dtypes, require
+from rabbet.graph import DType, ModelError, Op, dims, dtypes, require
+from rabbet.graph.conditions import assume
 from rabbet.graph.primitives import linalg as p
 
 __all__ = [
@@ -98,7 +99,7 @@ def det(x: ArrayLike, /) -> Array:
 def solve(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The `z` with `x1 @ z == x2`, where `x2` is one vector or a stack of matrices."""
     left, right = map(Array, promoted(_matrices(x1), x2, inexact=True))
-    if not right.ndim or right.shape[-min(2, right.ndim)] != left.shape[-2]:
+    if not right.ndim or not assume(right.shape[-min(2, right.ndim)] == left.shape[-2]):
         raise ModelError(f"solve of {left.value.type} and {right.value.type}: the numbers of rows differ")
     if right.ndim == 1:
         return solve(left, right[:, None])[..., 0]
@@ -139,6 +140,9 @@ def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
     """A diagonal of each matrix, counted upwards from the main one."""
     block = _matrices(x)[..., max(-offset, 0) :, max(offset, 0) :]
     *batch, rows, columns = block.shape
+    if dims.is_open(rows, columns):  # A slice's step is a number.
+        along = xp.arange(dims.minimum(rows, columns))
+        return block[..., along, along]
     return xp.reshape(block, (*batch, rows * columns))[..., :: columns + 1][..., : min(rows, columns)]
 
 
@@ -211,7 +215,7 @@ def _adjoint(x: Array) -> Array:
 
 
 def _cutoff(x: Array, singular_values: Array, rtol: "ArrayLike | None") -> Array:
-    rtol = max(x.shape[-2:]) * xp.finfo(singular_values).eps if rtol is None else rtol
+    rtol = as_array(dims.maximum(*x.shape[-2:])) * xp.finfo(singular_values).eps if rtol is None else rtol
     return xp.max(singular_values, axis=-1, keepdims=True) * xp.asarray(rtol, dtype=singular_values.dtype)[..., None]
 
 

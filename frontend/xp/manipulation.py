@@ -18,6 +18,7 @@ from rabbet.frontend.xp.operands import (
     ranked,
     reshaped,
     sliced,
+    spanned,
     stretched,
     transposed,
     value_of,
@@ -26,7 +27,7 @@ from rabbet.frontend.xp.operands import (
 )
 from rabbet.graph import Shape, ShapeError, dims, require
 from rabbet.graph import primitives as p
-from rabbet.graph.conditions import assume, assume_equal
+from rabbet.graph.conditions import assume, assume_equal, possibly, provably
 from rabbet.graph.primitives.elementwise import stretched as common_shape
 
 __all__ = [
@@ -148,18 +149,20 @@ def roll(x: ArrayLike, /, shift: int | Sequence[int], *, axis: Axes = None) -> A
     require(len(shifts) in (1, len(axes)), f"the shifts {shift} do not match the axes {axis}")
     for along, by in zip(axes, cycle(shifts)):
         along = axis_of(value, along)
-        if value.size and (cut := -by % value.shape[along]):
-            value = joined([sliced(value, along, slice(cut, None)), sliced(value, along, slice(cut))], along)
+        extent = value.shape[along]
+        cut = -by - dims.divide(-by, extent) * extent if possibly(value.size > 0) else 0
+        cut = cut if provably(extent > 0) else dims.clamp(cut, 0, extent)
+        value = joined([spanned(value, along, part) for part in (Span(cut, extent - cut), Span(0, cut))], along)
     return Array(value)
 
 
 def tile(x: ArrayLike, repetitions: Sequence[int], /) -> Array:
     """The whole of `x`, repeated along each axis."""
     counts = integers(repetitions)
-    require(all(n >= 0 for n in counts), f"the repetitions {counts} are not all counts")
+    require(assume(*[n >= 0 for n in counts]), f"the repetitions {counts} are not all counts")
     value = ranked(value_of(x), len(counts))
     pairs = list(zip((1,) * (value.ndim - len(counts)) + counts, value.shape, strict=True))
-    if all(count == 1 for count in counts):
+    if all(dims.same(count, 1) for count in counts):
         return Array(value)
     spaced = reshaped(value, tuple(extent for _, n in pairs for extent in (1, n)))
     repeated = stretched(spaced, tuple(extent for pair in pairs for extent in pair))

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from functools import cache, reduce
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,10 +21,11 @@ from rabbet.graph import (
     constant,
     dims,
     dtypes,
+    require,
     shape_arithmetic,
 )
 from rabbet.graph import primitives as p
-from rabbet.graph.conditions import provably
+from rabbet.graph.conditions import assume, provably
 from rabbet.graph.dtypes import Category
 from rabbet.graph.limits import admit_table
 from rabbet.graph.primitives.elementwise import is_equal_or_stretches
@@ -216,7 +218,21 @@ class Span(NamedTuple):
 
 def sliced(x: Value, axis: int, part: slice) -> Value:
     """`x` sliced along one axis."""
-    return windowed(x, [Span.of(part, n) if i == axis else Span(0, n) for i, n in enumerate(x.shape)])
+    return spanned(x, axis, Span.of(part, x.shape[axis]))
+
+
+def spanned(x: Value, axis: int, span: Span) -> Value:
+    """The elements of `x` whose index along one axis is in a span, on the caller's word that it lies inside."""
+    return windowed(x, [span if i == axis else Span(0, n) for i, n in enumerate(x.shape)])
+
+
+def pieces(x: Array, lengths: Sequence[int], axis: int) -> list[Array]:
+    """`x` cut into consecutive parts along an axis."""
+    axis = axis_of(x, axis)
+    fits = assume(sum(lengths) == x.shape[axis], *[n >= 0 for n in lengths])
+    require(fits, f"axis {axis} of the shape {x.shape} does not split into {list(lengths)}")
+    ends = zip(lengths, accumulate(lengths), strict=True)
+    return [Array(spanned(x.value, axis, Span(end - n, n))) for n, end in ends]
 
 
 def windowed(x: Value, spans: Sequence[Span]) -> Value:
@@ -239,3 +255,8 @@ def counted(length: int, rank: int = 1, axis: int = 0) -> Value:
     """The int64 indices along an axis, with an extent of 1 along the others."""
     admit_table(dims.lower_bound(length))
     return p.iota(shape=replaced((1,) * rank, axis, length), axis=axis, dtype=dtypes.int64)
+
+
+def index_grid(shape: Shape) -> list[Array]:
+    """Each element's coordinates, as an array for each axis that broadcasts to the shape."""
+    return [Array(counted(n, len(shape), axis)) for axis, n in enumerate(shape)]

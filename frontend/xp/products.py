@@ -20,6 +20,7 @@ from rabbet.frontend.xp.operands import (
 from rabbet.frontend.xp.statistics import sum
 from rabbet.graph import ModelError, Value, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.conditions import assume, assume_equal
 
 __all__ = ["matmul", "matrix_transpose", "tensordot", "vecdot"]
 
@@ -27,7 +28,7 @@ __all__ = ["matmul", "matrix_transpose", "tensordot", "vecdot"]
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 @ x2`. Leading axes broadcast, and a vector stands for a row on the left or a column on the right."""
     x, y = promoted(x1, x2)
-    if not (x.ndim and y.ndim) or x.shape[-1] != y.shape[-min(2, y.ndim)]:
+    if not (x.ndim and y.ndim) or not assume(x.shape[-1] == y.shape[-min(2, y.ndim)]):
         raise _mismatch("matmul", x, y)
     rank = max(x.ndim, y.ndim, 2)
     result = p.matmul(ranked(x, rank), ranked(reshaped(y, (y.size, 1)) if y.ndim == 1 else y, rank))
@@ -45,7 +46,7 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: int | Sequence[Sequence[
     x, y = promoted(x1, x2)
     left, right = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(axes))
     left, right = axes_of(x, left), axes_of(y, right)
-    if (inner := [x.shape[axis] for axis in left]) != [y.shape[axis] for axis in right]:
+    if not assume_equal(inner := tuple(x.shape[axis] for axis in left), tuple(y.shape[axis] for axis in right)):
         raise _mismatch("tensordot", x, y)
     rows, columns = without(x.shape, left), without(y.shape, right)
     x = reshaped(transposed(x, (*without(tuple(range(x.ndim)), left), *left)), (prod(rows), prod(inner)))
@@ -56,7 +57,7 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: int | Sequence[Sequence[
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     """The dot products of the vectors along an axis, with those of `x1` conjugated."""
     x, y = promoted(x1, x2)
-    if x.shape[axis_of(x, axis)] != y.shape[axis_of(y, axis)]:
+    if not assume(x.shape[axis_of(x, axis)] == y.shape[axis_of(y, axis)]):
         raise _mismatch("vecdot", x, y)
     wide = dtypes.accumulator(x.dtype)
     first, second = (moveaxis(Array(cast(operand, wide)), axis, -1) for operand in (x, y))

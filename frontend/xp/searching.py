@@ -8,7 +8,7 @@ from rabbet.frontend.sizes import size_of
 from rabbet.frontend.xp.arithmetic import minimum
 from rabbet.frontend.xp.creation import arange, zeros
 from rabbet.frontend.xp.logic import isnan, where
-from rabbet.frontend.xp.manipulation import flip, moveaxis, reshape
+from rabbet.frontend.xp.manipulation import concat, flip, moveaxis, reshape
 from rabbet.frontend.xp.operands import (
     Span,
     axis_of,
@@ -24,6 +24,7 @@ from rabbet.frontend.xp.operands import (
 from rabbet.frontend.xp.statistics import count_nonzero, cumulative_sum
 from rabbet.graph import Kind, ModelError, Value, attributes, dims, dtypes, require
 from rabbet.graph import primitives as p
+from rabbet.graph.conditions import possibly
 
 __all__ = ["argmax", "argmin", "argsort", "nonzero", "searchsorted", "sort"]
 
@@ -91,11 +92,14 @@ def searchsorted(
     table, sought = map(Array, promoted(x1, x2))
     if table.ndim != 1:
         raise ModelError(f"searchsorted in {table.value.type}: it is not a vector")
-    table = table if sorter is None else table[sorter]
+    table, count = table if sorter is None else table[sorter], table.size
+    if dims.is_open(count) and possibly(count == 0):
+        # An empty table has no element to look at.
+        table = concat([table, zeros(1, dtype=table.dtype)])
     # A binary search for all at once, which settles one bit of the answer in each step.
     found = zeros(sought.shape, dtype=dtypes.int64)
-    for bit in reversed(range(min(dims.upper_bound(table.size), 2**32).bit_length())):
-        further = minimum(found + (1 << bit), table.size)
+    for bit in reversed(range(min(dims.upper_bound(count), 2**32).bit_length())):
+        further = minimum(found + (1 << bit), count)
         last = table[further - 1]
         found = where(_precedes(last, sought) if side == "left" else ~_precedes(sought, last), further, found)
     return found

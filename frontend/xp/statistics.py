@@ -5,6 +5,7 @@ from math import prod as product
 
 from rabbet.frontend.array import Array, ArrayLike
 from rabbet.frontend.xp.arithmetic import abs, square
+from rabbet.frontend.xp.logic import where
 from rabbet.frontend.xp.manipulation import concat
 from rabbet.frontend.xp.operands import (
     Axes,
@@ -159,5 +160,7 @@ def _count(x: Array, axis: Axes) -> int:
 def _variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
     deviation = x - mean(x, axis=axis, keepdims=True)
     squares = square(abs(deviation) if x.dtype.kind == "c" else deviation)
-    freedom = _count(x, axis) - float(correction)
-    return sum(squares, axis=axis, keepdims=keepdims) / (freedom if freedom > 0 else nan)
+    freedom = Array(scalar(_count(x, axis), dtypes.float64)) - float(correction)
+    return sum(squares, axis=axis, keepdims=keepdims) / Array(
+        cast(where(freedom > 0, freedom, nan).value, squares.dtype)
+    )

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.graph import attributes, dtypes
+from rabbet.graph import attributes, dims, dtypes
+from rabbet.graph.conditions import assume_equal
 from rabbet.graph.dtypes import DType, NDArray
 from rabbet.graph.ops import Kind, primitive, require
 from rabbet.graph.types import TensorType
@@ -48,7 +49,10 @@ def cholesky(x: TensorType) -> TensorType:
 def solve(x: TensorType, y: TensorType) -> TensorType:
     """The matrices `z` with `x @ z == y`."""
     _check_matrices(x)
-    require(x.dtype == y.dtype and x.shape[:-1] == y.shape[:-1], "the right-hand sides do not match the matrices")
+    require(
+        x.dtype == y.dtype and assume_equal(x.shape[:-1], y.shape[:-1]),
+        "the right-hand sides do not match the matrices",
+    )
     return y
 
 
@@ -79,7 +83,7 @@ def qr(x: TensorType, *, full: bool) -> list[TensorType]:
     """`Q`, with orthonormal columns and square if `full`, and the upper triangular `R`."""
     _check_matrices(x, square=False)
     *batch, rows, columns = x.shape
-    inner = rows if full else min(rows, columns)
+    inner = rows if full else dims.minimum(rows, columns)
     return [x.with_shape((*batch, rows, inner)), x.with_shape((*batch, inner, columns))]
 
 
@@ -92,7 +96,7 @@ def svd(x: TensorType, *, full: bool) -> list[TensorType]:
     """`U`, the descending singular values, and `V^H`. If `full`, the two matrices are square."""
     _check_matrices(x, square=False)
     *batch, rows, columns = x.shape
-    rank = min(rows, columns)
+    rank = dims.minimum(rows, columns)
     return [
         x.with_shape((*batch, rows, rows if full else rank)),
         TensorType((*batch, rank), _real(x.dtype)),

@@ -11,6 +11,7 @@ from rabbet.frontend.layers import layer, operator_of
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import Composite, DType, Kind, Node, Value, attributes, constant, dtypes, require
+from rabbet.graph.conditions import assume_equal
 
 
 def quantize(
@@ -47,11 +48,17 @@ def spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
         return xp.reshape(parameter, (1,) * x.ndim)
     axis = axis_of(x, axis) if x.ndim > 1 else 0
     if block_size <= 0:
-        require(parameter.shape == x.shape[axis:][:1], f"{parameter.shape} is not along axis {axis} of {x.shape}")
+        require(
+            assume_equal(parameter.shape, x.shape[axis:][:1]),
+            f"{parameter.shape} is not along axis {axis} of {x.shape}",
+        )
         return xp.reshape(parameter, [n if i == axis else 1 for i, n in enumerate(x.shape)])
     blocks = tuple(-(-n // block_size) if i == axis else n for i, n in enumerate(x.shape))
-    require(parameter.shape == blocks, f"{parameter.shape} is not one for each block of {block_size} in {x.shape}")
-    return xp.take(parameter, np.arange(x.shape[axis]) // block_size, axis=axis)
+    require(
+        assume_equal(parameter.shape, blocks),
+        f"{parameter.shape} is not one for each block of {block_size} in {x.shape}",
+    )
+    return xp.take(parameter, xp.arange(x.shape[axis]) // block_size, axis=axis)
 
 
 def _int32(x: Any) -> Array:

@@ -6,12 +6,12 @@ from math import log2, prod
 import numpy as np
 
 from rabbet.frontend import xp
-from rabbet.frontend.array import Array
+from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.control import scan
 from rabbet.frontend.nn.quantized import fixed_point
 from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized
 from rabbet.frontend.nn.quantized.fixed_point import Multiplier
-from rabbet.graph import dtypes
+from rabbet.graph import dims, dtypes
 
 Combine = Callable[[Array, Array], Array]
 
@@ -75,12 +75,19 @@ def total(x: Quantized, axes: Sequence[int], result: Encoding, *, mean: bool = F
     """The sum or the mean. The reduced axes stay."""
     count = prod(x.shape[axis] for axis in axes)
     steps = xp.sum(xp.astype(x.stored, dtypes.int32), axis=axes, dtype=dtypes.int32, keepdims=True)
-    mantissa, shift = map(int, Multiplier.of(x.scale / result.scale))
-    if mean and count:
-        extra = min(count.bit_length() - 1, 31 + shift)
-        mantissa, shift = (mantissa << extra) // count, shift - extra
-    centred = steps - x.zero_point * np.int32(count)
-    return result.store(Multiplier(np.int32(mantissa), np.int32(shift)).times(centred))
+    multiplier = Multiplier.of(x.scale / result.scale)
+    centred = steps - xp.astype(count, dtypes.int32) * x.zero_point
+    return result.store((_divided(multiplier, dims.maximum(count, 1)) if mean else multiplier).times(centred))
+
+
+def _divided(multiplier: Multiplier, count: int) -> Multiplier:
+    """The mantissa first gains the bits that dividing takes away."""
+    if dims.is_open(count) and multiplier.shift > 0:
+        count = int(count)  # Only a multiplier that is known now saturates.
+    mantissa, shift = map(int, multiplier)
+    extra = xp.minimum(xp.count_nonzero((as_array(count) >> np.arange(1, 63)) > 0), 31 + shift)
+    parts = [xp.astype(part, dtypes.int32) for part in ((mantissa << extra) // count, shift - extra)]
+    return Multiplier(*(part.value.data if part.value.is_constant else part for part in parts))
 
 
 def product(x: Quantized, axes: Sequence[int], result: Encoding) -> Array:

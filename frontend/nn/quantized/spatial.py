@@ -3,10 +3,11 @@
 import numpy as np
 
 from rabbet.frontend import xp
-from rabbet.frontend.array import Array
+from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.pooling import Pooling
 from rabbet.frontend.nn.quantized import fixed_point
-from rabbet.graph import NDArray, dtypes
+from rabbet.frontend.nn.resizing import image_positions
+from rabbet.graph import dims, dtypes
 
 
 def average_pool(stored: Array, pooling: Pooling) -> Array:
@@ -35,18 +36,17 @@ def resize_bilinear(stored: Array, size: tuple[int, int], *, align_corners: bool
     return xp.astype(fixed_point.shift_right(sum(terms[1:], start=terms[0]), 20), stored.dtype)
 
 
-def _samples(old: int, new: int, align_corners: bool, half_pixel: bool) -> list[tuple[NDArray, NDArray]]:
+def _samples(old: int, new: int, align_corners: bool, half_pixel: bool) -> list[tuple[Array, Array]]:
     """The two neighbours of each new position along an axis, each with its weight."""
-    gap = int(align_corners and new > 1)
-    step, index = np.float32(old - gap) / np.float32(new - gap), np.arange(new, dtype=np.float32)
-    position = (index + 0.5) * step - 0.5 if half_pixel else index * step
-    before, after = np.clip(np.floor(position), 0, old - 1), np.clip(np.ceil(position), 0, old - 1)
-    return [(before.astype(int), 1 - (position - before)), (after.astype(int), position - before)]
+    position = image_positions(old, new, align_corners, half_pixel) - np.float32(half_pixel / 2)
+    before, after = (xp.clip(xp.astype(y, dtypes.int64), 0, old - 1) for y in (xp.floor(position), xp.ceil(position)))
+    share = position - xp.astype(before, dtypes.float32)
+    return [(before, 1 - share), (after, share)]
 
 
-def _samples_in_fixed_point(old: int, new: int, align_corners: bool, half_pixel: bool) -> list[tuple[NDArray, NDArray]]:
-    gap = int(align_corners and new > 1)
-    step = (1024 * (old - gap) + (new - gap) // 2) // (new - gap)
-    position = np.arange(new) * step + (step // 2 - 512 if half_pixel else 0)
-    before, after = np.clip(position // 1024, 0, old - 1), np.clip((position + 1023) // 1024, 0, old - 1)
+def _samples_in_fixed_point(old: int, new: int, align_corners: bool, half_pixel: bool) -> list[tuple[Array, Array]]:
+    gap = dims.indicator(new > 1) * bool(align_corners)
+    step = (as_array(old - gap) * 1024 + (new - gap) // 2) // (new - gap)
+    position = xp.arange(new) * step + (step // 2 - 512 if half_pixel else 0)
+    before, after = xp.clip(position // 1024, 0, old - 1), xp.clip((position + 1023) // 1024, 0, old - 1)
     return [(before, 1024 - (position - 1024 * before)), (after, position - 1024 * before)]

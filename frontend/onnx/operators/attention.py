@@ -5,10 +5,11 @@ from functools import reduce, wraps
 from typing import Any
 
 from rabbet.frontend import nn, xp
-from rabbet.frontend.array import Array
+from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.onnx.registry import operator
-from rabbet.graph import DType, dtypes, require
+from rabbet.graph import DType, dims, dtypes, require
+from rabbet.graph.conditions import assume
 
 
 def swapped(x: Array) -> Array:
@@ -20,7 +21,9 @@ def split_heads(x: Array, heads: int) -> Array:
     """From `[batch, length, heads * depth]`, or from `[batch, heads, length, depth]`."""
     if x.ndim == 4:
         return swapped(x)
-    require(x.ndim == 3 and heads > 0 and x.shape[2] % heads == 0, f"{x.shape} does not divide into {heads} heads")
+    require(
+        x.ndim == 3 and heads > 0 and assume(x.shape[2] % heads == 0), f"{x.shape} does not divide into {heads} heads"
+    )
     return xp.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
 
 
@@ -30,7 +33,7 @@ def join_heads(x: Array, rank: int = 3) -> Array:
 
 def after(past: Array | None, x: Array) -> Array:
     """The cached keys or values, followed by the new ones."""
-    return x if past is None or not past.size else xp.concat([swapped(past), x], axis=1)
+    return x if past is None or dims.same(past.size, 0) else xp.concat([swapped(past), x], axis=1)
 
 
 def band(queries: int, keys: int, offset: Any, behind: int, ahead: int) -> list[Array]:
@@ -65,7 +68,11 @@ def attend(
             y if blind is None else xp.where(swapped(xp.reshape(blind, (1,) * (4 - blind.ndim) + blind.shape)), 0, y),
         )
     keys, values = (swapped(xp.repeat(widen(x), query.shape[2] // x.shape[2], axis=2)) for x in (key, value))
-    scaled = swapped(widen(query)) @ keys.mT * (query.shape[3] ** -0.5 if scale is None else scale)
+    scaled = (
+        swapped(widen(query))
+        @ keys.mT
+        * (xp.astype(as_array(query.shape[3]) ** -0.5, keys.dtype) if scale is None else scale)
+    )
     capped = xp.tanh(scaled / softcap) * softcap if softcap > 0 else scaled
     biased = capped if bias is None else capped + bias
     weights = nn.softmax(biased) if blind is None else xp.where(blind, 0, nn.softmax(biased))
@@ -119,8 +126,8 @@ def attention_with_stretched_mask(*inputs: Any, **attributes: Any) -> tuple[Arra
     # Before opset 24, a mask of one column is broadcast over the keys, and not padded.
     operands: list[Any] = [*inputs, *[None] * (5 - len(inputs))]
     q, k, v, mask, past_key, *rest = operands
-    if mask is not None and mask.shape[-1:] in ((), (1,)):
-        keys = k.shape[-2] + (0 if past_key is None else past_key.shape[2])
+    keys = k.shape[-2] + (0 if past_key is None else past_key.shape[2])
+    if mask is not None and (not mask.ndim or (not assume(mask.shape[-1] == keys) and mask.shape[-1] == 1)):
         mask = xp.broadcast_to(mask, (*mask.shape[:-1], keys))
     return attention(q, k, v, mask, past_key, *rest, **attributes)
 

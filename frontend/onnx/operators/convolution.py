@@ -5,8 +5,6 @@ from dataclasses import replace
 from math import prod
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import widen
@@ -14,8 +12,10 @@ from rabbet.frontend.nn.pooling import Pooling
 from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import Operator, choose, numbers, operator, sizes
-from rabbet.graph import NDArray, Shape, UnsupportedError, dtypes, require
-from rabbet.graph.conditions import assume
+from rabbet.frontend.xp.operands import index_grid
+from rabbet.graph import Shape, UnsupportedError, dims, require
+from rabbet.graph.attributes import Padding
+from rabbet.graph.conditions import assume, assume_equal
 from rabbet.graph.limits import admit_table
 from rabbet.graph.primitives.products import window_positions
 
@@ -56,7 +56,8 @@ def conv(
     strides: Ints = None,
 ) -> Array:
     require(
-        not kernel_shape or kernel_shape == w.shape[2:], f"weights of shape {w.shape} have no window {kernel_shape}"
+        not kernel_shape or assume_equal(tuple(kernel_shape), w.shape[2:]),
+        f"weights of shape {w.shape} have no window {kernel_shape}",
     )
     options = window_options(x.ndim - 2, auto_pad, pads, strides, dilations)
     return nn.conv(x, filters(w), bias, groups=group, channels_first=True, **options)
@@ -80,11 +81,13 @@ def conv_transpose(
     rank, (inputs, outputs, *window) = x.ndim - 2, w.shape
     options, extras = window_options(rank, auto_pad, pads, strides, dilations), output_padding or (0,) * rank
     if output_shape:
-        spans = (np.array(window) - 1) * options["dilation"] + 1
-        totals = (np.array(list(map(int, x.shape[2:]))) - 1) * options["stride"] + spans + extras - output_shape[-rank:]
+        axes = zip(
+            x.shape[2:], options["stride"], window, options["dilation"], extras, output_shape[-rank:], strict=True
+        )
+        totals = [(n - 1) * step + (taps - 1) * gap + 1 + extra - wanted for n, step, taps, gap, extra, wanted in axes]
         # An output that is larger than the full result grows at its end.
-        lows = np.maximum(totals // 2 if auto_pad == "SAME_UPPER" else totals - totals // 2, 0)
-        options["padding"] = tuple(zip(lows.tolist(), (totals - lows).tolist(), strict=True))
+        lows = [dims.maximum(n // 2 if auto_pad == "SAME_UPPER" else n - n // 2, 0) for n in totals]
+        options["padding"] = tuple((low, n - low) for low, n in zip(lows, totals, strict=True))
     by_group = xp.permute_dims(
         xp.reshape(w, (group, inputs // group, outputs, *window)), (*range(3, rank + 3), 1, 0, 2)
     )
@@ -135,31 +138,36 @@ def max_pool(
     if outputs == 1:
         return (y,)
     area = prod(pooling.shape)
-    places, inside = _window_places(pooling.shape, pooling.window, pooling.strides, pooling.reach, pooling.dilation)
+    coordinates = window_coordinates(y.shape[2:], pooling.window, pooling.strides, pooling.reach, pooling.dilation)
+    places, inside = _flat_places(coordinates, pooling.shape)
     windows = xp.take(xp.reshape(x, (*x.shape[:2], area)), places, axis=2)
     peaks = xp.reshape(y, (*y.shape[:2], 1, places.shape[1]))
     tap = xp.argmax(((windows == peaks) | (windows != windows)) & inside, axis=2)
     if storage_order:
-        places = np.ravel_multi_index(
-            np.unravel_index(places, shape := tuple(map(int, pooling.shape))), shape, order="F"
-        )
+        places, _ = _flat_places(coordinates[::-1], pooling.shape[::-1])
     planes = xp.reshape(xp.arange(prod(x.shape[:2])), (*x.shape[:2], 1)) * area
-    return y, xp.reshape(as_array(places)[tap, np.arange(places.shape[1])] + planes, y.shape)
+    return y, xp.reshape(places[tap, xp.arange(places.shape[1])] + planes, y.shape)
 
 
-def _window_places(
-    shape: Shape, window: Shape, strides: Shape, padding: Any, dilation: Shape
-) -> tuple[NDArray, NDArray]:
-    """The flat index of each element of each window, `[taps, windows]`, and whether it is inside the padding."""
-    shape, padding = tuple(map(int, shape)), tuple((int(low), int(high)) for low, high in padding)
-    positions = window_positions(shape, window, strides, padding, dilation)
-    admit_table(*positions, *window, len(shape))
-    starts = np.indices(positions).reshape(len(shape), -1).T * strides - [low for low, _ in padding]
-    coordinates = starts + np.indices(window).reshape(len(shape), -1).T[:, None] * dilation
-    inside = ((coordinates >= 0) & (coordinates < shape)).all(axis=-1)
-    return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(coordinates, -1, 0)), shape, mode="clip")), np.asarray(
-        inside
-    )
+def window_coordinates(
+    positions: Shape, window: Shape, strides: Shape, padding: Padding, dilation: Shape
+) -> list[Array]:
+    """For each axis, where each element of each window is along it, `[taps, windows]`. Some are on the padding."""
+    admit_table(*map(dims.lower_bound, (*positions, *window)), len(window))
+
+    def listed(shape: Shape) -> list[Array]:
+        return [xp.reshape(xp.broadcast_to(index, shape), prod(shape)) for index in index_grid(shape)]
+
+    axes = zip(listed(positions), strides, padding, listed(window), dilation, strict=True)
+    return [start * step - low + tap[:, None] * gap for start, step, (low, _), tap, gap in axes]
+
+
+def _flat_places(coordinates: Sequence[Array], shape: Shape) -> tuple[Array, Array]:
+    """The row-major index of the element that is nearest to each place, and whether the place is inside the shape."""
+    places, inside = as_array(0), as_array(True)
+    for along, n in zip(coordinates, shape, strict=True):
+        places, inside = places * n + xp.clip(along, 0, n - 1), inside & (along >= 0) & (along < n)
+    return places, inside
 
 
 def _average_pool(counts_excess: bool) -> Operator:
@@ -247,12 +255,13 @@ def max_unpool(
 def columns_to_image(
     x: Array, image_shape: Array, block_shape: Array, *, dilations: Ints = None, pads: Ints = None, strides: Ints = None
 ) -> Array:
-    shape, window = tuple(numbers(image_shape)), tuple(numbers(block_shape))
+    shape, window = tuple(sizes(image_shape)), tuple(numbers(block_shape))
     options = window_options(len(shape), pads=pads, strides=strides, dilations=dilations)
-    places, inside = _window_places(shape, window, options["stride"], options["padding"], options["dilation"])
+    geometry = window, tuple(options["stride"]), options["padding"], tuple(options["dilation"])
+    places, inside = _flat_places(window_coordinates(window_positions(shape, *geometry), *geometry), shape)
     batch, channels = x.shape[0], x.shape[1] // prod(window)
     columns = xp.permute_dims(xp.reshape(x, (batch, channels, *places.shape)), (2, 3, 0, 1))
     # What falls on the padding is summed into one spare pixel.
     image = xp.zeros((prod(shape) + 1, batch, channels), dtype=x.dtype)
-    image = scatter(image, [np.where(inside, places, prod(shape)).astype(dtypes.int64)], columns, "add")
+    image = scatter(image, [xp.where(inside, places, prod(shape))], columns, "add")
     return xp.reshape(xp.moveaxis(image[:-1], 0, -1), (batch, channels, *shape))

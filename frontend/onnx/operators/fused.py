@@ -10,6 +10,7 @@ from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx import registry
 from rabbet.frontend.onnx.operators import activations, convolution, normalization, products, shapes
 from rabbet.frontend.onnx.registry import MICROSOFT, NEWEST_OPSET, operator
+from rabbet.frontend.xp.operands import pieces
 from rabbet.graph import UnsupportedError, dtypes
 
 operator("Gelu", domain=MICROSOFT)(activations.gelu)
@@ -37,7 +38,7 @@ def quick_gelu(x: Array, *, alpha: float = 1.702) -> Array:
 
 @operator("BiasSplitGelu", domain=MICROSOFT)
 def bias_split_gelu(x: Array, bias: Array) -> Array:
-    value, gate = shapes.pieces(x + bias, [x.shape[-1] // 2] * 2, -1)
+    value, gate = pieces(x + bias, [x.shape[-1] // 2] * 2, -1)
     return value * nn.gelu(gate)
 
 
@@ -96,7 +97,7 @@ def normalized_embeddings(
     """The layer norm of the sum of each token's embeddings, the length of each row of the mask, and that sum."""
     total = _plus(widen(word) + place, kind)
     y = nn.layer_norm(total, scale, shift, epsilon=epsilon)
-    lengths = xp.zeros(len(word)) if mask is None else xp.count_nonzero(mask == 1, axis=1)
+    lengths = xp.zeros(word.shape[0]) if mask is None else xp.count_nonzero(mask == 1, axis=1)
     return xp.astype(y, word.dtype), xp.astype(lengths, dtypes.int32), xp.astype(total, word.dtype)
 
 
@@ -125,7 +126,7 @@ def skip_group_norm(
     """`skip` is like `x`, or is `[N, C]`."""
     pixel = (-1,) + (1,) * (0 if channels_last else x.ndim - 2)
     if skip.ndim == 2:
-        skip = xp.reshape(skip, (len(skip), *[1] * (x.ndim - 1 - len(pixel)), *pixel))
+        skip = xp.reshape(skip, (skip.shape[0], *[1] * (x.ndim - 1 - len(pixel)), *pixel))
     total = _plus(widen(x) + skip, None if bias is None else xp.reshape(bias, pixel))
     y = group_norm(
         total, scale, shift, activation=activation, groups=groups, channels_last=channels_last, epsilon=epsilon

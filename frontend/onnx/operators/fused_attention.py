@@ -8,9 +8,10 @@ from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.onnx.operators import attention as heads
-from rabbet.frontend.onnx.operators.shapes import pieces
-from rabbet.frontend.onnx.registry import MICROSOFT, number, operator
-from rabbet.graph import UnsupportedError, dtypes
+from rabbet.frontend.onnx.registry import MICROSOFT, operator, size
+from rabbet.frontend.xp.operands import Span, pieces, spanned
+from rabbet.graph import UnsupportedError, dims, dtypes, require
+from rabbet.graph.conditions import possibly
 
 
 def refuse(feature: str, *uses: object) -> None:
@@ -23,10 +24,10 @@ def _visible(mask: Array, batch: int, queries: int, keys: int) -> Array:
     if mask.ndim == 4:
         return mask[:, :, keys - queries : keys, :keys] > 0
     if mask.ndim > 1:
-        return xp.reshape(mask, (len(mask), 1, -1, mask.shape[-1])) > 0
+        return xp.reshape(mask, (mask.shape[0], 1, -1, mask.shape[-1])) > 0
     places, bounds = xp.arange(keys), xp.reshape(mask, (-1, 1, 1, 1))
     before_end = places < bounds[:batch]
-    return before_end & (places >= bounds[batch:]) if len(mask) == 2 * batch else before_end
+    return before_end & (places >= bounds[batch:]) if mask.shape[0] == 2 * batch else before_end
 
 
 def _bias(
@@ -92,7 +93,7 @@ def self_attention(
     before = 0 if past is None else past.shape[3]
     if do_rotary:
         depth = rotary_embedding_dim or query.shape[3]
-        angles = (before + np.arange(x.shape[1]))[:, None] * 10000.0 ** (-np.arange(0, depth, 2) / depth)
+        angles = (before + xp.arange(x.shape[1]))[:, None] * 10000.0 ** (-np.arange(0, depth, 2) / depth)
         cos, sin = (xp.astype(function(angles), x.dtype) for function in (xp.cos, xp.sin))
         query, key = heads.rotated(query, cos, sin, 0), heads.rotated(key, cos, sin, 0)
     if past is not None:
@@ -132,8 +133,9 @@ def multi_head_attention(
         for place in range(1 if given[-1].ndim == 4 else 3):
             parts[place] = parts[place] + xp.reshape(shifts[place], (num_heads, -1))
     query, key, value = parts[0], heads.after(past_key, parts[1]), heads.after(past_value, parts[2])
-    before = key.shape[1] - parts[1].shape[1]
-    causal = unidirectional and query.shape[1] > 1
+    # A lone query sees every key.
+    before = key.shape[1] - parts[1].shape[1] * dims.indicator(query.shape[1] > 1)
+    causal = unidirectional and possibly(query.shape[1] > 1)
     y = _attend(query, key, value, _bias(query, key, mask, mask_filter_value, attention_bias, causal, before), scale)
     return y, heads.swapped(key), heads.swapped(value)
 
@@ -168,11 +170,12 @@ def group_query_attention(
         )
     else:
         query, key, value = heads.split_heads(q, num_heads), *(heads.split_heads(x, kv_num_heads) for x in (k, v))
-    (batch, queries), total = q.shape[:2], number(total_length)
-    is_prompt = queries == total
-    starts = (
-        xp.zeros((batch, 1), dtype=dtypes.int64) if is_prompt else xp.reshape(last_places, (batch, 1)) + 1 - queries
-    )
+    (batch, queries), total = q.shape[:2], size(total_length)
+    require(total >= queries, f"a total length of {total} leaves no room for {queries} new tokens")
+    # A prompt starts at 0 in every row, whatever its padding.
+    starts = xp.zeros((batch, 1), dtype=dtypes.int64)
+    if possibly(total > queries):
+        starts = (xp.reshape(last_places, (batch, 1)) + 1 - queries) * dims.indicator(total > queries)
     places = starts + xp.arange(queries)
     if do_rotary and cos is not None and sin is not None:
         at = places if positions is None else positions
@@ -181,14 +184,15 @@ def group_query_attention(
     def cached(past: Array | None, new: Array) -> Array:
         """The cache may have room to spare, and each row fills it from its own start."""
         old = new[:, :0] if past is None else heads.swapped(past)
-        old = nn.pad(old, [(0, 0), (0, max(0, total - old.shape[1])), (0, 0), (0, 0)])
+        old = nn.pad(old, [(0, 0), (0, dims.maximum(total, old.shape[1]) - old.shape[1]), (0, 0), (0, 0)])
         kept = (xp.arange(old.shape[1]) < starts)[..., None, None]
         return scatter(xp.where(kept, old, 0), [xp.arange(batch)[:, None], places], new, "update")
 
     key, value = cached(past_key, key), cached(past_value, value)
     masks = heads.band(queries, total, starts[..., None, None], local_window_size - 1, 0)
     bias = heads.bias_of(masks + ([] if attention_bias is None else [attention_bias]), q.dtype)
-    (y,) = heads.attend(query, key[:, :total], value[:, :total], bias, scale or None, softcap)
+    keys, values = (Array(spanned(x.value, 1, Span(0, total))) for x in (key, value))
+    (y,) = heads.attend(query, keys, values, bias, scale or None, softcap)
     return heads.join_heads(y), heads.swapped(key), heads.swapped(value)
 
 

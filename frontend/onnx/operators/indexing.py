@@ -7,7 +7,7 @@ from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.selecting import Combine, scatter
 from rabbet.frontend.onnx.registry import choose, operator, size
-from rabbet.frontend.xp.operands import axis_of, counted
+from rabbet.frontend.xp.operands import axis_of, index_grid
 from rabbet.graph import dtypes, require
 
 _REDUCTIONS: dict[str, Combine] = {
@@ -30,7 +30,7 @@ def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
 def _places(x: Array, indices: Array, axis: int) -> list[Any]:
     """For each element of `indices`, its own coordinates, but with its value along `axis`."""
     require(indices.ndim == x.ndim, f"indices of shape {indices.shape} do not fit the shape {x.shape}")
-    places: list[Any] = [Array(counted(n, x.ndim, i)) for i, n in enumerate(indices.shape)]
+    places: list[Any] = index_grid(indices.shape)
     places[axis_of(x, axis)] = indices
     return places
 
@@ -106,8 +106,11 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
 
 def _ranks(x: Array) -> Array:
     """For each slice along the first axis, a number that orders the slices as a dictionary would."""
-    ranks = xp.zeros(x.shape[0], dtype=dtypes.int64)
-    for column in xp.unstack(xp.reshape(x, (x.shape[0], prod(x.shape[1:]))), axis=1):
+
+    def refined(ranks: Array, column: Array) -> tuple[Array, tuple[()]]:
         keys = ranks * (x.shape[0] + 1) + xp.searchsorted(xp.sort(column), column)
-        ranks = xp.searchsorted(xp.sort(keys), keys)
+        return xp.searchsorted(xp.sort(keys), keys), ()
+
+    columns = xp.reshape(x, (x.shape[0], prod(x.shape[1:]))).T
+    ranks: Array = nn.scan(refined, xp.zeros(x.shape[0], dtype=dtypes.int64), columns)[0]
     return ranks

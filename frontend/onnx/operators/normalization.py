@@ -10,6 +10,7 @@ from rabbet.frontend.onnx.registry import operator
 from rabbet.frontend.onnx.tensors import dtype_of
 from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import UnsupportedError, primitives, require
+from rabbet.graph.conditions import possibly, provably
 
 
 @operator("BatchNormalization")
@@ -36,7 +37,7 @@ def batch_norm(
     if outputs > 1:
         raise UnsupportedError("it is in training mode; export the model for inference")
     if not spatial and scale.ndim > 1:
-        rows = xp.reshape(x, (len(x), scale.size))
+        rows = xp.reshape(x, (x.shape[0], scale.size))
         return (xp.reshape(nn.batch_norm(rows, scale, bias, mean, variance, epsilon=epsilon), x.shape),)
     return (nn.batch_norm(x, scale, bias, mean, variance, epsilon=epsilon, axis=min(1, x.ndim - 1)),)
 
@@ -44,9 +45,9 @@ def batch_norm(
 @operator("InstanceNormalization")
 def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
     # Exporters spell a group norm as this, on an image that is reshaped to a row for each group.
-    if (rows := x.value.made_by(primitives.reshape)) and x.ndim == 3 and x.size:
+    if (rows := x.value.made_by(primitives.reshape)) and x.ndim == 3 and possibly(x.size > 0):
         image, groups = Array(rows.inputs[0]), x.shape[1]
-        if image.ndim >= 3 and len(image) == len(x) and image.shape[1] % groups == 0:
+        if image.ndim >= 3 and provably(image.shape[0] == x.shape[0]) and provably(image.shape[1] % groups == 0):
             return xp.reshape(group_norm(image, scale, bias, num_groups=groups, epsilon=epsilon), x.shape)
     return to_channels_first(nn.instance_norm(to_channels_last(x), scale, bias, epsilon=epsilon))
 

@@ -4,13 +4,13 @@ from collections import Counter
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.onnx.registry import operator
+from rabbet.frontend.xp.operands import index_grid
 from rabbet.graph import require
+from rabbet.graph.conditions import assume_equal
 
 operator("MatMul")(xp.matmul)
 
@@ -84,8 +84,10 @@ def _diagonal(term: _Term) -> _Term:
     extents = dict(zip(term.labels, term.array.shape, strict=True))
     if len(extents) == len(term.labels):
         return term
-    require(term.array.shape == tuple(map(extents.get, term.labels)), "axes with one label differ in size")
-    grid = dict(zip(extents, np.indices(tuple(extents.values()), sparse=True), strict=True))
+    require(
+        assume_equal(term.array.shape, tuple(extents[x] for x in term.labels)), "axes with one label differ in size"
+    )
+    grid = dict(zip(extents, index_grid(tuple(extents.values())), strict=True))
     return _Term(term.array[*map(grid.get, term.labels)], list(extents))
 
 

@@ -13,7 +13,7 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.resizing import cubic_kernel
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
-from rabbet.frontend.onnx.operators.convolution import Ints, window_options
+from rabbet.frontend.onnx.operators.convolution import Ints, window_coordinates, window_options
 from rabbet.frontend.onnx.registry import choose, operator, sizes
 from rabbet.frontend.xp.operands import counted
 from rabbet.graph import dims, dtypes, require, shape_arithmetic
@@ -114,10 +114,9 @@ def deform_conv(
     (batch, channels, *shape), window, positions = x.shape, w.shape[2:], offsets.shape[2:]
     rank, taps, count = len(shape), prod(window), prod(positions)
     options = window_options(rank, pads=pads, strides=strides, dilations=dilations)
-    starts = np.indices(positions).reshape(rank, -1).T * options["stride"] - [low for low, _ in options["padding"]]
-    regular = starts + np.indices(window).reshape(rank, -1).T[:, None] * options["dilation"]
+    regular = window_coordinates(positions, window, options["stride"], options["padding"], options["dilation"])
     moves = widen(xp.reshape(offsets, (batch, offset_group, taps, rank, count))).mT
-    places = xp.unstack(moves + regular.astype(moves.dtype), axis=-1)
+    places = xp.unstack(moves + xp.astype(xp.stack(regular, axis=-1), moves.dtype), axis=-1)
 
     image = xp.moveaxis(xp.reshape(x, (batch, offset_group, channels // offset_group, *shape)), 2, -1)
     leading = [Array(counted(n, 4, axis)) for axis, n in enumerate((batch, offset_group))]
@@ -125,8 +124,8 @@ def deform_conv(
     if mask is not None:
         samples = samples * xp.reshape(mask, (batch, offset_group, taps, count, 1))
     columns = xp.reshape(xp.permute_dims(samples, (0, 3, 1, 4, 2)), (batch, count, channels * taps))
-    y = nn.conv(xp.astype(columns, x.dtype), xp.reshape(w, (len(w), -1)).T[None], bias, groups=group)
-    return xp.reshape(y.mT, (batch, len(w), *positions))
+    y = nn.conv(xp.astype(columns, x.dtype), xp.reshape(w, (w.shape[0], -1)).T[None], bias, groups=group)
+    return xp.reshape(y.mT, (batch, w.shape[0], *positions))
 
 
 @operator("RoiAlign", since=16)
@@ -185,7 +184,10 @@ def roi_align_unshifted(x: Array, rois: Array, images: Array, **attributes: Any)
 
 @operator("MaxRoiPool")
 def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Array:
-    require(x.ndim == 4 and rois.shape[1:] == (5,), f"regions of shape {rois.shape} do not fit images of {x.shape}")
+    require(
+        x.ndim == 4 and assume_equal(rois.shape[1:], (5,)),
+        f"regions of shape {rois.shape} do not fit images of {x.shape}",
+    )
 
     def pool(nothing: tuple[()], roi: Array) -> tuple[tuple[()], Array]:
         scaled = widen(roi[1:]) * spatial_scale

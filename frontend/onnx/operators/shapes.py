@@ -1,7 +1,6 @@
 """Operators that make tensors, or that only move their elements about."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -14,7 +13,7 @@ from rabbet.frontend.nn.rearranging import PadMode
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import choose, numbers, operator, size, sizes
 from rabbet.frontend.onnx.tensors import dtype_of
-from rabbet.frontend.xp.operands import Span, axis_of, windowed
+from rabbet.frontend.xp.operands import Span, axis_of, pieces, spanned
 from rabbet.graph import dims, dtypes, require, shape_arithmetic
 from rabbet.graph.conditions import assume
 
@@ -93,7 +92,17 @@ def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
 
 @operator("Expand")
 def expand(x: Array, shape: Array) -> Array:
-    return xp.broadcast_to(x, xp.broadcast_shapes(x.shape, sizes(shape)))
+    wanted = sizes(shape)
+    for axis, (extent, n) in enumerate(zip(x.shape[::-1], wanted[::-1], strict=False), 1):
+        # Whether such a size is 1 or the extent itself makes no difference.
+        if (
+            dims.is_open(n)
+            and not dims.is_open(extent)
+            and extent > 1
+            and assume(dims.minimum(abs(n - 1), abs(n - extent)) == 0)
+        ):
+            wanted[-axis] = extent
+    return xp.broadcast_to(x, xp.broadcast_shapes(x.shape, wanted))
 
 
 @operator("Tile", since=6)
@@ -106,17 +115,6 @@ def tile(x: Array, repeats: Array) -> Array:
 def concat(*parts: Array, axis: int = 1) -> Array:
     # PyTorch lets an empty vector join tensors of any shape.
     return xp.concat([x for x in parts if not dims.same(x.shape, (0,))] or parts, axis=axis)
-
-
-def pieces(x: Array, lengths: Sequence[int], axis: int) -> list[Array]:
-    """`x` cut into consecutive parts along an axis."""
-    axis = axis_of(x, axis)
-    fits = assume(sum(lengths) == x.shape[axis], *[n >= 0 for n in lengths])
-    require(fits, f"axis {axis} of the shape {x.shape} does not split into {list(lengths)}")
-    spans = [Span(end - n, n) for n, end in zip(lengths, accumulate(lengths), strict=True)]
-    return [
-        Array(windowed(x.value, [part if i == axis else Span(0, n) for i, n in enumerate(x.shape)])) for part in spans
-    ]
 
 
 @operator("Split")
@@ -139,7 +137,8 @@ def slice_(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None
         axis = axis_of(x, axis)
         # Python gives nothing when it steps back from before the start, where ONNX begins at the first element.
         first = dims.maximum(first, -x.shape[axis]) if step < 0 else first
-        parts[axis] = slice(first, None if not dims.is_open(end) and end in _OPEN_ENDS[step > 0 :] else end, step)
+        has_end = not dims.same(end, _OPEN_ENDS[-1]) if step > 0 else assume(*[end != n for n in _OPEN_ENDS])
+        parts[axis] = slice(first, end if has_end else None, step)
     return x[*parts]
 
 
@@ -156,10 +155,12 @@ def pad(x: Array, pads: Any, value: Any = None, axes: Array | None = None, *, mo
 @operator("CenterCropPad")
 def center_crop_pad(x: Array, shape: Array, *, axes: Sequence[int] | None = None) -> Array:
     amounts = [(0, 0)] * x.ndim
-    for axis, wanted in zip(range(x.ndim) if axes is None else axes, sizes(shape), strict=True):
-        change = wanted - x.shape[axis]
-        before = change // 2 if change >= 0 else -(-change // 2)
-        amounts[axis] = before, change - before
+    for given, wanted in zip(range(x.ndim) if axes is None else axes, sizes(shape), strict=True):
+        require(wanted >= 0, f"an axis cannot have the size {wanted}")
+        extent = x.shape[axis := axis_of(x, given)]
+        kept = dims.minimum(extent, wanted)
+        x = Array(spanned(x.value, axis, Span((extent - kept) // 2, kept)))
+        amounts[axis] = (wanted - kept) // 2, wanted - kept - (wanted - kept) // 2
     return nn.pad(x, amounts)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.activations import widen
-from rabbet.frontend.onnx.registry import number, operator
+from rabbet.frontend.onnx.registry import number, operator, size
 from rabbet.frontend.onnx.tensors import dtype_of
 from rabbet.graph import dims, require
 from rabbet.graph.limits import admit_table
@@ -33,7 +33,7 @@ def _transform(x: Array, length: int | None, axis: int, inverse: int, onesided: 
 @operator("DFT", since=20)
 def dft(x: Array, length: Array | None = None, axis: Any = None, *, inverse: int = 0, onesided: int = 0) -> Array:
     return _transform(
-        x, None if length is None else number(length), -2 if axis is None else number(axis), inverse, onesided
+        x, None if length is None else size(length), -2 if axis is None else number(axis), inverse, onesided
     )
 
 
@@ -49,10 +49,11 @@ def stft(
     x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int = 1
 ) -> Array:
     x = x[..., None] if x.ndim == 2 else x
-    size = number(length) if length is not None else x.shape[1] if window is None else len(window)
-    count = dims.maximum((x.shape[1] - size) // number(step) + 1, 0)
-    admit_table(max(1, dims.lower_bound(count)), dims.lower_bound(size))
-    samples = xp.arange(count)[:, None] * number(step) + xp.arange(size)
+    width, hop = size(length) if length is not None else x.shape[1] if window is None else window.shape[0], size(step)
+    require(hop > 0, f"its step is {hop}")
+    count = dims.maximum(dims.divide(x.shape[1] - width, hop) + 1, 0)
+    admit_table(max(1, dims.lower_bound(count)), dims.lower_bound(width))
+    samples = xp.arange(count)[:, None] * hop + xp.arange(width)
     # In float32 a faint bin can cancel to exactly zero, and vocoders take the phase as atan(imaginary / real).
     frames = xp.take(xp.astype(x, xp.float64), samples, axis=1)
     return xp.astype(_transform(frames if window is None else frames * window[:, None], None, 2, 0, onesided), x.dtype)
@@ -63,11 +64,11 @@ def mel_weights(
     bands: Array, length: Array, rate: Array, lowest: Array, highest: Array, *, output_datatype: int = 1
 ) -> Array:
     """Triangles whose corners are evenly spaced in pitch, and then moved down to whole bins."""
-    count, size = number(bands), number(length)
-    admit_table(count, size // 2 + 1)
+    count, width = number(bands), number(length)
+    admit_table(count, width // 2 + 1)
     pitches = np.linspace(np.log1p(number(lowest) / 700), np.log1p(number(highest) / 700), count + 2, endpoint=False)
-    corners = (size + 1) * 700 * np.expm1(pitches) // number(rate)
-    left, peak, right, bins = corners[:-2], corners[1:-1], corners[2:], np.arange(size // 2 + 1)[:, None]
+    corners = (width + 1) * 700 * np.expm1(pitches) // number(rate)
+    left, peak, right, bins = corners[:-2], corners[1:-1], corners[2:], np.arange(width // 2 + 1)[:, None]
     slopes = np.where(
         bins < peak, (bins - left) / np.maximum(peak - left, 1), (right - bins) / np.maximum(right - peak, 1)
     )

@@ -3,15 +3,16 @@
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.tflite.operators.custom import flexible_options
-from rabbet.frontend.tflite.table import Call, integer, operator
+from rabbet.frontend.tflite.table import Call, operator, size
 from rabbet.graph import dtypes, require
+from rabbet.graph.conditions import assume
 
 
 @operator("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def non_max_suppression(
     call: Call, boxes: Array, scores: Array, limit: Array, iou: Array, threshold: Array, sigma: Array | float = 0.0
 ) -> list[Array]:
-    (count,) = call.plausible([integer(limit)])
+    (count,) = call.plausible([size(limit)])
     kept = nn.non_max_suppression(
         boxes, scores, count, iou_threshold=iou, score_threshold=threshold, soft_sigma=sigma, inclusive=True
     )
@@ -26,7 +27,10 @@ def detection_post_process(call: Call, offsets: Array, scores: Array, anchors: A
     limit, classes, repeats = (
         int(options[key]) for key in ("max_detections", "num_classes", "max_classes_per_detection")
     )
-    require(len(scores) == 1 and 0 < classes <= scores.shape[2], f"{scores.shape} is not one image's {classes} scores")
+    require(
+        assume(scores.shape[0] == 1, classes > 0, classes <= scores.shape[2]),
+        f"{scores.shape} is not one image's {classes} scores",
+    )
     call.plausible((limit, max(repeats, classes), 4))
     is_regular = bool(options.get("use_regular_nms"))
     found = nn.detection_post_process(

@@ -14,6 +14,7 @@ from rabbet.frontend.nn.quantized.encoding import round_away
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding
 from rabbet.frontend.tflite.table import Call, blockwise, operator, prescribe, quantized
 from rabbet.graph import dtypes, primitives, require
+from rabbet.graph.conditions import assume_equal
 
 _COMPARISONS = {
     "EQUAL": xp.equal, "NOT_EQUAL": xp.not_equal, "LESS": xp.less, "LESS_EQUAL": xp.less_equal,
@@ -146,7 +147,7 @@ def bitcast(call: Call, x: Array) -> Array:
     if source.itemsize > target.itemsize:
         bits = xp.astype(bits[..., None] >> places, target)
     elif source.itemsize < target.itemsize:
-        require(x.shape[-1:] == places.shape, f"the last axis of {x.value.type} is not one {call.dtype}")
+        require(assume_equal(x.shape[-1:], places.shape), f"the last axis of {x.value.type} is not one {call.dtype}")
         bits = xp.sum(xp.astype(bits, target) << places, axis=-1, dtype=target)
     return Array(primitives.bitcast(bits.value, dtype=call.dtype))
 

@@ -12,7 +12,7 @@ from rabbet.frontend.nn.quantized import Blockwise, Quantized, products
 from rabbet.frontend.nn.windows import explicit_padding
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding, padding, per_axis
 from rabbet.frontend.tflite.table import Call, blockwise, in_floats, operator, quantized
-from rabbet.graph import ModelError, Shape, UnsupportedError, dtypes, require
+from rabbet.graph import ModelError, Shape, UnsupportedError, dims, dtypes, require
 
 _INT32 = 2  # The schema's number for it.
 
@@ -69,7 +69,7 @@ def _geometry(call: Call, x: Shape, w: Shape) -> dict[str, Any]:
     strides, dilation = (per_axis(call, option, len(x) - 2) for option in ("stride_{}", "dilation_{}_factor"))
     amounts = explicit_padding(padding(call), x[1:-1], w[:-2], strides, dilation)
     call.plausible([x[0], *(n + sum(pair) for n, pair in zip(x[1:-1], amounts, strict=True)), x[-1]])
-    return {"strides": strides, "padding": amounts, "dilation": dilation, "groups": x[-1] // max(w[-2], 1)}
+    return {"strides": strides, "padding": amounts, "dilation": dilation, "groups": int(x[-1] // max(w[-2], 1))}
 
 
 @operator("FULLY_CONNECTED")
@@ -113,7 +113,7 @@ def _rows(call: Call, x: Array, weights: Shape) -> Array:
     if call.options.weights_format:
         raise UnsupportedError("its weights are shuffled for one processor; convert the model without that option")
     _, depth = weights
-    return x if call.options.keep_num_dims else xp.reshape(x, (x.size // max(depth, 1), depth))
+    return x if call.options.keep_num_dims else xp.reshape(x, (dims.divide(x.size, depth), depth))
 
 
 def hybrid_matmul(call: Call, x: Array, w: Quantized) -> Array:

@@ -6,7 +6,7 @@ import zlib
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.noise import Noise
-from rabbet.frontend.tflite.table import Call, integer, integers, operator
+from rabbet.frontend.tflite.table import Call, operator, size, sizes
 from rabbet.frontend.tflite.variables import counter_name
 from rabbet.graph import dtypes, require
 
@@ -17,7 +17,7 @@ RANDOM_OPERATORS = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
 @operator("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")
 def random_numbers(call: Call, shape: Array) -> Array:
     require(dtypes.is_float(call.dtype), f"it draws floats, not {call.dtype}")
-    extents, noise = call.plausible(integers(shape)), _next_noise(call)
+    extents, noise = call.plausible(sizes(shape)), _next_noise(call)
     return (
         noise.uniform(extents, call.dtype)
         if call.op == "RANDOM_UNIFORM"
@@ -29,7 +29,7 @@ def random_numbers(call: Call, shape: Array) -> Array:
 def multinomial(call: Call, logits: Array, samples: Array) -> Array:
     """A class whose logit is not finite is never drawn."""
     require(logits.ndim == 2 and logits.shape[1], f"its logits are [batch, classes], not {logits.shape}")
-    _, count = call.plausible((logits.shape[0], integer(samples)))
+    _, count = call.plausible((logits.shape[0], size(samples)))
     return xp.astype(_next_noise(call).categorical(xp.where(xp.isfinite(logits), logits, -math.inf), count), call.dtype)
 
 

@@ -202,9 +202,9 @@ def svdf(call: Call, x: Any, features: Any, times: Any, bias: Array | None, stat
     """Each filter weighs the last few values of one feature, and `rank` filters add up to an output."""
 
     def filtered(newest: Array, held: Array, weights: Array, centred: Callable[[Array], Array]) -> Array:
-        history = xp.concat([xp.reshape(held, (len(newest), *weights.shape))[..., 1:], newest[..., None]], axis=-1)
+        history = xp.concat([xp.reshape(held, (newest.shape[0], *weights.shape))[..., 1:], newest[..., None]], axis=-1)
         call.assign(4, history)
-        terms = xp.reshape(centred(history) * weights, (len(newest), len(weights) // call.options.rank, -1))
+        terms = xp.reshape(centred(history) * weights, (newest.shape[0], len(weights) // call.options.rank, -1))
         return products.with_bias(xp.sum(terms, axis=-1, dtype=weights.dtype), bias)
 
     if not isinstance(x, Quantized):

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from math import prod
 
-import numpy as np
-
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.quantized import Quantized, arithmetic, fixed_point, normalization
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding
-from rabbet.frontend.tflite.table import Call, integer, integers, operator, prescribe, quantized
+from rabbet.frontend.tflite.table import Call, integer, integers, operator, prescribe, quantized, size, sizes
 from rabbet.frontend.xp.operands import axis_of
-from rabbet.graph import dtypes, primitives
+from rabbet.graph import dims, dtypes, primitives
 
 _PICKS: dict[str, Callable[..., Array]] = {
     "REDUCE_MAX": xp.max, "REDUCE_MIN": xp.min, "REDUCE_ANY": xp.any, "REDUCE_ALL": xp.all,
@@ -67,7 +65,7 @@ def cumsum(call: Call, x: Array, axis: Array) -> Array:
 
 @operator("TOPK_V2", moves=True)
 def top_k(call: Call, x: Array, k: Array) -> tuple[Array, Array]:
-    values, indices = nn.top_k(x, integer(k))
+    values, indices = nn.top_k(x, size(k))
     return values, xp.astype(indices, str(call.output(1).dtype))
 
 
@@ -94,15 +92,15 @@ prescribe("L2_NORMALIZATION", int8=(2**-7, 0), uint8=(2**-7, 128))
 
 @operator("LOCAL_RESPONSE_NORMALIZATION")
 def local_response_normalization(call: Call, x: Array) -> Array:
-    options, size = call.options, 2 * min(call.options.radius, x.shape[-1]) + 1
-    return nn.local_response_norm(x, size, alpha=options.alpha, beta=options.beta, bias=options.bias)
+    options, window = call.options, 2 * min(call.options.radius, dims.upper_bound(x.shape[-1])) + 1
+    return nn.local_response_norm(x, window, alpha=options.alpha, beta=options.beta, bias=options.bias)
 
 
 @operator("RFFT2D")
 def rfft2d(call: Call, x: Array, lengths: Array) -> Array:
-    rows, columns = integers(lengths)
+    rows, columns = sizes(lengths)
     shape = call.plausible((*x.shape[:-2], rows, columns))
     x = x[..., :rows, :columns]
-    x = xp.astype(nn.pad(x, [(0, n) for n in np.subtract(shape, x.shape)]), dtypes.complex64)
+    x = xp.astype(nn.pad(x, [(0, m - n) for m, n in zip(shape, x.shape, strict=True)]), dtypes.complex64)
     half = Array(primitives.fft(x.value, axis=x.ndim - 1, inverse=False))[..., : columns // 2 + 1]
     return Array(primitives.fft(half.value, axis=x.ndim - 2, inverse=False))

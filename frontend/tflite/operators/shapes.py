@@ -1,24 +1,22 @@
 """Operators that make tensors of a given shape, or rearrange, join and split them."""
 
-import math
-from itertools import accumulate, pairwise
-
 import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.quantized import Quantized, tables
 from rabbet.frontend.nn.quantized.encoding import round_away, to_float32_precision
-from rabbet.frontend.sizes import concrete
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding
-from rabbet.frontend.tflite.table import Call, integer, integers, operator, quantized
-from rabbet.frontend.xp.operands import axis_of
-from rabbet.graph import dtypes, require
+from rabbet.frontend.tflite.table import Call, integer, integers, operator, quantized, size, sizes
+from rabbet.frontend.xp.operands import axis_of, pieces
+from rabbet.graph import dims, dtypes, require
+from rabbet.graph.conditions import assume
+from rabbet.graph.shape_arithmetic import from_sizes
 
 
 @operator("SHAPE", moves=True)
 def shape(call: Call, x: Array) -> Array:
-    return xp.asarray(x.shape, dtype=call.dtype)
+    return Array(from_sizes(x.shape, call.dtype))
 
 
 @operator("RANK", moves=True)
@@ -28,12 +26,12 @@ def rank(call: Call, x: Array) -> Array:
 
 @operator("BROADCAST_ARGS")
 def broadcast_args(call: Call, first: Array, second: Array) -> Array:
-    return xp.asarray(xp.broadcast_shapes(integers(first), integers(second)), dtype=call.dtype)
+    return Array(from_sizes(xp.broadcast_shapes(sizes(first), sizes(second)), call.dtype))
 
 
 @operator("FILL", moves=True)
 def fill(call: Call, shape: Array, value: Array) -> Array:
-    return xp.full(call.plausible(integers(shape)), xp.reshape(value, ()))
+    return xp.full(call.plausible(sizes(shape)), xp.reshape(value, ()))
 
 
 @operator("ZEROS_LIKE", moves=True)
@@ -43,18 +41,23 @@ def zeros_like(call: Call, x: Array) -> Array:
 
 @operator("RANGE")
 def range_(call: Call, start: Array, limit: Array, delta: Array) -> Array:
-    first, last, step = (concrete(x).reshape(())[()] for x in (start, limit, delta))
-    require(step and np.isfinite([first, last, step]).all(), f"it cannot count from {first} to {last} by {step}")
-    count = len(range(first, last, step)) if dtypes.is_integer(start.dtype) else math.ceil((last - first) / step)
+    first, last, step = (xp.reshape(x, ()) for x in (start, limit, delta))
+    if dtypes.is_integer(start.dtype):
+        require(size(step) != 0, "it cannot count in steps of 0")
+        count = dims.maximum(size(-((xp.astype(first, dtypes.int64) - last) // step)), 0)
+    else:
+        steps = (last - first) / step
+        count = size(xp.astype(xp.where(xp.isfinite(steps), xp.ceil(steps), -1), dtypes.int64))
     return xp.arange(*call.plausible([count]), dtype=start.dtype) * step + first
 
 
 @operator("RESHAPE", moves=True)
 def reshape(call: Call, x: Array, shape: Array | None = None) -> Array:
     if shape is not None and shape.ndim == 1:
-        return xp.reshape(x, integers(shape))
+        return xp.reshape(x, sizes(shape))
+    declared = call.output()
+    wanted = call.options.new_shape or tuple(-1 if i in declared.open_axes else n for i, n in enumerate(declared.shape))
     # Old converters wrote [0] for a scalar's shape.
-    wanted = call.options.new_shape or call.output().shape
     return xp.reshape(x, () if wanted == (0,) and x.size else wanted)
 
 
@@ -81,12 +84,12 @@ def reverse(call: Call, x: Array, axes: Array) -> Array:
 
 @operator("BROADCAST_TO", moves=True)
 def broadcast_to(call: Call, x: Array, shape: Array) -> Array:
-    return xp.broadcast_to(x, call.plausible(integers(shape)))
+    return xp.broadcast_to(x, call.plausible(sizes(shape)))
 
 
 @operator("TILE", moves=True)
 def tile(call: Call, x: Array, multiples: Array) -> Array:
-    counts = integers(multiples)
+    counts = sizes(multiples)
     call.plausible([n * count for n, count in zip(x.shape, counts, strict=True)])
     return xp.tile(x, counts)
 
@@ -124,18 +127,13 @@ def unpack(call: Call, x: Array) -> tuple[Array, ...]:
 @operator("SPLIT", moves=True)
 def split(call: Call, axis: Array, x: Array) -> list[Array]:
     along, count = axis_of(x, integer(axis)), len(call.operator.outputs)
-    return _parts(x, along, [x.shape[along] // count] * count)
+    return pieces(x, [x.shape[along] // count] * count, along)
 
 
 @operator("SPLIT_V", moves=True)
-def split_v(call: Call, x: Array, sizes: Array, axis: Array) -> list[Array]:
-    along, given = axis_of(x, integer(axis)), integers(sizes)
-    return _parts(x, along, [x.shape[along] - sum(given) - 1 if n == -1 else n for n in given])
-
-
-def _parts(x: Array, axis: int, sizes: list[int]) -> list[Array]:
-    require(sum(sizes) == x.shape[axis] and min(sizes) >= 0, f"axis {axis} of {x.value.type} is not {sizes} joined")
-    return [x[(slice(None),) * axis + (slice(*ends),)] for ends in pairwise(accumulate(sizes, initial=0))]
+def split_v(call: Call, x: Array, lengths: Array, axis: Array) -> list[Array]:
+    along, given = axis_of(x, integer(axis)), sizes(lengths)
+    return pieces(x, [n if assume(n != -1) else x.shape[along] - sum(given) - 1 for n in given], along)
 
 
 @operator("PAD", "PADV2", moves=True)
@@ -146,7 +144,8 @@ def pad(call: Call, x: Array, amounts: Array, value: Array | None = None) -> Arr
 @operator("MIRROR_PAD", moves=True)
 def mirror_pad(call: Call, x: Array, amounts: Array) -> Array:
     given = _padding(call, x, amounts)
-    require(all(max(pair) <= n for pair, n in zip(given, x.shape, strict=True)), f"{given} mirrors more than there is")
+    fits = assume(*[amount <= n for pair, n in zip(given, x.shape, strict=True) for amount in pair])
+    require(fits, f"{given} mirrors more than there is")
     return nn.pad(x, given, mode="symmetric" if call.options.mode else "reflect")
 
 
@@ -159,8 +158,8 @@ def _padding(call: Call, x: Array, amounts: Array) -> list[tuple[int, int]]:
 
 def pairs(amounts: Array) -> list[tuple[int, int]]:
     """An amount before and after each of some axes."""
-    flat = integers(amounts)
-    require(len(flat) % 2 == 0 and min(flat, default=0) >= 0, f"{flat} are not pairs of amounts")
+    flat = sizes(amounts)
+    require(len(flat) % 2 == 0 and assume(*[n >= 0 for n in flat]), f"{flat} are not pairs of amounts")
     return list(zip(flat[::2], flat[1::2], strict=True))
 
 

@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 from rabbet.frontend import nn, xp
-from rabbet.frontend.array import Array
+from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.pooling import Pooling
 from rabbet.frontend.nn.quantized import Quantized, products, spatial
 from rabbet.frontend.nn.windows import explicit_padding
@@ -15,8 +15,8 @@ from rabbet.frontend.tflite.operators.custom import flexible_options
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding, padding, per_axis
 from rabbet.frontend.tflite.operators.products import needs_floats, permuted, scaled_sums
 from rabbet.frontend.tflite.operators.shapes import pairs, zero
-from rabbet.frontend.tflite.table import Call, in_floats, integers, operator, quantized
-from rabbet.graph import Shape, UnsupportedError, dtypes, require
+from rabbet.frontend.tflite.table import Call, in_floats, integers, operator, quantized, sizes
+from rabbet.graph import Shape, UnsupportedError, dims, require
 
 _POOLS = {"AVERAGE_POOL_2D": nn.avg_pool, "MAX_POOL_2D": nn.max_pool, "L2_POOL_2D": nn.l2_pool}
 _POOLS_3D = {
@@ -47,7 +47,7 @@ def _windows(call: Call, shape: Shape) -> dict[str, Any]:
         window = call.options.filter_height, call.options.filter_width
         stride, rule = per_axis(call, "stride_{}", 2), padding(call)
     # A window that covers the whole image from every position gains nothing by growing.
-    window = [min(size, 2 * n + 1) for size, n in zip(window, shape[1:-1], strict=True)]
+    window = [min(size, 2 * dims.upper_bound(n) + 1) for size, n in zip(window, shape[1:-1], strict=True)]
     return {"window": window, "stride": stride, "padding": rule}
 
 
@@ -71,14 +71,14 @@ def quantized_resize(call: Call, x: Quantized, size: Array) -> Array:
 
 def _new_size(call: Call, shape: Shape, size: Array) -> tuple[int, int]:
     batch, _, _, channels = shape
-    _, height, width, _ = call.plausible((batch, *integers(size), channels))
+    _, height, width, _ = call.plausible((batch, *sizes(size), channels))
     return height, width
 
 
 @operator("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
 def transpose_conv(call: Call, shape: Array, w: Array, x: Array, bias: Array | None = None) -> Array:
     w = xp.permute_dims(w, (1, 2, 3, 0)) if call.op == "TRANSPOSE_CONV" else w.mT
-    return activated(call, nn.conv_transpose(x, w, bias, **_transposed(call, integers(shape), x.shape, w.shape)))
+    return activated(call, nn.conv_transpose(x, w, bias, **_transposed(call, sizes(shape), x.shape, w.shape)))
 
 
 @quantized("TRANSPOSE_CONV")
@@ -86,7 +86,7 @@ def quantized_transpose_conv(call: Call, shape: Array, w: Quantized, x: Quantize
     if needs_floats(x, w, bias):
         return in_floats(transpose_conv, call, shape, w, x, bias)
     w = permuted(w, (1, 2, 3, 0))
-    product = products.transposed_conv(**_transposed(call, integers(shape), x.shape, w.shape))
+    product = products.transposed_conv(**_transposed(call, sizes(shape), x.shape, w.shape))
     if isinstance(x, Quantized):
         return scaled_sums(call, product, x, w, bias)
     return activated(call, products.with_bias(products.hybrid(product, x, w, (1, 2, 3), asymmetric=True), bias))
@@ -102,7 +102,7 @@ def mediapipe_transpose_conv(call: Call, x: Array, w: Array, bias: Array) -> Arr
         for n, step, window in zip(x.shape[1:3], strides[::-1], w.shape[1:3], strict=True)
     ]
     as_builtin = replace(call, operator=replace(call.operator, op="TRANSPOSE_CONV", options=options))
-    return transpose_conv(as_builtin, xp.asarray([len(x), *size, len(w)], dtype=dtypes.int64), w, x, bias)
+    return transpose_conv(as_builtin, as_array([x.shape[0], *size, w.shape[0]]), w, x, bias)
 
 
 def _transposed(call: Call, result: list[int], x: Shape, w: Shape) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def move_blocks(call: Call, x: Array) -> Array:
 @operator("SPACE_TO_BATCH_ND", moves=True)
 def space_to_batch(call: Call, x: Array, block: Array, amounts: Array) -> Array:
     given = pairs(amounts)
-    call.plausible([len(x), *(n + sum(pair) for n, pair in zip(x.shape[1:], given, strict=False)), x.shape[-1]])
+    call.plausible([x.shape[0], *(n + sum(pair) for n, pair in zip(x.shape[1:], given, strict=False)), x.shape[-1]])
     return nn.space_to_batch(x, integers(block), given, zero(call))
 
 

@@ -8,8 +8,9 @@ from rabbet.frontend.array import Array
 from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.tflite.model import Subgraph
 from rabbet.frontend.tflite.table import Call, integers, operator
-from rabbet.graph import Shape, UnsupportedError, dtypes, primitives, require
+from rabbet.graph import Shape, UnsupportedError, dims, dtypes, primitives, require
 from rabbet.graph.attributes import Reducer, ScatterMode
+from rabbet.graph.conditions import assume, assume_equal, possibly
 from rabbet.graph.primitives.movement import replaced
 
 _COMBINE: dict[Reducer, Callable[[Array, Array], Array]] = {
@@ -50,7 +51,10 @@ def shift_left(call: Call, x: Array, y: Array) -> Array:
 
 
 def _check_alike(x: Array, y: Array) -> None:
-    require(x.value.type == y.value.type, f"its operands are {x.value.type} and {y.value.type}, not of one type")
+    require(
+        x.dtype == y.dtype and assume_equal(x.shape, y.shape),
+        f"its operands are {x.value.type} and {y.value.type}, not of one type",
+    )
 
 
 def _reducer(op: str, x: Array) -> Reducer:
@@ -89,7 +93,7 @@ def _spaced(call: Call, x: Array, fill: Array, steps: Sequence[int], edges: Sequ
     require(min(steps, default=1) > 0, f"its dilations {steps} are not all positive")
     fill = xp.reshape(fill, ())
     for axis, step in enumerate(steps):
-        if step > 1 and (count := x.shape[axis]) > 1:
+        if step > 1 and possibly((count := x.shape[axis]) > 1):
             shape = call.plausible(replaced(x.shape, axis, count * step))
             gaps = [(0, step - 1 if other == axis + 1 else 0) for other in range(x.ndim + 1)]
             x = xp.reshape(nn.pad(xp.expand_dims(x, axis + 1), gaps, value=fill), shape)
@@ -122,7 +126,7 @@ def _reduced(
     x: Array, initial: Array, reducer: Reducer, window: Sequence[int], strides: Sequence[int], dilation: Sequence[int]
 ) -> Array:
     # A window that is longer than its axis has no place there, however long it is.
-    sizes = tuple(min(size, n + 1) for size, n in zip(window, x.shape, strict=True))
+    sizes = tuple(min(size, dims.upper_bound(n) + 1) for size, n in zip(window, x.shape, strict=True))
     geometry = {"window": sizes, "strides": tuple(strides), "dilation": tuple(dilation), "padding": ((0, 0),) * x.ndim}
     reduced = Array(primitives.window_reduce(x.value, reducer=reducer, **geometry))
     return _COMBINE[reducer](reduced, xp.reshape(initial, ()))
@@ -132,7 +136,7 @@ def _reduced(
 def gather(call: Call, x: Array, indices: Array) -> Array:
     """Each slice is moved as far as it takes to lie inside."""
     options, sizes = call.options, call.options.slice_sizes or ()
-    fits = len(sizes) == x.ndim and all(0 <= size <= n for size, n in zip(sizes, x.shape, strict=True))
+    fits = len(sizes) == x.ndim and all(assume(size >= 0, size <= n) for size, n in zip(sizes, x.shape, strict=True))
     require(fits, f"{x.value.type} has no slices of {sizes}")
     kept = _other_axes(options.collapsed_slice_dims or (), x.ndim)
     starts = _starts(indices, options.index_vector_dim, options.start_index_map or (), x.ndim)
@@ -152,7 +156,9 @@ def scatter_(call: Call, x: Array, indices: Array, updates: Array) -> Array:
     starts = _starts(indices, options.index_vector_dim, options.scatter_dims_to_operand_dims or (), x.ndim)
     sizes = {axis: updates.shape[dim] for axis, dim in zip(kept, window_dims, strict=True)}
     shape, coordinates = _in_windows(call, starts, sizes, window_dims)
-    require(updates.shape == shape, f"its updates have the shape {updates.shape}, and its indices need {shape}")
+    require(
+        assume_equal(updates.shape, shape), f"its updates have the shape {updates.shape}, and its indices need {shape}"
+    )
     places, inside = xp.zeros(shape, dtype=dtypes.int64), xp.ones((), dtype=dtypes.bool_)
     for along, n in zip(coordinates, x.shape, strict=True):
         places, inside = places * n + xp.clip(along, 0, n), inside & (along >= 0) & (along < n)
