@@ -110,9 +110,12 @@ def size_of(x: Array, low: int, high: int) -> int:
 
 def sizes_of(x: Array) -> list[int]:
     """The elements of an integer array that decides a shape. Those that depend on the call are open."""
-    if x.value.is_constant or not shape_arithmetic.is_small(x.value):
+    value = x.value
+    if value.is_constant or (count := int(value.size)) > shape_arithmetic.MOST_ELEMENTS:
         return list(concrete(x).ravel().tolist())
-    return list(_elements(x.value, _DEEPEST_ARITHMETIC).flat)
+    if not shape_arithmetic.is_small(value):
+        value = p.reshape(p.cast(value, dtype=dtypes.int64), shape=(count,))
+    return list(_elements(value, _DEEPEST_ARITHMETIC).flat)
 
 
 def concrete(x: Array) -> NDArray:

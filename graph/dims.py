@@ -418,8 +418,8 @@ def _key(x: Any) -> object:
 
 
 def _key_of(terms: Terms) -> object:
-    # Doubled, as -1 and -2 have one hash.
-    return tuple([(monomial, 2 * factor) for monomial, factor in terms])
+    # Sizes with one hash would be compared by `==`. Python gives one to -1 and -2, and to ints 2**61 - 1 apart.
+    return tuple([(monomial, 2 * factor, abs(factor) >> 58) for monomial, factor in terms])
 
 
 def _bracketed(x: int) -> str:

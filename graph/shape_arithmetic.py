@@ -21,6 +21,8 @@ from rabbet.graph.primitives import elementwise as e
 
 MOST_ELEMENTS = 64
 _DTYPES = (dtypes.bool_, dtypes.int32, dtypes.int64)
+_LARGEST_EXACT = 2**59
+"""A plan's arithmetic on sizes saturates, so larger numbers, such as the end of an endless slice, stay out of it."""
 
 
 def from_sizes(sizes: Any, dtype: DType = dtypes.int64) -> Value:
@@ -56,9 +58,11 @@ def evaluate(node: Node, operands: Sequence[NDArray]) -> NDArray | None:
     if not can_evaluate(node):
         return None
     try:
-        return np.array(_MEANINGS[node.op](node, *operands), object)
+        result = np.array(_MEANINGS[node.op](node, *operands), object)
     except _Inexpressible:
         return None
+    numbers = (k for size in result.flat if dims.is_open(size) for _, k in dims.terms_of(size))
+    return result if all(abs(k) <= _LARGEST_EXACT for k in numbers) else None
 
 
 class _Inexpressible(Exception):
@@ -106,6 +110,15 @@ def _dividing(function: Callable[[int, int], int], *, truncates: bool = False) -
     return _each(divide)
 
 
+def _chosen(flag: int, x: int, y: int) -> int:
+    def held(size: int) -> int:
+        """A number that was read from a tensor may be anything, and has to cancel where it is not chosen."""
+        is_any = any(symbol.low < -_LARGEST_EXACT for symbol in dims.symbols_in([size]))
+        return dims.clamp(size, -_LARGEST_EXACT, _LARGEST_EXACT) if is_any and dims.is_open(flag) else size
+
+    return held(y) + flag * (held(x) - held(y))
+
+
 def _cast(node: Node, x: NDArray) -> Any:
     if node.output.dtype == dtypes.bool_:
         return _each(lambda size: dims.indicator(size != 0))(node, x)
@@ -133,7 +146,7 @@ _MEANINGS: dict[Any, Callable[..., Any]] = {
     p.gather: _gathered,
     p.cast: _cast,
     p.reduce: _reduced,
-    p.where: _each(lambda flag, x, y: y + flag * (x - y)),
+    p.where: _each(_chosen),
     e.add: _each(operator.add),
     e.subtract: _each(operator.sub),
     e.multiply: _each(operator.mul),

@@ -49,7 +49,7 @@ def conv_transpose(
     require(x.ndim == weights.ndim >= 3, f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")
     require(groups > 0 and weights.shape[-1] % groups == 0, f"the filters do not divide into {groups} groups")
     x = to_channels_last(x) if channels_first else x
-    rank, window = x.ndim - 2, weights.shape[:-2]
+    rank, window = x.ndim - 2, tuple(map(int, weights.shape[:-2]))
     strides, gaps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
     require(min(*strides, *gaps, *window) > 0, "windows, strides and dilations are positive")
     spans = [(size - 1) * gap + 1 for size, gap in zip(window, gaps, strict=True)]
@@ -90,7 +90,7 @@ def conv_transpose(
 
 def _by_phase(weights: Array, strides: Shape, gaps: Shape, spans: Sequence[int], groups: int) -> Array:
     """The ordinary convolution's weights, whose filters are ordered `[groups, *strides, out / groups]`."""
-    rank, (*window, inputs, outputs) = len(strides), weights.shape
+    rank, window, (inputs, outputs) = len(strides), list(map(int, weights.shape[:-2])), weights.shape[-2:]
     weights = pad(weights, [*[(0, 1)] * rank, (0, 0), (0, 0)])  # A tap of zeros, for phases that have fewer taps.
     for axis in reversed(range(rank)):
         step, gap, span = (strides[axis], gaps[axis], spans[axis]) if strides[axis] > 1 else (1, 1, window[axis])

@@ -1,6 +1,7 @@
 """Reshaping, reordering, joining and repeating."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import cycle
 from math import prod
 
@@ -28,7 +29,6 @@ from rabbet.frontend.xp.operands import (
 from rabbet.graph import Shape, ShapeError, dims, require
 from rabbet.graph import primitives as p
 from rabbet.graph.conditions import assume, assume_equal, possibly, provably
-from rabbet.graph.primitives.elementwise import stretched as common_shape
 
 __all__ = [
     "broadcast_arrays", "broadcast_shapes", "broadcast_to", "concat", "expand_dims", "flip", "moveaxis",
@@ -86,9 +86,21 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     try:
         rank = max(map(len, shapes), default=0)
         padded = [(1,) * (rank - len(shape)) + integers(tuple(shape)) for shape in shapes]
-        return common_shape(padded) if any(dims.is_open(*shape) for shape in padded) else np.broadcast_shapes(*shapes)
+        if not any(dims.is_open(*shape) for shape in padded):
+            return np.broadcast_shapes(*shapes)
+        return tuple(reduce(_broadcast_extent, extents) for extents in zip(*padded, strict=True))
     except ValueError:
         raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} cannot be broadcast together") from None
+
+
+def _broadcast_extent(m: int, n: int) -> int:
+    if dims.same(m, 1) or dims.same(n, 1):
+        return n if dims.same(m, 1) else m
+    if assume(m == n):
+        return dims.simplest(m, n)
+    if m != 1 and n != 1:
+        raise ValueError
+    return n if m == 1 else m
 
 
 def broadcast_to(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:

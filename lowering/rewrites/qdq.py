@@ -17,6 +17,7 @@ from rabbet.frontend.nn.quantized.affine import DEQUANTIZE, QUANTIZE, centred, r
 from rabbet.frontend.xp.operands import reshaped
 from rabbet.graph import DType, Graph, Kind, Node, Op, Value, constant, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.dims import estimate
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
@@ -163,7 +164,7 @@ def integer_bias(node: Node, editor: Editor) -> Value | None:
 @rule(e.multiply, e.divide)
 def fold_into_scale(node: Node, editor: Editor) -> Value | None:
     for x, other in either_order(node) if node.op is e.multiply else [(node.inputs[0], node.inputs[1])]:
-        if (found := _sums(x)) and other.is_constant and x.shape == node.output.shape and other.size < x.size:
+        if (found := _sums(x)) and other.is_constant and x.shape == node.output.shape and other.size < estimate(x.size):
             scale = _rescaled(node.op, found[1], other)
             return None if scale is None else _real(Array(found[0]), scale)
     return None

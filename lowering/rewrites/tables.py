@@ -9,6 +9,7 @@ from rabbet.frontend.array import Array
 from rabbet.frontend.xp.operands import reshaped
 from rabbet.graph import Kind, Node, Value, constant, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.dims import estimate
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
@@ -41,7 +42,11 @@ def fold_into_table(node: Node, editor: Editor) -> Value | None:
     if (gather := editor.private(looked_up, p.gather)) is None or len(gather.inputs) > 2 or gather.attrs.axis:
         return None
     table, index = gather.inputs
-    if not table.is_constant or table.size > looked_up.size or [x.shape for x in node.outputs] != [looked_up.shape]:
+    if (
+        not table.is_constant
+        or table.size > estimate(looked_up.size)
+        or [x.shape for x in node.outputs] != [looked_up.shape]
+    ):
         return None
     if not all(x.is_constant and prod(x.shape[: index.ndim]) == 1 for x in others):
         return None

@@ -82,8 +82,8 @@ def total(x: Quantized, axes: Sequence[int], result: Encoding, *, mean: bool = F
 
 def _divided(multiplier: Multiplier, count: int) -> Multiplier:
     """The mantissa first gains the bits that dividing takes away."""
-    if dims.is_open(count) and multiplier.shift > 0:
-        count = int(count)  # Only a multiplier that is known now saturates.
+    if multiplier.shift > 13:
+        count = int(count)  # The mean of 16-bit numbers could overflow, and only a multiplier that is known saturates.
     mantissa, shift = map(int, multiplier)
     extra = xp.minimum(xp.count_nonzero((as_array(count) >> np.arange(1, 63)) > 0), 31 + shift)
     parts = [xp.astype(part, dtypes.int32) for part in ((mantissa << extra) // count, shift - extra)]

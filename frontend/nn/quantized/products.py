@@ -11,7 +11,7 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.integer import integer_conv, integer_matmul
 from rabbet.frontend.nn.quantized.encoding import Quantized, round_away
 from rabbet.frontend.nn.transposed import conv_transpose
-from rabbet.graph import DType, dtypes
+from rabbet.graph import DType, dims, dtypes
 
 Product: TypeAlias = Callable[[Array, Array, Array, Array], Array]
 """The int32 sums of `x - x_zero` and `w - w_zero`, such as `integer_matmul`. The weights' last axis is the result's."""
@@ -69,7 +69,7 @@ def with_bias(total: Array, bias: Array | None) -> Array:
 
 def conv_sums(x: Array, w: Array, x_zero: Array, w_zero: Array, **geometry: Any) -> Array:
     """`integer_conv`, with zero points of any shape and dtype that may be known late."""
-    w_zero = xp.reshape(w_zero, -1 if w_zero.size > 1 else ())
+    w_zero = xp.reshape(w_zero, () if dims.same(w_zero.size, 1) else -1)
     return _centred_sums(partial(integer_conv, **geometry), x, w, xp.reshape(x_zero, ()), w_zero, range(1, x.ndim))
 
 
@@ -95,7 +95,7 @@ def _centred_sums(product: Product, x: Array, w: Array, x_zero: Array, w_zero: A
 def _simplest(zero_point: Array, dtype: DType) -> Array:
     """In its tensor's dtype if it fits, and a scalar if it is the same everywhere."""
     if not zero_point.value.is_constant:
-        return xp.reshape(zero_point, ()) if zero_point.size == 1 else zero_point
+        return xp.reshape(zero_point, ()) if dims.same(zero_point.size, 1) else zero_point
     data = zero_point.value.data
     data = data if np.ptp(data) else data.flat[0]
     return as_array(data.astype(dtype) if np.array_equal(data.astype(dtype), data) else data)

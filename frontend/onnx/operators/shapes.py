@@ -13,6 +13,7 @@ from rabbet.frontend.nn.rearranging import PadMode
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import choose, numbers, operator, size, sizes
 from rabbet.frontend.onnx.tensors import dtype_of
+from rabbet.frontend.sizes import bind
 from rabbet.frontend.xp.operands import Span, axis_of, pieces, spanned
 from rabbet.graph import dims, dtypes, require, shape_arithmetic
 from rabbet.graph.conditions import assume
@@ -20,6 +21,7 @@ from rabbet.graph.conditions import assume
 _BLOCKS_FIRST = {"DCR": True, "CRD": False}
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 """Ends of a slice that mean "as far as it goes", in either direction. By the standard, backwards they give nothing."""
+_FAR = 2**48
 
 
 @operator("Identity")
@@ -92,17 +94,7 @@ def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
 
 @operator("Expand")
 def expand(x: Array, shape: Array) -> Array:
-    wanted = sizes(shape)
-    for axis, (extent, n) in enumerate(zip(x.shape[::-1], wanted[::-1], strict=False), 1):
-        # Whether such a size is 1 or the extent itself makes no difference.
-        if (
-            dims.is_open(n)
-            and not dims.is_open(extent)
-            and extent > 1
-            and assume(dims.minimum(abs(n - 1), abs(n - extent)) == 0)
-        ):
-            wanted[-axis] = extent
-    return xp.broadcast_to(x, xp.broadcast_shapes(x.shape, wanted))
+    return xp.broadcast_to(x, xp.broadcast_shapes(x.shape, sizes(shape)))
 
 
 @operator("Tile", since=6)
@@ -133,13 +125,21 @@ def slice_(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None
     along = range(len(firsts)) if axes is None else numbers(axes)
     strides = [1] * len(firsts) if steps is None else numbers(steps)
     parts = [slice(None)] * x.ndim
-    for axis, first, end, step in zip(along, firsts, sizes(ends), strides, strict=True):
+    for axis, first, end, step in zip(along, firsts, _ends(ends, strides), strides, strict=True):
         axis = axis_of(x, axis)
         # Python gives nothing when it steps back from before the start, where ONNX begins at the first element.
         first = dims.maximum(first, -x.shape[axis]) if step < 0 else first
-        has_end = not dims.same(end, _OPEN_ENDS[-1]) if step > 0 else assume(*[end != n for n in _OPEN_ENDS])
-        parts[axis] = slice(first, end if has_end else None, step)
+        parts[axis] = slice(first, None if not dims.is_open(end) and end in _OPEN_ENDS[step > 0 :] else end, step)
     return x[*parts]
+
+
+def _ends(ends: Any, steps: Sequence[int]) -> list[int]:
+    """An open end that only the call shows is moved to before the start, where its step goes backwards."""
+    if not isinstance(ends, Array) or min(steps, default=1) > 0 or shape_arithmetic.to_sizes(ends.value) is not None:
+        return sizes(ends)
+    wide = xp.astype(ends, dtypes.int64)
+    moved = xp.where(xp.isin(wide, _OPEN_ENDS) & np.less(steps, 0), -_FAR, xp.clip(wide, -_FAR, _FAR))
+    return bind(moved.value, [(-_FAR, _FAR)] * len(steps))
 
 
 @operator("Pad", since=2)
