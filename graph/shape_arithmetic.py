@@ -86,10 +86,16 @@ def _moved(node: Node, *operands: NDArray) -> Any:
     return node.op.meaning(*operands, **node.attrs)
 
 
-def _gathered(node: Node, x: NDArray, *indices: NDArray) -> Any:
+def _numbers(*indices: NDArray) -> list[NDArray]:
     if any(dims.is_open(*index.flat) for index in indices):
         raise _Inexpressible
-    return _moved(node, x, *(index.astype(np.int64) for index in indices))
+    return [index.astype(np.int64) for index in indices]
+
+
+def _scattered(node: Node, x: NDArray, updates: NDArray, *indices: NDArray) -> Any:
+    if node.attrs.mode in ("max", "min") or node.output.dtype == dtypes.bool_:
+        raise _Inexpressible
+    return _moved(node, x, updates, *_numbers(*indices))
 
 
 def _logical(function: Callable[..., int]) -> Callable[..., Any]:
@@ -143,7 +149,8 @@ def _compared(compare: Callable[[int, int], Any]) -> Callable[..., Any]:
 
 _MEANINGS: dict[Any, Callable[..., Any]] = {
     **{op: _moved for op in (p.reshape, p.transpose, p.broadcast, p.slice, p.concat)},  # noqa: C420 - for mypy
-    p.gather: _gathered,
+    p.gather: lambda node, x, *indices: _moved(node, x, *_numbers(*indices)),
+    p.scatter: _scattered,
     p.cast: _cast,
     p.reduce: _reduced,
     p.where: _each(_chosen),

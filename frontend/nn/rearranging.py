@@ -9,7 +9,7 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.nn.windows import Sizes, per_axis
 from rabbet.frontend.xp.operands import Span, windowed
 from rabbet.graph import Shape, dims, primitives, require
-from rabbet.graph.conditions import assume
+from rabbet.graph.conditions import assume, possibly
 
 PadMode: TypeAlias = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 Amounts: TypeAlias = Sequence[Sequence[int]]
@@ -21,7 +21,7 @@ def pad(x: Any, amounts: Amounts, mode: PadMode = "constant", value: Any = 0) ->
     require(mode in get_args(PadMode), f"unknown padding mode {mode!r}: use one of {get_args(PadMode)}")
     require(len(pairs) == y.ndim, f"the padding {pairs} does not fit the shape {y.shape}")
     fill = xp.reshape(xp.asarray(value, dtype=y.dtype), ())
-    crops = [[0 if assume(n >= 0) else -n for n in pair] for pair in pairs]
+    crops = [[0 if possibly(n > 0) and assume(n >= 0) else -n for n in pair] for pair in pairs]
     if not assume(*[n >= sum(pair) for n, pair in zip(y.shape, crops, strict=True) if not dims.same(sum(pair), 0)]):
         require(mode == "constant", f"the padding {pairs} leaves nothing of the shape {y.shape}")
         return xp.full([n + sum(pair) for n, pair in zip(y.shape, pairs, strict=True)], fill)
@@ -109,7 +109,12 @@ def batch_to_space(x: Any, block: Sequence[int], crops: Amounts | None = None) -
     split = xp.reshape(x, (*sizes, x.shape[0] // prod(sizes), *x.shape[1:]))
     y = join_blocks(split, range(rank + 1, 2 * rank + 1), range(rank), range(2 * rank + 1, split.ndim), rank)
     y = xp.reshape(y, (*y.shape[:-1], *x.shape[rank + 1 :]))
-    return y if crops is None else pad(y, [(-low, -high) for low, high in _after_batch(y, crops)])
+    if crops is None:
+        return y
+    axes = list(zip(y.shape, _after_batch(y, crops), strict=True))
+    fits = assume(*[gap >= 0 for n, (low, high) in axes for gap in (low, high, n - low - high)])
+    require(fits, f"the crops {crops} do not fit the shape {y.shape}")
+    return Array(windowed(y.value, [Span(low, n - low - high) for n, (low, high) in axes]))
 
 
 def _after_batch(x: Array, amounts: Amounts) -> Amounts:

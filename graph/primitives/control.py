@@ -10,7 +10,7 @@ from rabbet.graph import attributes, dtypes, limits
 from rabbet.graph.conditions import Guard, assume_equal
 from rabbet.graph.dims import Symbol
 from rabbet.graph.dtypes import NDArray
-from rabbet.graph.ir import Graph, Node, Value
+from rabbet.graph.ir import Graph, Node, Value, evaluating_at, sizes_now
 from rabbet.graph.ops import Kind, primitive, require
 from rabbet.graph.types import TensorType
 
@@ -46,7 +46,9 @@ def compute(
     graph: Graph, operands: Sequence[NDArray], run: Callable[[Node, list[NDArray]], Sequence[NDArray]] = Node.evaluate
 ) -> list[NDArray]:
     """A graph's results, by NumPy."""
-    return [y for x, y in zip(graph.outputs, graph.interpret(operands, run), strict=True) if not x.made_by(bind)]
+    with evaluating_at(sizes_now({})):
+        results = graph.interpret(operands, run)
+    return [y for x, y in zip(graph.outputs, results, strict=True) if not x.made_by(bind)]
 
 
 @primitive(Kind.ANCHOR, lambda flag, *xs, then, otherwise: compute(then if flag else otherwise, xs), attributes.Cond)

@@ -13,7 +13,7 @@ from rabbet.frontend.onnx.registry import number, size
 from rabbet.frontend.sizes import size_of
 from rabbet.frontend.xp.operands import Span, windowed
 from rabbet.graph import Error, Shape, Spec, UnsupportedError, dims, dtypes, require
-from rabbet.graph.conditions import assume, assume_equal
+from rabbet.graph.conditions import assume
 from rabbet.graph.limits import MOST_PASSES
 
 MOST_UNROLLED = 10_000
@@ -40,6 +40,10 @@ class Outcome(NamedTuple):
     stacks: Sequence[Array]
     passes: Callable[[], int]
     """Reads their number out as a size."""
+
+
+class _Counted(Exception):
+    """A loop need not run to show how many passes it makes."""
 
 
 def tensors(results: Sequence[Any]) -> tuple[Array, ...]:
@@ -84,16 +88,19 @@ class Repetition:
         def step(index: Array, _: Array, *state: Array) -> tuple[Array, ...]:
             self.traced.append(iteration := self.advance(index, state))
             self._check_passes()
+            if iteration.items and self._is_counted:
+                raise _Counted
             return tensors([index + 1, iteration.again, *iteration.state])
 
         def passes() -> int:
             return dims.maximum(size(self.limit), 0) if self._is_counted else size_of(index, 0, MOST_PASSES)
 
-        start = tensors([as_array(0), self.first, *self.initial])
-        index, _, *final = nn.while_loop(lambda index, again, *_: again & (index < self.limit), step, start)
-        if not self.traced[-1].items:
-            return Outcome(final, (), passes)
         # The stacks' length is a shape. Unless only the limit ends the loop, a first run without them finds it.
+        with suppress(_Counted):
+            start = tensors([as_array(0), self.first, *self.initial])
+            index, _, *final = nn.while_loop(lambda index, again, *_: again & (index < self.limit), step, start)
+            if not self.traced[-1].items:
+                return Outcome(final, (), passes)
         length = passes()
         state, stacks = nn.scan(lambda state, index: self.advance(index, state)[1:], self.initial, xp.arange(length))
         return Outcome(state, stacks, lambda: length)
@@ -132,21 +139,17 @@ class Repetition:
         except Error:
             if not self.traced:
                 raise
-        before, after = ([x.shape for x in tensors(state)] for state in (self.initial, self.traced[0].state))
-        require(
-            list(map(len, before)) == list(map(len, after)) and not dims.same(tuple(before), tuple(after)),
-            "nothing grows",
-        )
+        before, after = (tuple(x.shape for x in tensors(state)) for state in (self.initial, self.traced[0].state))
+        require(list(map(len, before)) == list(map(len, after)) and not dims.same(before, after), "nothing grows")
         most = dims.maximum(size(self.limit), 0)
         require(most <= (MOST_PASSES if self._is_counted else MOST_UNROLLED), "there is no room for so many passes")
 
-        def shapes(passes: int) -> list[Shape]:
+        def shapes(passes: int) -> tuple[Shape, ...]:
             pairs = zip(before, after, strict=True)
-            return [tuple(m + (n - m) * passes for m, n in zip(*pair, strict=True)) for pair in pairs]
+            return tuple(tuple(m + (n - m) * passes for m, n in zip(*pair, strict=True)) for pair in pairs)
 
         def padded(state: Sequence[Array], passes: int) -> list[Array]:
-            fits = all(assume_equal(x.shape, shape) for x, shape in zip(state, shapes(passes), strict=True))
-            require(fits, "a tensor does not grow steadily")
+            require(dims.same(tuple(x.shape for x in state), shapes(passes)), "a tensor does not grow steadily")
             return [_padded(x, room) for x, room in zip(state, shapes(most), strict=True)]
 
         def cropped(state: Sequence[Array], passes: int) -> list[Array]:
