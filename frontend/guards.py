@@ -26,6 +26,11 @@ _LARGEST_REMEMBERED = 2**20
 class NeedsValues(Exception):
     """The graph depends on the inputs' values, and only their types are known."""
 
+    def __init__(self, problem: str, symbols: Sequence[Symbol] = ()) -> None:
+        super().__init__(problem)
+        self.symbols = symbols
+        """The computed ones whose values would have done."""
+
 
 class Restart(Exception):
     """The recipe must run again: with what `aliases` has gained, or else with every computed size fixed."""
@@ -84,7 +89,9 @@ class Trace:
         self._findings, self._narrowed = findings, dict(findings.ranges)
         self._wide: dict[str, Symbol] = {}
         self.specialized: list[Guard] = []
-        """The guards that fix an open size because some code needed it as a number."""
+        """The guards that fix an open size, other than a flag, because some code needed it as a number."""
+        self.answers: list[Guard] = []
+        """The guards that hints decided, in order, but for the equalities that were required and hold."""
         self.reads: dict[Value, str] = {}
         self._hints, self._known, self._values = dict(hints), known, values
         self._order = {symbol: number for number, symbol in enumerate(hints)}
@@ -124,7 +131,7 @@ class Trace:
     def decide(self, condition: Condition) -> bool:
         self._find_hints(condition.gap)
         outcome = dims.holds(condition, self._hints)
-        self._record(condition if outcome else ~condition)
+        self.answers.append(self._record(condition if outcome else ~condition))
         return outcome
 
     def assume(self, condition: Condition) -> bool:
@@ -133,13 +140,15 @@ class Trace:
             return True
         if (outcome := self.decide(condition)) and condition.relation is Relation.ZERO:
             self._learn(condition.gap)
+            self.answers.pop()
         return outcome
 
     def specialize(self, size: int) -> int:
         self._find_hints(size)
         number: int = dims.substitute(size, self._hints)
         if isinstance(condition := size == number, Condition):
-            self.specialized.append(self._record(condition))
+            self.answers.append(guard := self._record(condition))
+            self.specialized += [guard] * (dims.upper_bound(size) - dims.lower_bound(size) > 1)
         return number
 
     def make_one(self, size: int) -> None:
@@ -190,10 +199,10 @@ class Trace:
         for symbol, (bind, scope) in self._binds.items():
             if self._order[symbol] <= last and scope is self.scope and symbol not in self._hints:
                 assert bind.node is not None
-                found = self._evaluate(bind.node.inputs[0]).tolist()
+                found = self._evaluate(bind.node.inputs[0], bind.node.attrs.symbols).tolist()
                 self._hints = dict(zip(bind.node.attrs.symbols, found, strict=True)) | self._hints
 
-    def _evaluate(self, value: Value) -> NDArray:
+    def _evaluate(self, value: Value, symbols: Sequence[Symbol]) -> NDArray:
         def run(node: Node, operands: list[NDArray]) -> Sequence[NDArray]:
             results = node.evaluate(operands)
             self._evaluated.update(
@@ -204,7 +213,8 @@ class Trace:
         starts = [x for x in Graph((*self.reads, *self._evaluated), (value,)).operands if x in self.reads]
         if starts and self._values is None:
             layers, names = current_layers(), ", ".join(repr(self.reads[x]) for x in starts)
-            raise NeedsValues(f"{f'layer {layers[-1].name!r}' if layers else 'it'} depends on the values of {names}")
+            subject = f"layer {layers[-1].name!r}" if layers else "it"
+            raise NeedsValues(f"{subject} depends on the values of {names}", symbols)
         given = {x: self._values(self.reads[x]) for x in starts if self._values} | self._evaluated
         with answered_by(None), limits.held_to(None), evaluating_at(dict(self._hints)):
             (result,) = Graph(tuple(given), (value,)).interpret(list(given.values()), run)

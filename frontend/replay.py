@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from rabbet.frontend import sizes
 from rabbet.frontend.array import Array
+from rabbet.frontend.xp.operands import reshaped
 from rabbet.graph import (
     Graph,
     InputError,
@@ -58,7 +59,13 @@ def sizes_from(extents: Sequence[Shape], inputs: Sequence[Value]) -> dict[Symbol
             if isinstance(symbol := dims.sole_atom(extent), Symbol):
                 first = known.setdefault(symbol, n)
                 require_fit(first == n, f"the dimension {symbol.name!r} is both {first} and {n}")
-                require_fit(assume(n >= symbol.low, n <= symbol.high), f"the dimension {symbol.name!r} cannot be {n}")
+                low, high = symbol.bounds
+                allowed = f"{low} or more" if high == dims.LARGEST else f"from {low} to {high}"
+                require_fit(
+                    assume(n >= low, n <= high), f"the dimension {symbol.name!r} is {n}, and has to be {allowed}"
+                )
+            else:
+                require_fit(n == extent, f"an axis of size {n} has to be of size {extent}")
     return known
 
 
@@ -98,7 +105,9 @@ def _apply(node: Node, operands: Sequence[Value], known: dict[Symbol, int]) -> S
     for name, body in node.subgraphs.items():
         with sizes.within(sizes.body_scope()) as scope:
             inputs = tuple(Value(x.type.with_sizes(known)) for x in body.inputs)
-            results = replay(body, inputs, dict(known))
+            results = _as_declared(node, replay(body, inputs, dict(known)), known)
+            # Outside, a size has to be written without the body's own symbols.
+            results = [reshaped(x, dims.substitute(y.shape, known)) for x, y in zip(results, node.outputs, strict=True)]
         attrs[name] = Graph(inputs, (*scope.binds, *results))
     if node.op is p.slice:
         for start, step, n, extent in zip(
@@ -113,5 +122,6 @@ def _apply(node: Node, operands: Sequence[Value], known: dict[Symbol, int]) -> S
 def _as_declared(node: Node, outputs: Sequence[Value], known: dict[Symbol, int]) -> Sequence[Value]:
     for old, new in zip(node.outputs, outputs, strict=True):
         wanted = old.type.with_sizes(known)
-        require_fit(assume_equal(new.shape, wanted.shape), f"{node.op} gives {new.type} where {wanted} is needed")
+        fits = assume_equal(new.shape, wanted.shape) and assume(*[n >= 0 for n in new.shape])
+        require_fit(fits, f"{node.op} gives {new.type} where {wanted} is needed")
     return outputs

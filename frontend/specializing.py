@@ -81,7 +81,8 @@ class Tracer:
         self.hints: dict[Symbol, int] = {}
         self._found, self._wide = Findings(), dict[str, Symbol]()
         self._names, self._first = Names(), dict[str, Symbol]()
-        self._extents = {name: self._symbols(name, type.shape) for name, type in request.types.items()}
+        self.extents = {name: self._symbols(name, type.shape) for name, type in request.types.items()}
+        """By input name: for each axis, its fixed extent or a symbol of its own."""
 
     def program(self) -> Program:
         # Computed symbols are told by their names, which follow from the aliases, so those are settled first.
@@ -119,7 +120,7 @@ class Tracer:
         guards = list(filter(None, (dims.substitute_guard(x, sizes) for x in found.guards.values())))
         self._wide = {x.name: x for x in ranges} | self._wide
         self.hints = {narrowed.get(x, x): n for x, n in self.hints.items()}
-        self._extents = {name: dims.substitute(shape, sizes) for name, shape in self._extents.items()}
+        self.extents = {name: dims.substitute(shape, sizes) for name, shape in self.extents.items()}
         found.aliases = {narrowed.get(x, x): dims.substitute(size, sizes) for x, size in found.aliases.items()}
         found.guards = {guard.condition: guard for guard in guards}
 
@@ -162,7 +163,7 @@ class Tracer:
         resolved: dict[Symbol, int] = {}
         for symbol in filter(self._found.aliases.__contains__, self.hints):
             resolved[symbol] = dims.substitute(self._found.aliases[symbol], resolved)
-        shapes = {name: dims.substitute(extents, resolved) for name, extents in self._extents.items()}
+        shapes = {name: dims.substitute(extents, resolved) for name, extents in self.extents.items()}
         inputs = {name: Value(type.with_shape(shapes[name]), name=name) for name, type in request.types.items()}
         state = {name: Value(TensorType(x.shape, x.dtype), name=name) for name, x in network.initial_state.items()}
         trace.reads = {x: name for name, x in (*inputs.items(), *state.items())}
@@ -176,7 +177,7 @@ class Tracer:
             Graph(tuple(trace.reads), ()),
             reads,
             (),
-            self._extents,
+            self.extents,
             (*limits, *self._found.guards.values()),
             request.caution,
         )

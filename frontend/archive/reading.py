@@ -4,6 +4,7 @@ import hashlib
 import json
 from base64 import b64decode
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 from zipfile import ZIP_STORED, BadZipFile, ZipFile
 
@@ -12,13 +13,13 @@ import numpy as np
 from rabbet.frontend import nn  # noqa: F401 (it defines the layers)
 from rabbet.frontend.archive import fields, schema
 from rabbet.frontend.archive.fields import many, natural, text
+from rabbet.frontend.archive.programs import Labels, SavedProgram, build
 from rabbet.frontend.archive.schema import Json
 from rabbet.frontend.archive.sizes import SizeReader
-from rabbet.frontend.array import Array
-from rabbet.frontend.network import Built, Network, labels_of
-from rabbet.frontend.replay import replay, require_guards, sizes_from
+from rabbet.frontend.network import Network
 from rabbet.frontend.sources import Source
 from rabbet.graph import (
+    DType,
     Graph,
     Layer,
     ModelError,
@@ -42,6 +43,7 @@ from rabbet.graph.primitives.control import results_of
 T = TypeVar("T")
 
 _MOST_BYTES = 1 << 40
+_MOST_PROGRAMS = 64
 
 
 def load(source: Source) -> Network:
@@ -92,37 +94,24 @@ class _Reader:
 
     def network(self) -> Network:
         manifest = self._manifest
-        graph = self._graph(manifest["graph"])
         inputs, state, outputs = (_by_name(manifest[part]) for part in ("inputs", "state", "outputs"))
-        tensors = many(text)(manifest["tensors"])
-        require(len(graph.inputs) == len(inputs) + len(state), "its graph does not read its inputs and its state")
-        results = results_of(graph)
-        require(len(results) == len(outputs) + len(state) + len(tensors), "its graph does not give its outputs")
         require(outputs, "it has no outputs")
-        structure = _structure(manifest["structure"], outputs)
-        extents = [fields.shape(self._resolved(entry["extents"])) for entry in inputs.values()]
-        guards = many(fields.guard)(self._resolved(manifest["guards"]))
+        require(0 < len(manifest["programs"]) <= _MOST_PROGRAMS, f"it has no program, or over {_MOST_PROGRAMS}")
+        programs = [self._program(entry) for entry in manifest["programs"]]
+        first, initial = programs[0], {name: self._array(entry["initial"]) for name, entry in state.items()}
         specs = {
-            name: _spec(x, many(fields.label)(x["shape"]), y)
-            for (name, x), y in zip(inputs.items(), graph.inputs, strict=False)
+            name: _spec(x, many(fields.label)(x["shape"]), y.dtype)
+            for (name, x), y in zip(inputs.items(), first.graph.inputs, strict=False)
         }
-        for spec, shape, value in zip(specs.values(), extents, graph.inputs, strict=False):
-            fits = value.type.matches(value.type.with_shape(shape)) and spec.admits(shape)
-            require(fits, f"input {spec.name!r} has two shapes")
-
-        def recipe(given: Mapping[str, Array], variables: Mapping[str, Array]) -> Built:
-            operands = [*(given[name].value for name in inputs), *(variables[name].value for name in state)]
-            require_guards(guards, known := sizes_from(extents, operands[: len(inputs)]))
-            values = map(Array, replay(graph, operands, known))
-            named, updates, inner = ({name: next(values) for name in part} for part in (outputs, state, tensors))
-            return Built(named, updates, inner, structure)
-
-        initial = {name: self._array(entry["initial"]) for name, entry in state.items()}
-        variables = zip(initial.items(), graph.inputs[len(inputs) :], results[len(outputs) :], strict=False)
-        for (name, data), before, after in variables:
-            require(constant(data).type == before.type == after.type, f"state variable {name!r} changes its type")
-        named = [x for x in dims.symbols_in(extents) if any(x.name in (spec.shape or ()) for spec in specs.values())]
-        gives = [_spec(x, labels_of(y.shape, named), y) for x, y in zip(outputs.values(), results, strict=False)]
+        require(len(specs) == len(inputs), "its graph does not read its inputs and its state")
+        for program in programs:
+            program.check(list(specs.values()), initial, len(outputs))
+        recipe = partial(build, programs, list(inputs), list(outputs), _structure(manifest["structure"], outputs))
+        shapes = [program.output_shapes(list(specs.values())) for program in programs]
+        gives = [
+            _spec(entry, _common_shape(each), y.dtype)
+            for entry, y, *each in zip(outputs.values(), results_of(first.graph), *shapes, strict=False)
+        ]
         network = Network.from_recipe(recipe, list(specs.values()), gives, initial)
         network.ranges = {name: range(*many(natural, 3)(x)) for name, x in manifest["ranges"].items()}
         require(all(network.ranges.values()), "a dimension has an empty range")
@@ -134,6 +123,11 @@ class _Reader:
             fits = data.dtype == specs[name].dtype and specs[name].admits(data.shape)
             require(fits, f"the default of input {name!r} does not fit it")
         return network
+
+    def _program(self, entry: Json) -> SavedProgram:
+        extents, guards = (self._resolved(entry[part]) for part in ("extents", "guards"))
+        graph, tensors = self._graph(entry["graph"]), many(text)(entry["tensors"])
+        return SavedProgram(graph, many(fields.shape)(extents), many(fields.guard)(guards), tensors)
 
     def _graph(self, entry: Json) -> Graph:
         inputs = tuple(map(Value, many(self._open_type)(entry["inputs"])))
@@ -210,20 +204,31 @@ def _by_name(entries: list[Json]) -> dict[str, Json]:
 
 def _type(entry: Json) -> TensorType:
     type = TensorType(fields.shape(entry["shape"]), fields.dtype(entry["dtype"]))
-    least = type.with_shape(tuple(filter(None, map(dims.lower_bound, type.shape))))
+    least = type.with_shape(tuple(max(dims.lower_bound(n), 1) for n in type.shape))
     require(least.nbytes <= _MOST_BYTES, f"a tensor of {type} is over 1 TiB")
     return type
 
 
-def _spec(entry: Json, shape: tuple[int | str | None, ...], value: Value) -> Spec:
+def _spec(entry: Json, shape: Labels | None, dtype: DType) -> Spec:
     if (given := entry["quantization"]) is None:
-        return Spec(entry["name"], shape, value.dtype)
+        return Spec(entry["name"], shape, dtype)
     axis = None if given["axis"] is None else fields.integer(given["axis"])
     scale = fields.one_or_many(fields.real)(given["scale"])
     zero_point = fields.one_or_many(fields.integer)(given["zero_point"])
-    count = 1 if axis is None else value.shape[axis]
-    require({np.size(scale), np.size(zero_point)} <= {1, count}, f"the scales of {entry['name']!r} do not fit it")
-    return Spec(entry["name"], shape, value.dtype, Quantization(scale, zero_point, axis))
+    count = 1 if axis is None else (shape or ())[axis]
+    fits = not isinstance(count, int) or {np.size(scale), np.size(zero_point)} <= {1, count}
+    require(fits, f"the scales of {entry['name']!r} do not fit it")
+    return Spec(entry["name"], shape, dtype, Quantization(scale, zero_point, axis))
+
+
+def _common_shape(shapes: Sequence[Labels]) -> Labels | None:
+    """An output's shape, from the one that each program gives it. The later ones may have a number for a name."""
+    first, *others = shapes
+    if any(len(shape) != len(first) for shape in others):
+        return None
+    return tuple(
+        n if isinstance(n, str) or all(m == n for m in rest) else None for n, *rest in zip(*shapes, strict=True)
+    )
 
 
 def _structure(part: Any, outputs: Mapping[str, Json]) -> Any:

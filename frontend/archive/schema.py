@@ -35,10 +35,11 @@ TENSORS = "tensors.bin"
 
 
 def _with_open_sizes(manifest: Json) -> Json:
-    """Version 1 has fixed shapes alone, and so its graph tells those of its inputs and outputs."""
-    types = manifest["graph"]["inputs"]
-    inputs = [x | {"shape": y["shape"], "extents": y["shape"]} for x, y in zip(manifest["inputs"], types, strict=False)]
-    return manifest | {"inputs": inputs, "sizes": [], "guards": [], "ranges": {}, "metadata": {}}
+    """Version 1 has one graph of fixed shapes, which tells those of its inputs."""
+    graph = manifest["graph"]
+    inputs = [x | {"shape": y["shape"]} for x, y in zip(manifest["inputs"], graph["inputs"], strict=False)]
+    program = {"extents": [x["shape"] for x in inputs], "guards": [], "tensors": manifest["tensors"], "graph": graph}
+    return manifest | {"inputs": inputs, "sizes": [], "ranges": {}, "metadata": {}, "programs": [program]}
 
 
 MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _with_open_sizes}

@@ -1,50 +1,123 @@
-"""The one program that a file holds for a network, in which its open dimensions are symbols."""
+"""The programs that a file holds for a network, in which its open dimensions are symbols.
 
-from collections.abc import Iterator, Mapping
+A file has no recipe to run again when a guard fails. So the recipe is run now, on the other side of each guard.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from rabbet.frontend.archive.probes import Probe, guesses
 from rabbet.frontend.guards import NeedsValues, Restart
 from rabbet.frontend.network import Network
-from rabbet.frontend.shapes import symbol_for, with_shapes
+from rabbet.frontend.shapes import with_shapes
 from rabbet.frontend.specializing import Request, Tracer
-from rabbet.graph import Error, InputError, ModelError, Program, Spec, TensorType, UnsupportedError, dims, dtypes
+from rabbet.frontend.xp.operands import filled
+from rabbet.graph import Error, InputError, ModelError, Program, Role, UnsupportedError, attributes, dims, dtypes
+from rabbet.graph.conditions import Guard, Relation
 
-# A recipe is run for some sizes. These are tried in turn, for batches and for other dimensions, until it accepts some.
-_GUESSES = (((2, 3, 5, 7), (64, 96, 128, 160, 192)), ((2,), (64,)), ((2,), (256,)), ((1,), (64,)), ((1,), (8,)))
+MOST_PROGRAMS = 12
+_MOST_TRACES = 64
 
 
-def one_program(network: Network, shapes: Mapping[str, Any]) -> tuple[Network, Program]:
-    """The network as `shapes` narrows it, with an entry in `declared` for each input, and its program."""
+def programs_of(network: Network, shapes: Mapping[str, Any]) -> tuple[Network, list[Program]]:
+    """The network as `shapes` narrows it, with an entry in `declared` for each input; and its programs."""
     network = _narrowed(network, shapes)
-    problems = []
-    for types in _guesses(network):
-        tracer = Tracer(network, Request(types, keeps_open=True))
+    search = _Search(network)
+    for guess in guesses(network):
+        if programs := search.around(guess):
+            return network, programs
+    raise search.problems[0]
+
+
+class _Search:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._pending, self._tried = deque[Probe](), list[Probe]()
+        self._found: list[tuple[Program, list[Guard]]] = []
+        self.problems: list[Error] = []
+
+    def around(self, guess: Probe) -> list[Program]:
+        """The programs for a call, and for those that its guards lead to."""
+        self._pending, most = deque([guess]), len(self._tried) + _MOST_TRACES
+        while self._pending and len(self._tried) < most and len(self._found) < MOST_PROGRAMS:
+            probe = self._pending.popleft()
+            if probe not in self._tried and not any(probe.fits(x.extents, guards) for x, guards in self._found):
+                with suppress(InputError):
+                    self._network.check_inputs(probe.types)
+                    self._tried.append(probe)
+                    self._trace(probe)
+        return [program for program, _ in self._found]
+
+    def _trace(self, probe: Probe) -> None:
+        tracer = Tracer(self._network, Request(probe.types, keeps_open=True, known=probe.known))
         try:
             program = tracer.program()
         except NeedsValues as error:
-            raise UnsupportedError(
-                f"the network cannot be saved: {error}, and a file holds one graph; keep the file or the function "
-                "that it came from"
-            ) from None
+            self._note_values(str(error))
+            for symbol in error.symbols:
+                probe = probe.moved([symbol.name], max(symbol.low, min(1, symbol.bounds[1])))
+            self._pending.appendleft(probe)
         except (Error, Restart) as error:
-            if not tracer.hints:
-                raise network.blame(error, types) if isinstance(error, ModelError) else error from None
-            problems.append(str(error) or "an extent has to stretch")
-            continue
-        if not tracer.trace.specialized:
-            return network, program
-        condition, layer = tracer.trace.specialized[0]
-        names = ", ".join(sorted(repr(x.name) for x in dims.symbols_in([condition.gap])))
-        problems.append(f"{f'layer {layer.name!r}' if layer else 'it'} needs {names} as a number")
-        break
-    raise InputError(
-        f"the network cannot be saved with its dimensions open: {problems[0]}; give their sizes or an example array, "
-        f"as in network.save(path, {{{next(iter(network.declared))!r}: (1, 128)}})"
-    )
+            if not probe.sizes and isinstance(error, Error):
+                self.problems.append(
+                    self._network.blame(error, probe.types) if isinstance(error, ModelError) else error
+                )
+            self._note_dimensions(str(error) or "an extent has to stretch")
+            # The last answer that the recipe got is what it could not go on with.
+            for guard in tracer.trace.answers[-1:]:
+                if guard.condition.relation is Relation.NOT_ZERO or not self._found:
+                    self._pending.extendleft(reversed(list(probe.against(guard, tracer.extents))))
+        else:
+            if tracer.trace.specialized:
+                condition, layer = tracer.trace.specialized[0]
+                names = ", ".join(sorted(repr(x.name) for x in dims.symbols_in([condition.gap])))
+                self._note_dimensions(f"{f'layer {layer.name!r}' if layer else 'it'} needs {names} as a number")
+            else:
+                self._add(program, tracer.trace.answers, probe)
+
+    def _add(self, program: Program, answers: list[Guard], probe: Probe) -> None:
+        if self._found and (_outputs(program) != _outputs(self._found[0][0]) or _has_lost_its_windows(program)):
+            return
+        guards, is_empty = [*program.guards, *answers], not all(x.size for x in probe.types.values())
+        self._pending += () if self._found else probe.edges(program)
+        self._found.append((_without_idle_work(program) if is_empty and self._found else program, guards))
+        # An equality that a layer requires has no other side, unless an extent of 1 stretches, as at an edge.
+        choices = [x for x in program.guards if x.condition.relation is not Relation.ZERO or x.layer is None]
+        for guard in () if is_empty else {x.condition: x for x in (*choices, *answers)}.values():
+            self._pending += islice(probe.against(guard, program.extents), 1)
+
+    def _note_values(self, problem: str) -> None:
+        advice = "keep the file or the function that it came from"
+        self.problems.append(UnsupportedError(f"the network cannot be saved: {problem} for its structure; {advice}"))
+
+    def _note_dimensions(self, problem: str) -> None:
+        example = f"network.save(path, {{{next(iter(self._network.declared), 'x')!r}: (1, 128)}})"
+        advice = f"give their sizes or an example array, as in {example}"
+        self.problems.append(InputError(f"the network cannot be saved with its dimensions open: {problem}; {advice}"))
+
+
+def _outputs(program: Program) -> tuple[object, ...]:
+    return program.structure, [(name, x.dtype) for name, x in program.results(Role.OUTPUT)]
+
+
+def _has_lost_its_windows(program: Program) -> bool:
+    """Whether an image is too small for a convolution or a pool. Each layer would add a program that nobody wants."""
+    windows = (x for x in program.graph.nodes if isinstance(x.attrs, attributes.Conv | attributes.WindowReduce))
+    return any(dims.same(n, 0) for node in windows for n in node.output.shape[1:])
+
+
+def _without_idle_work(program: Program) -> Program:
+    """For an empty input. Its program would be as long as any other, though most outputs need no node."""
+    results = program.results(Role.OUTPUT)
+    results = [(name, filled(x.shape, 0, x.dtype) if dims.same(x.size, 0) else x) for name, x in results]
+    return replace(program.with_results(Role.OUTPUT, results), tensors={})
 
 
 def _narrowed(network: Network, shapes: Mapping[str, Any]) -> Network:
@@ -76,29 +149,6 @@ def _narrowed(network: Network, shapes: Mapping[str, Any]) -> Network:
         for name, x in specs.items()
         if x.shape is not None
     }
-    types = next(_guesses(narrowed))
+    types = next(guesses(narrowed)).types
     narrowed.check_inputs({name: x.with_dtype(given.get(name, x.dtype)) for name, x in types.items()})
     return narrowed
-
-
-def _guesses(network: Network) -> Iterator[dict[str, TensorType]]:
-    """Dimensions of one name are equal, and so are those without one that are the same axis."""
-
-    def guess(spec: Spec, axis: int) -> int:
-        assert spec.shape is not None
-        if isinstance(label := spec.shape[axis], int):
-            return label
-        if (key := axis if label is None else label) not in chosen:
-            choices = batches if symbol_for(spec, axis, None).typical == 1 else others
-            wanted, allowed = choices[len(chosen) % len(choices)], network.ranges.get(label or "")
-            chosen[key] = (
-                allowed[min(len(allowed) - 1, max(1, (wanted - allowed.start) // allowed.step))] if allowed else wanted
-            )
-        return chosen[key]
-
-    for batches, others in _GUESSES:  # noqa: B007 - `guess` reads them
-        chosen: dict[int | str, int] = {}
-        yield {
-            name: TensorType(tuple(guess(spec, axis) for axis in range(len(spec.shape or ()))), np.dtype(spec.dtype))
-            for name, spec in network.declared.items()
-        }

@@ -17,7 +17,7 @@ import numpy as np
 from rabbet.frontend.archive.fields import DTYPES
 from rabbet.frontend.archive.schema import FORMAT, MANIFEST, OPERATORS, TENSORS, VERSION, Json
 from rabbet.frontend.archive.sizes import SizeWriter
-from rabbet.frontend.archive.tracing import one_program
+from rabbet.frontend.archive.tracing import programs_of
 from rabbet.frontend.network import Network
 from rabbet.graph import (
     Composite,
@@ -39,9 +39,9 @@ _ALIGNMENT = 64
 
 
 def save(network: Network, path: Path, shapes: Mapping[str, Any]) -> None:
-    network, program = one_program(network, shapes)
+    network, programs = programs_of(network, shapes)
     writer = _Writer()
-    manifest = json.dumps(writer.manifest(network, program), allow_nan=False, separators=(",", ":"))
+    manifest = json.dumps(writer.manifest(network, programs), allow_nan=False, separators=(",", ":"))
     target = path.resolve()
     if target.exists() and not target.is_file():
         raise InputError(f"cannot write {path}: it is not a file")
@@ -74,42 +74,38 @@ class _Writer:
         self._layers: dict[Layer, int] = {}
         self._sizes = SizeWriter()
 
-    def manifest(self, network: Network, program: Program) -> Json:
-        declared = {spec.name: spec for spec in (*network.inputs, *network.overridable)} | network.declared
-        outputs = {spec.name: spec for spec in network.outputs}
-        tensors = {name: x for name, x in program.tensors.items() if not x.is_constant}
-        state = {
-            name: x for (role, name), x in zip(program.reads, program.graph.inputs, strict=True) if role is Role.STATE
-        }
-        results = [
-            *program.results(Role.SIZE),
-            *program.results(Role.OUTPUT),
-            *(state | dict(program.results(Role.STATE))).items(),
-        ]
-        graph = self._graph(Graph(program.graph.inputs, (*(x for _, x in results), *tensors.values())))
+    def manifest(self, network: Network, programs: Sequence[Program]) -> Json:
+        declared, first = {spec.name: spec for spec in network.outputs}, programs[0]
+        entries = list(map(self._program, programs))
         defaults = {name: self._array(constant(x)) for name, x in network.defaults.items()}
-        inputs = [
-            _port(declared[name])
-            | {"shape": declared[name].shape, "extents": self._attribute(x), "default": defaults.get(name)}
-            for name, x in program.extents.items()
-        ]
+        inputs = [_port(x) | {"shape": x.shape, "default": defaults.get(name)} for name, x in network.declared.items()]
         return {
             "format": FORMAT,
             "version": VERSION,
             "inputs": inputs,
-            "guards": self._attribute(program.guards),
             "ranges": {name: [x.start, x.stop, x.step] for name, x in network.ranges.items()},
             "state": [{"name": x, "initial": self._array(constant(data))} for x, data in network.initial_state.items()],
-            "outputs": [_port(outputs.get(name, Spec(name))) for name, _ in program.results(Role.OUTPUT)],
-            "structure": _structure(program.structure),
-            "tensors": list(tensors),
+            "outputs": [_port(declared.get(name, Spec(name))) for name, _ in first.results(Role.OUTPUT)],
+            "structure": _structure(first.structure),
             "layers": list(self._layers),
             "metadata": {
                 name: x if isinstance(x, str) else {"base64": b64encode(x).decode()}
                 for name, x in network.metadata.items()
             },
             "sizes": self._sizes.rows,
-            "graph": graph,
+            "programs": entries,
+        }
+
+    def _program(self, program: Program) -> Json:
+        tensors = {name: x for name, x in program.tensors.items() if not x.is_constant}
+        reads = zip(program.reads, program.graph.inputs, strict=True)
+        state = {name: x for (role, name), x in reads if role is Role.STATE} | dict(program.results(Role.STATE))
+        results = [*program.results(Role.SIZE), *program.results(Role.OUTPUT), *state.items(), *tensors.items()]
+        return {
+            "extents": self._attribute(tuple(program.extents.values())),
+            "guards": self._attribute(program.guards),
+            "tensors": list(tensors),
+            "graph": self._graph(Graph(program.graph.inputs, tuple(x for _, x in results))),
         }
 
     def _graph(self, graph: Graph) -> Json:
