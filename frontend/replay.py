@@ -102,6 +102,7 @@ def _branch(node: Node[attributes.Cond], operands: Sequence[Value], known: dict[
 
 def _apply(node: Node, operands: Sequence[Value], known: dict[Symbol, int]) -> Sequence[Value]:
     attrs = {name: dims.substitute(x, known) for name, x in node.attrs.items()}
+    sizes.require_exact(dims.open_sizes_in(attrs.values()))
     for name, body in node.subgraphs.items():
         with sizes.within(sizes.body_scope()) as scope:
             inputs = tuple(Value(x.type.with_sizes(known)) for x in body.inputs)

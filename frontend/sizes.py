@@ -3,11 +3,12 @@
 A size that depends on values becomes a symbol, which a `bind` node gives its value when the graph runs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import count
+from math import prod
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,13 +27,14 @@ from rabbet.graph import (
     shape_arithmetic,
 )
 from rabbet.graph import primitives as p
-from rabbet.graph.conditions import Guard, answered_by, assume, provably
+from rabbet.graph.conditions import Guard, Undecided, answered_by, assume, provably
 from rabbet.graph.dims import Symbol
 from rabbet.graph.ir import evaluating_at
 from rabbet.graph.program import Caution
 
 ANY = (-(2**63), 2**63 - 1)
 _DEEPEST_ARITHMETIC = 16
+_LARGEST_SUBTRAHEND = 2**34
 _numbers = count(1)
 
 
@@ -115,7 +117,17 @@ def sizes_of(x: Array) -> list[int]:
         return list(concrete(x).ravel().tolist())
     if not shape_arithmetic.is_small(value):
         value = p.reshape(p.cast(value, dtype=dtypes.int64), shape=(count,))
-    return list(_elements(value, _DEEPEST_ARITHMETIC).flat)
+    require_exact(found := list(_elements(value, _DEEPEST_ARITHMETIC).flat))
+    return found
+
+
+def require_exact(sizes: Iterable[int]) -> None:
+    """Guard against sizes that are small differences of vast terms, which a plan's saturating arithmetic gets wrong."""
+    for size in sizes:
+        terms = [prod((atom.dim for atom in atoms), start=k) for atoms, k in dims.terms_of(size)]
+        is_sum = sum(dims.is_open(term) or abs(term) > _LARGEST_SUBTRAHEND for term in terms) > 1
+        if is_sum and not assume(*[term >= -_LARGEST_SUBTRAHEND for term in terms]):
+            raise Undecided(f"the size {size} is a difference of numbers over {_LARGEST_SUBTRAHEND:,}")
 
 
 def concrete(x: Array) -> NDArray:

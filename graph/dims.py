@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from itertools import product
@@ -270,15 +270,17 @@ def terms_of(x: Any) -> Terms:
     return x.terms if type(x) is Dim else (((), x),) if x else ()
 
 
-def symbols_in(sizes: Iterable[Any]) -> set[Symbol]:
-    """Those of the sizes in some nested tuples, which may hold other things too."""
-    found: set[Symbol] = set()
-    for x in sizes:
+def open_sizes_in(items: Iterable[Any]) -> Iterator[Any]:
+    """Those in some nested tuples, which may hold other things too."""
+    for x in items:
         if type(x) is Dim:
-            found |= x.symbols
+            yield x
         elif isinstance(x, tuple):
-            found |= symbols_in(x)
-    return found
+            yield from open_sizes_in(x)
+
+
+def symbols_in(sizes: Iterable[Any]) -> set[Symbol]:
+    return set().union(*[x.symbols for x in open_sizes_in(sizes)])
 
 
 def bounds(x: Any) -> tuple[int, int]:
