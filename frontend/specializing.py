@@ -13,7 +13,20 @@ from rabbet.frontend.names import Names
 from rabbet.frontend.network import Built, Network
 from rabbet.frontend.shapes import symbol_for
 from rabbet.frontend.xp.operands import reshaped
-from rabbet.graph import Graph, InputError, Layer, ModelError, Node, Program, Shape, TensorType, Value, dims, require
+from rabbet.graph import (
+    Graph,
+    InputError,
+    Layer,
+    ModelError,
+    Node,
+    Program,
+    Shape,
+    Spec,
+    TensorType,
+    Value,
+    dims,
+    require,
+)
 from rabbet.graph.conditions import Condition, Guard, answered_by
 from rabbet.graph.dims import Symbol
 from rabbet.graph.program import Caution, Label, Role
@@ -68,7 +81,8 @@ class Tracer:
         self.hints: dict[Symbol, int] = {}
         self._found, self._wide = Findings(), dict[str, Symbol]()
         self._names, self._first = Names(), dict[str, Symbol]()
-        self._extents = {name: self._symbols(name, type.shape) for name, type in request.types.items()}
+        self.extents = {name: self._symbols(name, type.shape) for name, type in request.types.items()}
+        """By input name: for each axis, its fixed extent or a symbol of its own."""
 
     def program(self) -> Program:
         # Computed symbols are told by their names, which follow from the aliases, so those are settled first.
@@ -106,19 +120,22 @@ class Tracer:
         guards = list(filter(None, (dims.substitute_guard(x, sizes) for x in found.guards.values())))
         self._wide = {x.name: x for x in ranges} | self._wide
         self.hints = {narrowed.get(x, x): n for x, n in self.hints.items()}
-        self._extents = {name: dims.substitute(shape, sizes) for name, shape in self._extents.items()}
+        self.extents = {name: dims.substitute(shape, sizes) for name, shape in self.extents.items()}
         found.aliases = {narrowed.get(x, x): dims.substitute(size, sizes) for x, size in found.aliases.items()}
         found.guards = {guard.condition: guard for guard in guards}
 
     def _symbols(self, name: str, shape: Shape) -> Shape:
-        """An input's extents, with a symbol for each that is open and is not 0."""
+        """An input's extents, with a symbol for each that is open, if the call is within the symbol's range."""
         declared = self._network.open_shape(name, len(shape)) if self._request.keeps_open else None
         extents = list(shape)
         for axis, (n, label) in enumerate(zip(shape, declared or (), strict=False)):
-            if not isinstance(label, int) and 0 < n <= dims.LARGEST:
+            if isinstance(label, int):
+                continue
+            allowed = None if label is None else self._network.ranges.get(label)
+            symbol = symbol_for(Spec(name, declared), axis, allowed)
+            if symbol.low <= n <= symbol.high:
                 own = label if label is not None and label not in self._first else f"{name}.shape[{axis}]"
-                allowed = None if label is None else self._network.ranges.get(label)
-                symbol = replace(symbol_for(label or "", axis, len(shape), allowed), name=self._names.unique(own))
+                symbol = replace(symbol, name=self._names.unique(own))
                 extents[axis], self.hints[symbol] = symbol.dim, n
                 self._declare(symbol, self._first.setdefault(label, symbol) if label else symbol, allowed)
         return tuple(extents)
@@ -146,7 +163,7 @@ class Tracer:
         resolved: dict[Symbol, int] = {}
         for symbol in filter(self._found.aliases.__contains__, self.hints):
             resolved[symbol] = dims.substitute(self._found.aliases[symbol], resolved)
-        shapes = {name: dims.substitute(extents, resolved) for name, extents in self._extents.items()}
+        shapes = {name: dims.substitute(extents, resolved) for name, extents in self.extents.items()}
         inputs = {name: Value(type.with_shape(shapes[name]), name=name) for name, type in request.types.items()}
         state = {name: Value(TensorType(x.shape, x.dtype), name=name) for name, x in network.initial_state.items()}
         trace.reads = {x: name for name, x in (*inputs.items(), *state.items())}
@@ -160,7 +177,7 @@ class Tracer:
             Graph(tuple(trace.reads), ()),
             reads,
             (),
-            self._extents,
+            self.extents,
             (*limits, *self._found.guards.values()),
             request.caution,
         )
@@ -169,6 +186,9 @@ class Tracer:
         program = program.with_results(Role.STATE, [(name, x) for name, x in changed.items() if x is not state[name]])
         program = _with_outputs(program, built, request.keep)
         require(not program.graph.unbound, "an output depends on an input of another network")
+        # Lowering needs each tensor's size, so one that is too long an expression has to show now.
+        for x in program.graph.operands:
+            _ = x.size
         return replace(program, graph=network.settle(program.graph))
 
 

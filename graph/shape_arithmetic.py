@@ -21,6 +21,8 @@ from rabbet.graph.primitives import elementwise as e
 
 MOST_ELEMENTS = 64
 _DTYPES = (dtypes.bool_, dtypes.int32, dtypes.int64)
+_LARGEST_EXACT = 2**59
+"""A plan's arithmetic on sizes saturates, so larger numbers, such as the end of an endless slice, stay out of it."""
 
 
 def from_sizes(sizes: Any, dtype: DType = dtypes.int64) -> Value:
@@ -56,9 +58,11 @@ def evaluate(node: Node, operands: Sequence[NDArray]) -> NDArray | None:
     if not can_evaluate(node):
         return None
     try:
-        return np.array(_MEANINGS[node.op](node, *operands), object)
+        result = np.array(_MEANINGS[node.op](node, *operands), object)
     except _Inexpressible:
         return None
+    numbers = (k for size in result.flat if dims.is_open(size) for _, k in dims.terms_of(size))
+    return result if all(abs(k) <= _LARGEST_EXACT for k in numbers) else None
 
 
 class _Inexpressible(Exception):
@@ -82,10 +86,16 @@ def _moved(node: Node, *operands: NDArray) -> Any:
     return node.op.meaning(*operands, **node.attrs)
 
 
-def _gathered(node: Node, x: NDArray, *indices: NDArray) -> Any:
+def _numbers(*indices: NDArray) -> list[NDArray]:
     if any(dims.is_open(*index.flat) for index in indices):
         raise _Inexpressible
-    return _moved(node, x, *(index.astype(np.int64) for index in indices))
+    return [index.astype(np.int64) for index in indices]
+
+
+def _scattered(node: Node, x: NDArray, updates: NDArray, *indices: NDArray) -> Any:
+    if node.attrs.mode in ("max", "min") or node.output.dtype == dtypes.bool_:
+        raise _Inexpressible
+    return _moved(node, x, updates, *_numbers(*indices))
 
 
 def _logical(function: Callable[..., int]) -> Callable[..., Any]:
@@ -104,6 +114,15 @@ def _dividing(function: Callable[[int, int], int], *, truncates: bool = False) -
         return function(x, y)
 
     return _each(divide)
+
+
+def _chosen(flag: int, x: int, y: int) -> int:
+    def held(size: int) -> int:
+        """A number that was read from a tensor may be anything, and has to cancel where it is not chosen."""
+        is_any = any(symbol.low < -_LARGEST_EXACT for symbol in dims.symbols_in([size]))
+        return dims.clamp(size, -_LARGEST_EXACT, _LARGEST_EXACT) if is_any and dims.is_open(flag) else size
+
+    return held(y) + flag * (held(x) - held(y))
 
 
 def _cast(node: Node, x: NDArray) -> Any:
@@ -130,10 +149,11 @@ def _compared(compare: Callable[[int, int], Any]) -> Callable[..., Any]:
 
 _MEANINGS: dict[Any, Callable[..., Any]] = {
     **{op: _moved for op in (p.reshape, p.transpose, p.broadcast, p.slice, p.concat)},  # noqa: C420 - for mypy
-    p.gather: _gathered,
+    p.gather: lambda node, x, *indices: _moved(node, x, *_numbers(*indices)),
+    p.scatter: _scattered,
     p.cast: _cast,
     p.reduce: _reduced,
-    p.where: _each(lambda flag, x, y: y + flag * (x - y)),
+    p.where: _each(_chosen),
     e.add: _each(operator.add),
     e.subtract: _each(operator.sub),
     e.multiply: _each(operator.mul),

@@ -22,7 +22,8 @@ from rabbet.frontend.nn.windows import (
     to_channels_first,
     to_channels_last,
 )
-from rabbet.graph import Shape, require
+from rabbet.frontend.xp.operands import Span, windowed
+from rabbet.graph import Shape, dims, require
 from rabbet.graph.limits import admit_table
 
 
@@ -48,7 +49,7 @@ def conv_transpose(
     require(x.ndim == weights.ndim >= 3, f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")
     require(groups > 0 and weights.shape[-1] % groups == 0, f"the filters do not divide into {groups} groups")
     x = to_channels_last(x) if channels_first else x
-    rank, window = x.ndim - 2, weights.shape[:-2]
+    rank, window = x.ndim - 2, tuple(map(int, weights.shape[:-2]))
     strides, gaps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
     require(min(*strides, *gaps, *window) > 0, "windows, strides and dilations are positive")
     spans = [(size - 1) * gap + 1 for size, gap in zip(window, gaps, strict=True)]
@@ -66,8 +67,8 @@ def conv_transpose(
         require(end > low, f"the padding {crops} leaves no output")
         first, last = low // step, (end - 1) // step
         margins.append(((span - 1) // step - first, last - (n - 1)))
-        kept.append(slice(low - first * step, end - first * step))
-    x = pad(x, [(0, 0), *[(min(low, 0), min(high, 0)) for low, high in margins], (0, 0)])
+        kept.append(Span(low - first * step, end - low))
+    x = pad(x, [(0, 0), *[(dims.minimum(low, 0), dims.minimum(high, 0)) for low, high in margins], (0, 0)])
 
     per_group = weights.shape[-1] // groups
     if bias is not None:
@@ -77,18 +78,19 @@ def conv_transpose(
         x,
         _by_phase(weights, strides, gaps, spans, groups),
         bias,
-        padding=[(max(low, 0), max(high, 0)) for low, high in margins],
+        padding=[(dims.maximum(low, 0), dims.maximum(high, 0)) for low, high in margins],
         dilation=[gap if step == 1 else 1 for gap, step in zip(gaps, strides, strict=True)],
         groups=groups,
     )
     phases = xp.reshape(phases, (*phases.shape[:-1], groups, *strides, per_group))
-    y = join_blocks(phases, range(1, rank + 1), range(-rank - 1, -1), [rank + 1, -1], 0)[:, *kept]
+    y = join_blocks(phases, range(1, rank + 1), range(-rank - 1, -1), [rank + 1, -1], 0)
+    y = Array(windowed(y.value, [Span(0, y.shape[0]), *kept, Span(0, y.shape[-1])]))
     return to_channels_first(y) if channels_first else y
 
 
 def _by_phase(weights: Array, strides: Shape, gaps: Shape, spans: Sequence[int], groups: int) -> Array:
     """The ordinary convolution's weights, whose filters are ordered `[groups, *strides, out / groups]`."""
-    rank, (*window, inputs, outputs) = len(strides), weights.shape
+    rank, window, (inputs, outputs) = len(strides), list(map(int, weights.shape[:-2])), weights.shape[-2:]
     weights = pad(weights, [*[(0, 1)] * rank, (0, 0), (0, 0)])  # A tap of zeros, for phases that have fewer taps.
     for axis in reversed(range(rank)):
         step, gap, span = (strides[axis], gaps[axis], spans[axis]) if strides[axis] > 1 else (1, 1, window[axis])

@@ -1,6 +1,7 @@
 """Reshaping, reordering, joining and repeating."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import cycle
 from math import prod
 
@@ -18,6 +19,7 @@ from rabbet.frontend.xp.operands import (
     ranked,
     reshaped,
     sliced,
+    spanned,
     stretched,
     transposed,
     value_of,
@@ -26,8 +28,7 @@ from rabbet.frontend.xp.operands import (
 )
 from rabbet.graph import Shape, ShapeError, dims, require
 from rabbet.graph import primitives as p
-from rabbet.graph.conditions import assume, assume_equal
-from rabbet.graph.primitives.elementwise import stretched as common_shape
+from rabbet.graph.conditions import assume, assume_equal, possibly, provably
 
 __all__ = [
     "broadcast_arrays", "broadcast_shapes", "broadcast_to", "concat", "expand_dims", "flip", "moveaxis",
@@ -85,9 +86,21 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     try:
         rank = max(map(len, shapes), default=0)
         padded = [(1,) * (rank - len(shape)) + integers(tuple(shape)) for shape in shapes]
-        return common_shape(padded) if any(dims.is_open(*shape) for shape in padded) else np.broadcast_shapes(*shapes)
+        if not any(dims.is_open(*shape) for shape in padded):
+            return np.broadcast_shapes(*shapes)
+        return tuple(reduce(_broadcast_extent, extents) for extents in zip(*padded, strict=True))
     except ValueError:
         raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} cannot be broadcast together") from None
+
+
+def _broadcast_extent(m: int, n: int) -> int:
+    if dims.same(m, 1) or dims.same(n, 1):
+        return n if dims.same(m, 1) else m
+    if assume(m == n):
+        return dims.simplest(m, n)
+    if m != 1 and n != 1:
+        raise ValueError
+    return n if m == 1 else m
 
 
 def broadcast_to(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:
@@ -148,18 +161,20 @@ def roll(x: ArrayLike, /, shift: int | Sequence[int], *, axis: Axes = None) -> A
     require(len(shifts) in (1, len(axes)), f"the shifts {shift} do not match the axes {axis}")
     for along, by in zip(axes, cycle(shifts)):
         along = axis_of(value, along)
-        if value.size and (cut := -by % value.shape[along]):
-            value = joined([sliced(value, along, slice(cut, None)), sliced(value, along, slice(cut))], along)
+        extent = value.shape[along]
+        cut = -by - dims.divide(-by, extent) * extent if possibly(value.size > 0) else 0
+        cut = cut if provably(extent > 0) else dims.clamp(cut, 0, extent)
+        value = joined([spanned(value, along, part) for part in (Span(cut, extent - cut), Span(0, cut))], along)
     return Array(value)
 
 
 def tile(x: ArrayLike, repetitions: Sequence[int], /) -> Array:
     """The whole of `x`, repeated along each axis."""
     counts = integers(repetitions)
-    require(all(n >= 0 for n in counts), f"the repetitions {counts} are not all counts")
+    require(assume(*[n >= 0 for n in counts]), f"the repetitions {counts} are not all counts")
     value = ranked(value_of(x), len(counts))
     pairs = list(zip((1,) * (value.ndim - len(counts)) + counts, value.shape, strict=True))
-    if all(count == 1 for count in counts):
+    if all(dims.same(count, 1) for count in counts):
         return Array(value)
     spaced = reshaped(value, tuple(extent for _, n in pairs for extent in (1, n)))
     repeated = stretched(spaced, tuple(extent for pair in pairs for extent in pair))

@@ -1,7 +1,6 @@
 """Operators that make tensors, or that only move their elements about."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -14,13 +13,15 @@ from rabbet.frontend.nn.rearranging import PadMode
 from rabbet.frontend.nn.windows import to_channels_first, to_channels_last
 from rabbet.frontend.onnx.registry import choose, numbers, operator, size, sizes
 from rabbet.frontend.onnx.tensors import dtype_of
-from rabbet.frontend.xp.operands import Span, axis_of, windowed
+from rabbet.frontend.sizes import bind
+from rabbet.frontend.xp.operands import Span, axis_of, pieces, spanned
 from rabbet.graph import dims, dtypes, require, shape_arithmetic
 from rabbet.graph.conditions import assume
 
 _BLOCKS_FIRST = {"DCR": True, "CRD": False}
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 """Ends of a slice that mean "as far as it goes", in either direction. By the standard, backwards they give nothing."""
+_FAR = 2**48
 
 
 @operator("Identity")
@@ -108,17 +109,6 @@ def concat(*parts: Array, axis: int = 1) -> Array:
     return xp.concat([x for x in parts if not dims.same(x.shape, (0,))] or parts, axis=axis)
 
 
-def pieces(x: Array, lengths: Sequence[int], axis: int) -> list[Array]:
-    """`x` cut into consecutive parts along an axis."""
-    axis = axis_of(x, axis)
-    fits = assume(sum(lengths) == x.shape[axis], *[n >= 0 for n in lengths])
-    require(fits, f"axis {axis} of the shape {x.shape} does not split into {list(lengths)}")
-    spans = [Span(end - n, n) for n, end in zip(lengths, accumulate(lengths), strict=True)]
-    return [
-        Array(windowed(x.value, [part if i == axis else Span(0, n) for i, n in enumerate(x.shape)])) for part in spans
-    ]
-
-
 @operator("Split")
 def split(x: Array, split: Any = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> tuple[Array, ...]:
     if split is not None and (lengths := sizes(split)):
@@ -135,12 +125,21 @@ def slice_(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None
     along = range(len(firsts)) if axes is None else numbers(axes)
     strides = [1] * len(firsts) if steps is None else numbers(steps)
     parts = [slice(None)] * x.ndim
-    for axis, first, end, step in zip(along, firsts, sizes(ends), strides, strict=True):
+    for axis, first, end, step in zip(along, firsts, _ends(ends, strides), strides, strict=True):
         axis = axis_of(x, axis)
         # Python gives nothing when it steps back from before the start, where ONNX begins at the first element.
         first = dims.maximum(first, -x.shape[axis]) if step < 0 else first
         parts[axis] = slice(first, None if not dims.is_open(end) and end in _OPEN_ENDS[step > 0 :] else end, step)
     return x[*parts]
+
+
+def _ends(ends: Any, steps: Sequence[int]) -> list[int]:
+    """An open end that only the call shows is moved to before the start, where its step goes backwards."""
+    if not isinstance(ends, Array) or min(steps, default=1) > 0 or shape_arithmetic.to_sizes(ends.value) is not None:
+        return sizes(ends)
+    wide = xp.astype(ends, dtypes.int64)
+    moved = xp.where(xp.isin(wide, _OPEN_ENDS) & np.less(steps, 0), -_FAR, xp.clip(wide, -_FAR, _FAR))
+    return bind(moved.value, [(-_FAR, _FAR)] * len(steps))
 
 
 @operator("Pad", since=2)
@@ -156,10 +155,12 @@ def pad(x: Array, pads: Any, value: Any = None, axes: Array | None = None, *, mo
 @operator("CenterCropPad")
 def center_crop_pad(x: Array, shape: Array, *, axes: Sequence[int] | None = None) -> Array:
     amounts = [(0, 0)] * x.ndim
-    for axis, wanted in zip(range(x.ndim) if axes is None else axes, sizes(shape), strict=True):
-        change = wanted - x.shape[axis]
-        before = change // 2 if change >= 0 else -(-change // 2)
-        amounts[axis] = before, change - before
+    for given, wanted in zip(range(x.ndim) if axes is None else axes, sizes(shape), strict=True):
+        require(wanted >= 0, f"an axis cannot have the size {wanted}")
+        extent = x.shape[axis := axis_of(x, given)]
+        kept = dims.minimum(extent, wanted)
+        x = Array(spanned(x.value, axis, Span((extent - kept) // 2, kept)))
+        amounts[axis] = (wanted - kept) // 2, wanted - kept - (wanted - kept) // 2
     return nn.pad(x, amounts)
 
 
