@@ -5,7 +5,7 @@ table raises `VERSION`. Where an operator or an attribute is renamed, removed or
 gets a function that brings a manifest of the version before up to date.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple, TypeAlias
 
 from rabbet.frontend.archive.fields import (
@@ -32,6 +32,7 @@ FORMAT = "rabbet"
 VERSION = 2
 MANIFEST = "network.json"
 TENSORS = "tensors.bin"
+_SINCE_VERSION_2 = {"bind", "sizes", "iota", "top_places", "true_places", "suppress"}
 
 
 def _with_open_sizes(manifest: Json) -> Json:
@@ -40,6 +41,16 @@ def _with_open_sizes(manifest: Json) -> Json:
     inputs = [x | {"shape": y["shape"]} for x, y in zip(manifest["inputs"], graph["inputs"], strict=False)]
     program = {"extents": [x["shape"] for x in inputs], "guards": [], "tensors": manifest["tensors"], "graph": graph}
     return manifest | {"inputs": inputs, "sizes": [], "ranges": {}, "metadata": {}, "programs": [program]}
+
+
+def oldest_form(manifest: Json, operators: Set[str]) -> Json:
+    """A manifest that needs nothing of version 2 is written as version 1, which every release opens."""
+    program, *others = manifest["programs"]
+    if others or operators & _SINCE_VERSION_2 or any(manifest[part] for part in ("sizes", "ranges", "metadata")):
+        return manifest
+    kept = {part: manifest[part] for part in ("format", "state", "outputs", "structure", "layers")}
+    inputs = [{key: x for key, x in entry.items() if key != "shape"} for entry in manifest["inputs"]]
+    return kept | {"version": 1, "inputs": inputs, "tensors": program["tensors"], "graph": program["graph"]}
 
 
 MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _with_open_sizes}

@@ -15,7 +15,7 @@ from zipfile import ZipFile, ZipInfo
 import numpy as np
 
 from rabbet.frontend.archive.fields import DTYPES
-from rabbet.frontend.archive.schema import FORMAT, MANIFEST, OPERATORS, TENSORS, VERSION, Json
+from rabbet.frontend.archive.schema import FORMAT, MANIFEST, OPERATORS, TENSORS, VERSION, Json, oldest_form
 from rabbet.frontend.archive.sizes import SizeWriter
 from rabbet.frontend.archive.tracing import programs_of
 from rabbet.frontend.network import Network
@@ -72,6 +72,7 @@ class _Writer:
         self._length = 0
         self._offsets: dict[str, int] = {}
         self._layers: dict[Layer, int] = {}
+        self._operators: set[str] = set()
         self._sizes = SizeWriter()
 
     def manifest(self, network: Network, programs: Sequence[Program]) -> Json:
@@ -79,7 +80,7 @@ class _Writer:
         entries = list(map(self._program, programs))
         defaults = {name: self._array(constant(x)) for name, x in network.defaults.items()}
         inputs = [_port(x) | {"shape": x.shape, "default": defaults.get(name)} for name, x in network.declared.items()]
-        return {
+        manifest = {
             "format": FORMAT,
             "version": VERSION,
             "inputs": inputs,
@@ -95,6 +96,7 @@ class _Writer:
             "sizes": self._sizes.rows,
             "programs": entries,
         }
+        return oldest_form(manifest, self._operators)
 
     def _program(self, program: Program) -> Json:
         tensors = {name: x for name, x in program.tensors.items() if not x.is_constant}
@@ -112,6 +114,7 @@ class _Writer:
         """Values are numbered as they appear: the inputs, then the constants, then each node's outputs."""
         graph = Graph(graph.inputs, tuple(graph.interpret(graph.inputs, _listed, lambda value: value)))
         nodes = _nodes(graph)
+        self._operators.update(node.op.name for node in nodes)
         operands = (*(x for node in nodes for x in node.inputs), *graph.outputs)
         constants = list(dict.fromkeys(x for x in operands if _is_stored(x)))
         values = (*graph.inputs, *constants, *(x for node in nodes for x in node.outputs))

@@ -47,13 +47,20 @@ class Addresses:
         """After each step that binds symbols, the register of each arena's size so far."""
         registers, ends = self.registers, defaultdict[tuple[Bind, str], set[int]](set)
         fixed = dict.fromkeys(self.plan.arenas, 0)
+
+        def refuse_over(most: int, size: int, space: str) -> None:
+            """No arena has room for what is too large to exist."""
+            if most < min(SATURATION, dims.upper_bound(size)):
+                is_over = registers.apply(Opcode.LESS, registers.of(most), registers.of(size))
+                need = registers.apply(Opcode.MULTIPLY, is_over, registers.of(SATURATION))
+                ends[registers.bind_of(need), space].add(need)
+
+        for tensor in (x for step in flattened(self.plan.steps) for x in step.writes if x.type.is_open):
+            if self.plan.buffers[tensor.buffer].storage is Storage.KERNEL:
+                refuse_over(limits.MOST_ELEMENTS, tensor.type.size, tensor.space)
         for buffer in (x for x in self.plan.buffers if x.storage is Storage.ARENA):
             space = self.workspace.spaces[buffer.space]
-            if space.largest_block < SATURATION and dims.upper_bound(buffer.nbytes) > space.largest_block:
-                # No arena has room for a buffer that is larger than a block.
-                too_large = registers.apply(Opcode.LESS, *map(registers.of, (space.largest_block, buffer.nbytes)))
-                need = registers.apply(Opcode.MULTIPLY, too_large, registers.of(SATURATION))
-                ends[registers.bind_of(need), buffer.space].add(need)
+            refuse_over(space.largest_block, buffer.nbytes, buffer.space)
             if dims.is_open(end := buffer.offset + dims.ceil_divide(buffer.nbytes, space.alignment) * space.alignment):
                 ends[registers.bind_of(registers.of(end)), buffer.space].add(registers.of(end))
             else:

@@ -72,7 +72,7 @@ def _prepare(context: Context, types: Types, examples: Mapping[str, Any], is_one
 
     def values(name: str) -> np.ndarray:
         if name not in handles:
-            raise NeedsValues
+            raise NeedsValues(f"warm has no example of {name!r}")
         return context.workspace.to_host(handles[name])
 
     with context.lock, suppress(NeedsValues):

@@ -24,6 +24,12 @@ def path(tmp_path):
     return tmp_path / "network.rabbet"
 
 
+@pytest.fixture
+def open_path(tmp_path):
+    rb.trace(lambda x: x[x > 0][1:]).save(tmp_path / "open.rabbet", {"x": (range(2, 100),)})
+    return tmp_path / "open.rabbet"
+
+
 def contents(path):
     with ZipFile(path) as archive:
         return json.loads(archive.read("network.json")), archive.read("tensors.bin")
@@ -66,7 +72,19 @@ def places(data, path=()):
         yield from places(item, (*path, key))
 
 
-def test_no_field_can_cause_another_error(path):
+def test_a_size_that_nothing_computes_is_refused(open_path):
+    manifest, tensors = contents(open_path)
+    bind = next(node for node in manifest["programs"][0]["graph"]["nodes"] if node["op"] == "bind")
+    manifest["sizes"].append(["symbol", "another", 0, 100])
+    bind["attributes"]["symbols"] = [{"size": len(manifest["sizes"]) - 1}]
+    write(open_path, manifest, tensors)
+    with pytest.raises(rb.ModelError, match="a size is used before it is computed"):
+        rb.load(open_path)
+
+
+@pytest.mark.parametrize("fixture", ["path", "open_path"])
+def test_no_field_can_cause_another_error(request, fixture):
+    path = request.getfixturevalue(fixture)
     original, tensors = contents(path)
     strangers = [None, -1, 1.5, 10**30, "text", [], {}, [[]], True]
     for number, (*steps, last) in enumerate(list(places(original))[1:]):

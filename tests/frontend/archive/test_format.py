@@ -29,7 +29,7 @@ def test_a_file_of_each_version_gives_the_outputs_that_it_gave_then(version):
 
 def test_the_operators_change_only_with_the_version():
     with ZipFile(specimen.FOLDER / f"version_{schema.VERSION}.rabbet") as archive:
-        nodes = json.loads(archive.read("network.json"))["graph"]["nodes"]
+        nodes = json.loads(archive.read("network.json"))["programs"][0]["graph"]["nodes"]
     pinned = {node["op"]: set(node["attributes"]) for node in nodes}
     assert {name: set(signature.attributes) for name, signature in schema.OPERATORS.items()} == pinned
 
@@ -47,10 +47,18 @@ def test_todays_operators_fit_the_format(tmp_path):
 
 def test_migrations_bring_an_old_file_up_to_date(tmp_path, monkeypatch):
     def rename(manifest):
-        manifest["graph"]["nodes"][0]["op"] = "cos"
+        manifest["programs"][0]["graph"]["nodes"][0]["op"] = "cos"
         return manifest
 
     rb.trace(lambda x: rb.xp.sin(x)).save(tmp_path / "old.rabbet", {"x": ()})
     monkeypatch.setitem(schema.MIGRATIONS, schema.VERSION + 1, rename)
     monkeypatch.setattr(schema, "VERSION", schema.VERSION + 2)
     assert rb.compile(rb.load(tmp_path / "old.rabbet"), ["reference"])(np.float32(0)) == 1
+
+
+@pytest.mark.parametrize(("shape", "version"), [((2, 3), 1), (("batch", 3), 2)])
+def test_a_file_has_the_oldest_version_that_can_hold_it(tmp_path, shape, version):
+    rb.trace(lambda x: rb.xp.sin(x)).save(tmp_path / "x.rabbet", {"x": shape})
+    with ZipFile(tmp_path / "x.rabbet") as archive:
+        assert json.loads(archive.read("network.json"))["version"] == version
+    assert rb.load(tmp_path / "x.rabbet").inputs[0].shape == shape

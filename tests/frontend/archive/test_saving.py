@@ -27,19 +27,49 @@ def test_a_traced_function_is_saved_at_the_shapes_given(path):
     np.testing.assert_equal(run(path, x, n), {"sum": x + 1, "both": (n, [x * 2])})
 
 
-def test_open_dimensions_need_shapes(path):
-    with pytest.raises(rb.InputError, match=r"'x' is any\[...\], and a file holds fixed shapes"):
+def test_an_input_of_unknown_rank_needs_a_shape(path):
+    with pytest.raises(rb.InputError, match=r"'x' is any\[...\]; give its shape or an example array"):
         rb.trace(lambda x: x).save(path)
     with pytest.raises(rb.InputError, match="no input 'y'"):
         rb.trace(lambda x: x).save(path, {"x": (1,), "y": (1,)})
-    with pytest.raises(rb.InputError, match="cannot have the shape"):
+    with pytest.raises(rb.InputError, match="gives 'x' -1; it takes a size"):
         rb.trace(lambda x: x).save(path, {"x": (-1, 2)})
     assert not path.exists()
 
 
-def test_a_computed_size_is_refused_with_the_reason(path):
-    with pytest.raises(rb.UnsupportedError, match="computes a size from the values of 'mask', in layer"):
-        rb.trace(lambda x, mask: x[mask > 0]).save(path, {"x": (4,), "mask": (4,)})
+def test_open_dimensions_and_computed_sizes_stay_open(path):
+    rb.trace(lambda x, mask: x[mask > 0] * 2).save(path, {"x": ("n",), "mask": ("n",)})
+    model = rb.compile(rb.load(path), ["reference"])
+    for n in (5, 0, 1, 300):
+        x, mask = random(n), random(n, seed=1)
+        np.testing.assert_array_equal(model(x, mask), x[mask > 0] * 2, strict=True)
+
+
+def test_an_onnx_model_is_saved_without_shapes(path):
+    text = "g (float[N, M] x, float[N, M] z) => (float[N, M] y) { h = Softmax(x) y = Add(h, z) }"
+    original = rb.load(parse(text))
+    original.save(path)
+    assert rb.load(path).inputs == original.inputs
+    for shape in [(3, 7), (1, 1), (0, 4), (7, 7)]:
+        x, z = random(*shape), random(*shape, seed=1)
+        np.testing.assert_array_equal(run(path, x, z), rb.compile(original, ["reference"])(x, z), strict=True)
+
+
+def test_both_sides_of_a_branch_on_a_size_are_saved(path):
+    rb.trace(lambda x: x + 1 if x.shape[0] > 100 else x - 1).save(path, {"x": ("n",)})
+    assert [run(path, np.zeros(n, np.float32))[0] for n in (1, 100, 101, 5000)] == [-1, -1, 1, 1]
+
+
+def test_a_range_is_saved(path):
+    rb.trace(lambda x: x + 1).save(path, {"x": (range(2, 9),)})
+    assert run(path, np.zeros(8, np.float32)).shape == (8,)
+    with pytest.raises(rb.InputError, match="'x'"):
+        run(path, np.zeros(9, np.float32))
+
+
+def test_a_network_that_needs_a_size_as_a_number_is_refused_with_the_reason(path):
+    with pytest.raises(rb.InputError, match="cannot be saved with its dimensions open: it needs 'n' as a number"):
+        rb.trace(lambda x: sum(x[i] for i in range(x.shape[0]))).save(path, {"x": ("n",)})
 
 
 def test_a_layer_that_the_format_lacks_is_saved_as_its_expansion(path, monkeypatch):
