@@ -188,8 +188,13 @@ class Node(Generic[A]):
 
     @property
     def is_foldable(self) -> bool:
-        """Whether its outputs can be computed now."""
-        return is_foldable(self.inputs) and not self.has_open_sizes
+        """Whether its outputs can be computed now. Only a plan checks the guards inside a loop or a branch."""
+        return is_foldable(self.inputs) and type(self.attrs) is not Bind and not (self.symbols or self._has_guards)
+
+    @property
+    def _has_guards(self) -> bool:
+        inner = (node for graph in self.subgraphs.values() for node in graph.nodes)
+        return bool(self.attrs.guards) if isinstance(self.attrs, Bind) else any(node._has_guards for node in inner)
 
     def attrs_at(self, sizes: Sizes) -> A:
         """Its attributes with some symbols replaced, also in the graphs that they hold."""

@@ -70,7 +70,7 @@ def _is_in_range(index: Value, extent: int) -> bool:
         return False
     if node.op in (p.reshape, p.transpose, p.broadcast, p.slice, p.gather):
         return _is_in_range(node.inputs[0], extent)
-    if node.op is p.iota:
+    if node.op is p.iota or (node.op is p.sort and index is node.outputs[1]):
         return provably(extent >= index.shape[node.attrs.axis])
     if node.op in (c.top_places, c.true_places):
         return provably(extent >= node.inputs[0].shape[-1])

@@ -21,7 +21,7 @@ MODELS = """
 def test_verify_finds_nothing_and_saving_changes_nothing(name, tmp_path):
     network = rb.load(shared_model(name))
     inputs = dict(zip((spec.name for spec in network.inputs), next(shared_samples(name))[0], strict=True))
-    network.save(tmp_path / "model.rabbet", inputs)
+    network.save(tmp_path / "model.rabbet")
     with rb.compile(network) as model, rb.compile(rb.load(tmp_path / "model.rabbet")) as saved:
         verdict = rb.verify(model, inputs)
         assert verdict.ok, verdict

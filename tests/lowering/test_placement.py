@@ -29,7 +29,7 @@ def backend(name, well="", can="", **traits):
 
 def lowered(function, *backends, shape=(4, 8)):
     program = program_of(rb.trace(function), x=TensorType(shape, dtypes.float32))
-    return lower(program, backends, Options(), rewrite=False)
+    return lower(program, backends, Options(), rewrite=False)[1]
 
 
 def regions(*args, **options):
@@ -50,7 +50,7 @@ def test_a_library_keeps_its_epilogue_and_leaves_free_standing_work():
 def test_a_backend_may_take_the_first_part_of_a_group():
     first, second = backend("first", "matmul add"), backend("second", "tanh")
     result = lowered(lambda x: xp.tanh(x @ W + 1), first, second)
-    assert [dict(result.placement[node].refused) for node in result.program.graph.nodes] == [
+    assert [dict(result.placement[node].refused) for node in result.graph.nodes] == [
         {},
         {},
         {"first": "it has no tanh"},

@@ -56,10 +56,10 @@ def test_arrows_pass_through_views():
     network = rb.Network()
     x = network.input("x", (16,))
     joined = xp.concat([xp.sin(x), xp.cos(x)])
-    network.output("y", xp.sort(xp.reshape(joined, (2, 16))))
+    network.output("y", xp.tanh(xp.reshape(joined, (2, 16))))
     flow = Flow(rb.compile(network, ["watched"], optimize=False).explain().plan, {})
     arrows = {(flow.stations[a].name, flow.stations[b].name) for a, b, _ in flow.arrows()}
-    assert arrows == {("x", "sin"), ("x", "cos"), ("sin", "sort"), ("cos", "sort"), ("sort", "y")}
+    assert arrows == {("x", "sin"), ("x", "cos"), ("sin", "tanh"), ("cos", "tanh"), ("tanh", "y")}
 
 
 def test_names_cannot_disturb_a_terminal():

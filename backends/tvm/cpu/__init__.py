@@ -59,9 +59,10 @@ class TvmCpu(FusingBackend):
         return self._compiler.variants(Sketch(kernel.graph), trials)
 
     def runs_natively(self, step: Step, plan: Plan) -> bool:
-        from rabbet.backends.tvm.cpu.native.code import is_native
+        from rabbet.backends.tvm.cpu.native.code import CpuCode, is_native
 
-        return is_native(step, plan.code)
+        # The driver comes with the kernels.
+        return any(isinstance(x, CpuCode) for x in plan.code) and is_native(step, plan.code)
 
     def assemble(self, steps: Sequence[Step], addresses: Addresses, stream: Stream) -> Callable[[], Native]:
         from rabbet.backends.tvm.cpu.native.code import Assembler

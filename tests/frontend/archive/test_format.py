@@ -23,7 +23,7 @@ def test_a_file_of_each_version_gives_the_outputs_that_it_gave_then(version):
             np.testing.assert_allclose(output, want[str(position)], 1e-5, 1e-6, err_msg=name, strict=True)
     assert network.inputs[1] == rb.Spec("levels", (4,), np.dtype("int8"), Quantization(0.5, -3))
     assert network.outputs[0].quantization == Quantization((1.0, 2.0, 3.0, 4.0), (0, 1, 2, 3), 0)
-    layers = rb.compile(network, ["reference"]).explain().to_dict()["layers"]
+    layers = rb.compile(network, ["reference"]).explain({}).to_dict()["layers"]
     assert ("the conv", "conv") in [(layer["name"], layer["op"]) for layer in layers]
 
 
