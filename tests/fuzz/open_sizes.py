@@ -18,12 +18,13 @@ from rabbet.graph import Graph, TensorType, Value, constant, dims
 from rabbet.graph import primitives as p
 from rabbet.graph.ir import evaluating_at
 from rabbet.graph.primitives.control import results_of
+from rabbet.lowering.counted import Counted
 from tests.fuzz.drawing import FLOATS, NUMBERS, Case, Draw, is_moderate
 from tests.fuzz.judging import disagreement
 from tests.fuzz.steps import ACTIVATIONS, STEPS
 
 SYMBOLS = [dims.Symbol(name) for name in ("batch", "length", "width")]
-_LARGEST = 60_000
+_LARGEST, _MOST_PASSES = 60_000, 200
 
 
 class OpenDraw(Draw):
@@ -172,6 +173,8 @@ class OpenCase:
         def run(node, operands):
             if any(dims.substitute(x.size, values) > _LARGEST for x in node.outputs):
                 raise rb.UnsupportedError("it is too large")
+            if node.op is p.loop and (scan := Counted.of(node)) and dims.substitute(scan.passes, values) > _MOST_PASSES:
+                raise rb.UnsupportedError("it would take minutes to judge")
             if not all(map(is_moderate, results := node.evaluate(operands))):
                 raise rb.UnsupportedError("its numbers are extreme")
             return results
