@@ -197,7 +197,9 @@ class Context:
             plan = plans.find(request, tried)
             self._is_open = plan.domain.is_open
             kinds = _key(memory, signature, *operands, self._is_open)
-            call = self._calls.get((plan, kinds)) or _new_call(plan, self.workspace, operands, mode)
+            # The call for large inputs serves small ones too. Binding another takes as long as thousands would save.
+            known = self._calls.get((plan, kinds)) or self._calls.get((plan, (True, *kinds[1:])))
+            call = known or _new_call(plan, self.workspace, operands, mode)
             self._calls.add((plan, kinds), call)
             # Were a more cautious plan tried first, the bits of a result would depend on the calls before it.
             if plan.caution is Caution.NONE:
@@ -217,11 +219,15 @@ def _read_only(handles: Handles) -> dict[str, Handle]:
 
 def _key(
     memory: str, signature: str | None, inputs: Handles, state: Handles, buffers: Handles, by_rank: bool
-) -> Hashable:
-    """All that a call's checks look at. A plan with open sizes checks the shapes itself."""
-    key: list[Any] = [memory, signature]
+) -> tuple[Hashable, ...]:
+    """All that a call's checks look at. A plan with open sizes checks the shapes itself, so its key only begins with
+    whether any input is large.
+    """
+    key: list[Any] = [False, memory, signature]
     for name, x in inputs.items():
-        key += (name, type(x), x.dtype, x.ndim, x.nbytes > SMALL) if by_rank else (name, type(x), x.dtype, x.shape)
+        key += name, type(x), x.dtype, x.ndim if by_rank else x.shape
+        if by_rank and x.nbytes > SMALL:
+            key[0] = True
     if buffers:
         key.append(tuple([(name, type(x), x.dtype, x.ndim if by_rank else x.shape) for name, x in buffers.items()]))
     if state:
