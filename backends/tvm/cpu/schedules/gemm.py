@@ -2,10 +2,11 @@
 
 The right operand is packed into panels, each as wide as a register tile, in the order in which a tile reads it. An item
 is one panel against one chunk of rows; a chunk is sized so that it stays in the second-level cache while the panels
-pass. Meanwhile the next panel is prefetched, which hides the wait for weights that come from main memory.
+pass. Meanwhile the next panel is prefetched, which hides the wait for weights that come from main memory, and so is
+the next chunk.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from math import prod
@@ -21,10 +22,11 @@ from rabbet.backends.tvm.search import Nest
 from rabbet.backends.tvm.search.translation import Translation, parallel_extents
 from rabbet.graph import NDArray, Shape
 from rabbet.graph.conditions import possibly, provably
-from rabbet.graph.dims import ceil_divide, divide, estimate, is_open, maximum, minimum
+from rabbet.graph.dims import LARGEST, ceil_divide, divide, estimate, is_open, maximum, minimum
 
 _CHUNK_BYTES = 256 * 1024
 _CACHED_WEIGHT_BYTES = 128 * 1024
+_CACHED_TENSOR_BYTES = 1024 * 1024
 _CACHE_LINE, _FEWEST_TILES = 64, 8
 # It takes this many independent sums to keep the multipliers busy.
 _BUSY_SUMS, _LONG_DEPTH = 8, 64
@@ -57,6 +59,10 @@ class Operands:
     finish: Callable[[Phase, Index, Index, Index, Expr, Expr | None], None]
     """Is given a batch, a row and a column, their sum, and the row's plain sum."""
     right_batch: Callable[[Index], Index] = lambda batch: batch
+    dense_left: Memory | None = None
+    """The left operand, if it lies row after row."""
+    dense_results: Sequence[Memory] = ()
+    """What `finish` reads or writes that lies as the sums do, such as the output and a residual."""
 
 
 class Gemm:
@@ -133,6 +139,7 @@ class Gemm:
                 weights = self._start(operands, batch, panel)
                 ahead = self._prefetcher(phase, operands.right, weights, number - first, chunk)
                 block = phase.block(within, self.height, self.run)
+                self._prefetch_rows(phase, operands, run * self.run + block.start, panel, chunk)
                 self.write_tile(phase, operands, (batch, run * self.run, panel), block, ahead)
 
     def write_tile(
@@ -208,17 +215,50 @@ class Gemm:
 
     def _chunk(self, writer: Writer, tiles: int) -> int:
         """How many tiles of rows meet each panel in turn."""
-        weight_bytes = self.columns.panels * self.panel_size * (bits(self.dot.right) // 8)
         tile_bytes = self.height * self.problem.depth * (bits(self.dot.left) // 8)
         # Small weights stay cached whatever the order, and the results are then best written row after row.
-        room = _CHUNK_BYTES // 16 if estimate(weight_bytes) <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
+        room = _CHUNK_BYTES // 16 if self._weight_bytes <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
         room = writer.knob("chunk_bytes", [room, room // 4, room * 4])
         # However deep the rows, enough of them share each panel's way from main memory.
-        room = max(room, _FEWEST_TILES * estimate(tile_bytes)) if estimate(weight_bytes) > _CHUNK_BYTES * 16 else room
+        room = max(room, _FEWEST_TILES * estimate(tile_bytes)) if self._weight_bytes > _CHUNK_BYTES * 16 else room
         items = self.problem.batches * self.columns.panels
         enough = ceil_divide(4 * writer.threads, items) if writer.threads > 1 else 1
         chunks = maximum(ceil_divide(tiles * tile_bytes, room), enough)
         return maximum(ceil_divide(tiles, minimum(chunks, tiles)), 1)
+
+    @property
+    def _weight_bytes(self) -> int:
+        return estimate(self.columns.panels * self.panel_size) * bits(self.dot.right) // 8
+
+    def _prefetch_rows(self, phase: Phase, operands: Operands, row: Index, panel: Index, chunk: int) -> None:
+        """A tile takes short pieces of several rows, which the processor's own prefetcher does not foresee."""
+        b, problem, columns = phase.builder, self.problem, self.columns
+        if problem.batches != 1 or is_open(problem.depth, problem.columns):
+            return
+        total = problem.rows * (problem.depth * bits(self.dot.left) + problem.columns * bits(self.dot.total)) // 8
+        helps = possibly(total > _CACHED_TENSOR_BYTES) and self.height > 1
+        if not phase.writer.knob("prefetch_rows", [helps, not helps]):
+            return
+
+        def fetch(memory: Memory, start: Expr, length: int) -> None:
+            line, first = _CACHE_LINE * 8 // bits(memory.dtype), b.variable(start, 0, LARGEST)
+            with b.loop(ceil_divide(length, line)) as number:
+                phase.prefetch(memory, first + number * line)
+
+        def share_of_next_chunk(memory: Memory, width: int) -> None:
+            share = ceil_divide(self.height * width, columns.panels)
+            fetch(memory, b.render((row + chunk * self.height) * width + panel * share), share)
+
+        if operands.dense_left is not None:
+            share_of_next_chunk(operands.dense_left, problem.depth)
+        for memory in operands.dense_results:
+            if self._weight_bytes <= _CACHED_WEIGHT_BYTES:
+                share_of_next_chunk(memory, problem.columns)
+                continue
+            # The next chunk's results would not fit the cache. The tile's own arrive while it sums.
+            width = columns.vectors * columns.lanes
+            for number in range(self.height):
+                fetch(memory, b.render((row + number) * problem.columns + (panel + 1) * width - 1), width)
 
     def _prefetcher(
         self, phase: Phase, right: Memory, weights: Index, tile: Index, tiles: int

@@ -48,7 +48,7 @@ def write_matmul(writer: Writer) -> None:
         total = right.corrected(phase, which_weights(batch) * shape[-1] + column, column, total, row_sum)
         phase.elements.write((*place(batch, row), column), total)
 
-    gemm.write(writer, Operands(read, right.memory, finish, which_weights))
+    gemm.write(writer, Operands(read, right.memory, finish, which_weights, left.memory, _dense_results(writer)))
 
 
 def write_conv(writer: Writer) -> None:
@@ -77,7 +77,25 @@ def write_conv(writer: Writer) -> None:
             (*unflatten(row, pixels), channel), right.corrected(phase, channel, channel, total, row_sum)
         )
 
-    gemm.write(writer, Operands(read, right.memory, finish))
+    gemm.write(
+        writer,
+        Operands(
+            read,
+            right.memory,
+            finish,
+            dense_left=left.memory if is_flat else None,
+            dense_results=_dense_results(writer),
+        ),
+    )
+
+
+def _dense_results(writer: Writer) -> list[Memory]:
+    """The output, and the epilogue's inputs that are as large, unless it transposes."""
+    sketch, shape = writer.sketch, writer.anchor.output.shape
+    if any(node.op is p.transpose for node in sketch.epilogue):
+        return []
+    read = {x for node in sketch.epilogue for x in node.inputs if x.shape == shape}
+    return [writer.stored(x) for x in (*(x for x in sketch.graph.inputs if x in read), sketch.output)]
 
 
 @dataclass(frozen=True)
