@@ -181,10 +181,10 @@ def _same_detections(got: Arrays, want: Arrays) -> str | None:
     return None if len(ours) == len(theirs) and found.mean() >= 0.95 else f"{found.sum()} of {len(theirs)} are found"
 
 
-def _same_level(got: Arrays, want: Arrays) -> str | None:
-    """The length and the loudness. Kokoro reads the phases of rounding noise, so no two engines give one waveform."""
-    levels = [np.std(outputs[0]) for outputs in (got, want)]
-    return None if got[0].shape == want[0].shape and max(levels) < 1.5 * min(levels) else f"the levels are {levels}"
+def _same_length(got: Arrays, want: Arrays) -> str | None:
+    """No two engines give one waveform of Kokoro. `tests/benchmarks/test_kokoro.py` says why, and judges its parts."""
+    fits = got[0].shape == want[0].shape and np.isfinite(got[0]).all()
+    return None if fits else f"it gives {got[0].shape} for {want[0].shape}, or is not finite"
 
 
 def _exported(name: str, write: Callable[[Path], None]) -> Callable[[], Path]:
@@ -205,7 +205,7 @@ WORKLOADS = {
     "minilm": Workload(partial(_published, "minilm"), partial(_texts, _BERT), 30),
     "distilbert": Workload(partial(_published, "distilbert"), partial(_texts, _BERT[:2]), 10),
     "piper": Workload(partial(_from_hub, *_PIPER), _phonemes, 20, _LOOSELY, _quiet),
-    "kokoro": Workload(partial(_from_hub, *_KOKORO), _styled_phonemes, 5, _same_level),
+    "kokoro": Workload(partial(_from_hub, *_KOKORO), _styled_phonemes, 5, _same_length),
     "ocr_detector": Workload(partial(_from_rapidocr, "PP-OCR*_det_*.onnx"), _pages, 20, _LOOSELY),
     "ocr_recogniser": Workload(partial(_from_rapidocr, "PP-OCR*_rec_*.onnx"), _lines, 30, _LOOSELY),
     "lstm": Workload(_exported("lstm_tagger", partial(_write_tagger, "LSTM")), _words, 200),
