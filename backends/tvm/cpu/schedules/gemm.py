@@ -31,7 +31,7 @@ _CACHE_LINE, _FEWEST_TILES = 64, 8
 # It takes this many independent sums to keep the multipliers busy.
 _BUSY_SUMS, _LONG_DEPTH = 8, 64
 # A sum of an open length is taken in pieces of this many terms, as one running sum would lose digits.
-_PIECE = 2**12
+_PIECE = 256
 # Tiles are fitted to at least this many rows where their number is open.
 _FEW_ROWS = 48
 
