@@ -80,6 +80,7 @@ class Network:
     >>> network.output("y", nn.relu(x))
     """
 
+    _recipe: Recipe | None = None
     _is_limited = True
     """Whether its recipe follows a file, which is not trusted."""
 
@@ -104,7 +105,6 @@ class Network:
         """The inputs as `shapes=` narrowed them, by name."""
         self.ranges: dict[str, range] = {}
         """The sizes that `shapes=` allows each of some open dimensions."""
-        self._recipe: Recipe | None = None
         self._scope, self._dimensions = Scope(), dict[str, dims.Symbol]()
         self._reads: dict[str, Value] = {}
         self._results: dict[str, Value] = {}

@@ -39,7 +39,7 @@ class Traced(Network):
         super().__init__()
         update_wrapper(self, function, updated=())
         self._function, self._signature = function, inspect.signature(function)
-        self._recipe, self._weights = self._run, CapturedWeights()
+        self._weights = CapturedWeights()
         self.inputs = tuple(
             Spec(name)
             for name, parameter in self._signature.parameters.items()
@@ -49,10 +49,6 @@ class Traced(Network):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the function itself, with NumPy arrays made into arrays of `xp`."""
         return self._function(*_adopted(args), **_adopted(kwargs))
-
-    def __copy__(self) -> "Traced":
-        vars(network := Traced.__new__(Traced)).update(vars(self), _recipe=network._run)
-        return network
 
     def for_model(self) -> Network:
         network = copy(self)
@@ -84,7 +80,7 @@ class Traced(Network):
                 f"the model has no input {name!r}; it takes {', '.join(map(repr, self._signature.parameters))}"
             )
 
-    def _run(self, inputs: Mapping[str, Array], state: Mapping[str, Array]) -> Built:
+    def _recipe(self, inputs: Mapping[str, Array], state: Mapping[str, Array]) -> Built:
         if self._needs_snapshot:
             self._function, self._needs_snapshot = snapshot(self._function), False
             self._signature = inspect.signature(self._function)
