@@ -56,7 +56,7 @@ class Sketch:
     @property
     def is_view(self) -> bool:
         """Whether the output has the very bytes of the input."""
-        return all(node.op is p.reshape for node in self.graph.nodes)
+        return bool(self.graph.inputs) and all(node.op is p.reshape for node in self.graph.nodes)
 
     def is_number(self, value: Value) -> bool:
         """Whether it is a constant that is written into the code."""

@@ -108,7 +108,7 @@ class Cupy(cuda.CudaStack):
                     yield choice_of(tactic, rank), self._kernel_of(match, kernel.graph, tactic, algorithms)
 
     def _kernel(self, match: Match, graph: Graph) -> Kernel | View:
-        if match.group[0].op is p.reshape:
+        if match.group[0].op is p.reshape and graph.inputs:
             return View(graph)
         tactics, key = list(self.capabilities.tactics(match, graph)), self._tuning_key(graph)
         choice = self.resources.tuned.get(key)

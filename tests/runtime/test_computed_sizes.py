@@ -76,3 +76,13 @@ def test_the_tools_show_what_follows_a_computed_size():
     seen = {}
     model.debug(INPUTS, lambda layer, x: seen.update({layer.name: x}))
     np.testing.assert_allclose(seen["sine"], np.sin(INPUTS["x"]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["tvm-cpu", "xla"])
+def test_a_constant_takes_a_shape_that_is_open(backend):
+    network, table = rb.Network(), np.arange(12.0)
+    x = network.input("x", ("rows", "columns"))
+    network.output("y", xp.reshape(table, x.shape))
+    model = rb.compile(network, [backend])
+    for shape in [(3, 4), (2, 6)]:
+        np.testing.assert_array_equal(model(np.zeros(shape, np.float32)), table.reshape(shape), strict=True)
