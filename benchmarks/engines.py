@@ -14,6 +14,7 @@ from benchmarks.models import Model
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 _STACKS = {"tvm-cpu": "tvm", "xla": "jax"}
+_READERS = {".onnx": "onnx", ".tflite": "ai_edge_litert.schema_py_generated"}
 
 
 def _rabbet(model: Model, threads: int, budget: float, **options: Any) -> Ready:
@@ -33,7 +34,7 @@ def _rabbet(model: Model, threads: int, budget: float, **options: Any) -> Ready:
 def rabbet(model: Model, threads: int, backends: list[str], fusion: bool, cache: Path, budget: float = 0) -> Engine:
     """With a `budget`, the model is first tuned for that many seconds."""
     environment = {"PJRT_NPROC": str(threads), "RABBET_CACHE_DIR": str(cache)}
-    imports = ["rabbet", model.path.suffix[1:], *(_STACKS[name] for name in backends if name in _STACKS)]
+    imports = ["rabbet", _READERS[model.path.suffix], *(_STACKS[name] for name in backends if name in _STACKS)]
     return Engine(partial(_rabbet, model, threads, budget, backends=backends, fusion=fusion), imports, environment)
 
 
