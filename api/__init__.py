@@ -20,6 +20,7 @@ from rabbet.graph import (
     UnsupportedError,
 )
 from rabbet.runtime.compiling.records import export_records, import_records
+from rabbet.runtime.decoding.decoder import Decoder
 from rabbet.runtime.memory.arrays import empty
 from rabbet.runtime.model import Model, compile
 from rabbet.runtime.running.context import Context
@@ -33,6 +34,7 @@ __all__ = [
     "Array",
     "BackendUnavailableError",
     "Context",
+    "Decoder",
     "Error",
     "InputError",
     "MemoryImportError",

@@ -29,6 +29,10 @@ class Weight:
     handle: Handle
 
 
+_everywhere: WeakValueDictionary[tuple[Space, str], Weight] = WeakValueDictionary()
+"""Models that have a weight in common, such as a decoder's steps, hold it once."""
+
+
 class WeightStore:
     """A model's weights, each made once and shared by all its plans for as long as any of them holds it."""
 
@@ -48,7 +52,10 @@ class WeightStore:
         """As `get`, where `make` gives a handle that is already in the space."""
         with self._lock:
             if (weight := self._weights.get((space.name, key))) is None:
-                self._weights[space.name, key] = weight = Weight(key, space, make())
+                weight = _everywhere.get((space, key)) or _everywhere.setdefault(
+                    (space, key), Weight(key, space, make())
+                )
+                self._weights[space.name, key] = weight
             return weight
 
     def __iter__(self) -> Iterator[Weight]:

@@ -152,6 +152,16 @@ class Attention(Attributes):
     nan_to_zero: bool
 
 
+class Blocks(Attributes):
+    block: Shape
+
+
+class BlockwiseMatmul(Attributes):
+    bits: int
+    block_size: int
+    rounds: bool
+
+
 class TopK(Attributes):
     k: int
     largest: bool

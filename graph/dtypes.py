@@ -26,6 +26,7 @@ float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 complex64: DType = np.dtype("complex64")
 complex128: DType = np.dtype("complex128")
+HALVES = (float16, bfloat16)
 
 
 class Category(Flag):

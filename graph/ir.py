@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -124,6 +125,16 @@ def weight(data: NDArray) -> Value:
     return value
 
 
+def unfoldable(x: Value) -> Value:
+    """A constant as one that folding stops at. A deferred one stays deferred."""
+    value = copy(x)
+    value.is_opaque, value._key = True, x.key
+    if x.node is not None:
+        value.node = Node(x.node.op, x.node.inputs, x.node.attrs, [])
+        value.node.outputs = tuple(value if y is x else y for y in x.node.outputs)
+    return value
+
+
 def opaque(data: NDArray) -> Value:
     """A constant that folding stops at: what is computed from it runs in the plan."""
     value = constant(data)
@@ -176,11 +187,16 @@ class Node(Generic[A]):
             *(x.symbols for x in self.subgraphs.values())
         )
 
+    def nested(self) -> Iterator[Node]:
+        """The nodes in its bodies, and in theirs."""
+        for node in (node for graph in self.subgraphs.values() for node in graph.nodes):
+            yield node
+            yield from node.nested()
+
     @property
     def binds_sizes(self) -> bool:
         """Whether it is a `bind` node, or holds one."""
-        inner = (node for graph in self.subgraphs.values() for node in graph.nodes)
-        return type(self.attrs) is Bind or any(node.binds_sizes for node in inner)
+        return any(type(node.attrs) is Bind for node in (self, *self.nested()))
 
     @property
     def has_open_sizes(self) -> bool:
@@ -189,12 +205,9 @@ class Node(Generic[A]):
     @property
     def is_foldable(self) -> bool:
         """Whether its outputs can be computed now. Only a plan checks the guards inside a loop or a branch."""
-        return is_foldable(self.inputs) and type(self.attrs) is not Bind and not (self.symbols or self._has_guards)
-
-    @property
-    def _has_guards(self) -> bool:
-        inner = (node for graph in self.subgraphs.values() for node in graph.nodes)
-        return bool(self.attrs.guards) if isinstance(self.attrs, Bind) else any(node._has_guards for node in inner)
+        if not is_foldable(self.inputs) or type(self.attrs) is Bind or self.symbols:
+            return False
+        return not any(isinstance(node.attrs, Bind) and node.attrs.guards for node in self.nested())
 
     def attrs_at(self, sizes: Sizes) -> A:
         """Its attributes with some symbols replaced, also in the graphs that they hold."""
@@ -284,7 +297,7 @@ class Graph:
         if self.symbols.isdisjoint(sizes):
             return self
 
-        def copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        def resized(node: Node, inputs: list[Value]) -> Sequence[Value]:
             new = Node(node.op, inputs, node.attrs_at(sizes), [x.type.with_sizes(sizes) for x in node.outputs])
             new.layers = node.layers
             for old, output in zip(node.outputs, new.outputs, strict=True):
@@ -292,7 +305,7 @@ class Graph:
             return new.outputs
 
         inputs = tuple(Value(x.type.with_sizes(sizes), name=x.name) for x in self.inputs)
-        return Graph(inputs, tuple(self.interpret(inputs, copy, lambda value: value)))
+        return Graph(inputs, tuple(self.interpret(inputs, resized, lambda value: value)))
 
     def interpret(
         self,

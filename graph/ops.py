@@ -13,7 +13,7 @@ from rabbet.graph.attributes import Plain
 from rabbet.graph.conditions import assume
 from rabbet.graph.dtypes import NDArray
 from rabbet.graph.errors import ModelError, ShapeError
-from rabbet.graph.ir import A, Node, Value, constant
+from rabbet.graph.ir import A, Node, Value, constant, is_foldable
 from rabbet.graph.origin import origin
 from rabbet.graph.types import TensorType
 
@@ -144,7 +144,12 @@ class Composite(Op[A]):
         super().__init__(name, kind, attributes)
         self._expand = expand
 
+    rule: Callable[..., TensorType] | None = None
+    """Gives the type of its one result from its operands', for a layer whose expansion is dear to build."""
+
     def apply(self, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
+        if self.rule is not None and not is_foldable(inputs):
+            return Node(self, inputs, self.attributes(**attrs), [self.rule(*[x.type for x in inputs], **attrs)]).outputs
         results = tuple(self._expand(*inputs, **attrs))
         if all(x.is_constant for x in results):
             return results

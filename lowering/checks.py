@@ -41,6 +41,7 @@ def _checked(graph: Graph, counted: Counted | None = None) -> tuple[Graph, Flags
     flags: Flags = []
     access = partial(_check_access, counted=counted)
     checkers: dict[Op, Checker] = {p.gather: access, p.scatter: access, p.cond: _check_cond, p.loop: _check_loop}
+    checkers[c.update_slice] = _check_slice
     return transform(graph, lambda node: checkers[node.op](node, flags) if node.op in checkers else None), flags
 
 
@@ -62,14 +63,27 @@ def _check_access(node: Node, flags: Flags, counted: Counted | None) -> Sequence
     return node.rebuild([*node.inputs[:first], *indices])
 
 
+def _check_slice(node: Node, flags: Flags) -> Sequence[Value]:
+    (x, new, starts), axis = node.inputs, node.attrs.axis
+    if _is_in_range(starts, last := x.shape[axis] - new.shape[axis] + 1):
+        return node.outputs
+    outside = xp.any((Array(starts) < 0) | (Array(starts) >= last))
+    flags.append((f"layer {_name(node)!r} writes past the end of an axis of size {x.shape[axis]}", outside.value))
+    return node.rebuild([x, new, xp.clip(Array(starts), 0, last - 1).value])
+
+
 def _is_in_range(index: Value, extent: int) -> bool:
-    """By its elements, or by what makes it: a range, a search, or widening from a type that cannot reach the extent."""
+    """By its elements, or by what makes it: a range, a search, clamping, or widening from a narrow type."""
     if index.is_constant:
         return not index.size or provably(extent > int(index.data.view(np.uint64).max()))
     if (node := index.node) is None:
         return False
     if node.op in (p.reshape, p.transpose, p.broadcast, p.slice, p.gather):
         return _is_in_range(node.inputs[0], extent)
+    if node.op is elementwise.minimum and (floor := node.inputs[0].made_by(elementwise.maximum)):
+        return _is_in_range(floor.inputs[1], dims.LARGEST) and _is_in_range(node.inputs[1], extent)
+    if node.op is p.sizes:
+        return all(provably(n >= 0) and provably(n < extent) for n in node.attrs.sizes)
     if node.op is p.iota or (node.op is p.sort and index is node.outputs[1]):
         return provably(extent >= index.shape[node.attrs.axis])
     if node.op in (c.top_places, c.true_places):

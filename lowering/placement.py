@@ -89,14 +89,8 @@ def _belongs_on_host(node: Node, backends: Sequence[Backend]) -> bool:
     """Whether a node is a loop or a branch of a few small operations, and the host has a driver that runs those."""
     if not (node.subgraphs and any(x.space_name == HOST and x.leaves_control_flow for x in backends)):
         return False
-    inner = list(_nodes_within(node))
+    inner = list(node.nested())
     return not any(map(Contraction.of, inner)) and sum(dims.estimate(operations(x)) for x in inner) < _WORK_OF_A_TURN
-
-
-def _nodes_within(node: Node) -> Iterator[Node]:
-    for inner in (x for body in node.subgraphs.values() for x in body.nodes):
-        yield inner
-        yield from _nodes_within(inner)
 
 
 def _claim(backend: Backend, group: Group) -> Claim:

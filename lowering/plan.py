@@ -3,6 +3,7 @@
 A plan holds no graph. Its sizes and offsets are ints, or expressions over symbols that `Bind` steps give values to.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -328,6 +329,28 @@ class Plan:
     @cached_property
     def domain(self) -> Domain:
         return Domain(self.extents, tuple(guard for bind in self.binds for guard in bind.guards), self.caution)
+
+    @cached_property
+    def in_place(self) -> Mapping[int, Port]:
+        """By the buffer of an output: the input that it starts as a copy of, and that nothing reads afterwards.
+
+        A caller may give one array for both. The copy is then idle, and only what changes is written.
+        """
+        inputs = {port.tensor.buffer: port for port in self.entries if port.role is Role.INPUT}
+        names = Counter(port.name for port in inputs.values())
+        unwritten = {port.tensor.buffer for port in self.exits if port.role is Role.OUTPUT}
+        targets: dict[int, int] = {}
+        # A run that computes sizes may have to start again.
+        for step in self.steps if len(self.binds) == 1 else ():
+            for inner in flattened([step]):
+                for tensor in inner.reads:
+                    targets.pop(tensor.buffer, None)
+                if inner is step and isinstance(step, Copy) and step.target.buffer in unwritten:
+                    port, is_whole = inputs.get(step.source.buffer), not (step.source.offset or step.target.offset)
+                    if port and is_whole and names[port.name] == 1 and step.source.space == step.target.space:
+                        targets[step.source.buffer] = step.target.buffer
+                unwritten -= {tensor.buffer for tensor in inner.writes}
+        return {target: inputs[source] for source, target in targets.items()}
 
     def values(self, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
         """A value for each symbol, those of the offsets too: as `sizes` has it, or else a typical one."""

@@ -20,14 +20,14 @@ from rabbet.lowering.options import Options
 
 _HALVES = {"float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
 
-_FACTORS: dict[Op, int] = {p.conv: 2, p.matmul: 2, c.attention: 3}
+_FACTORS: dict[Op, int] = {p.conv: 2, p.matmul: 2, c.attention: 3, c.blockwise_matmul: 1}
 """The products, with how many of their operands are multiplied. Attention's mask is not."""
 
 # Softmax and layer norm compute in float32 whatever they read.
 _TAME = frozenset(
     {
         e.abs, e.add, e.erf, e.maximum, e.minimum, e.negative, e.subtract, e.tanh, p.where,
-        c.gelu, c.layer_norm, c.prelu, c.relu, c.relu6, c.sigmoid, c.silu, c.softmax,
+        c.gelu, c.layer_norm, c.rms_norm, c.update_slice, c.prelu, c.relu, c.relu6, c.sigmoid, c.silu, c.softmax,
     }
 )  # fmt: skip
 
@@ -75,7 +75,7 @@ def _peak(constant: Value) -> float:
 
 def _softened(mask: Value) -> Value:
     """Flash attention scales a mask up, which makes the least float infinite. A milder one hides as much."""
-    if mask.dtype != dtypes.float32:
+    if mask.dtype != dtypes.float32 or mask.ndim < 4:
         return mask
     x = Array(mask)
     return xp.where(x == -np.inf, x, xp.maximum(x, -(2.0**64))).value

@@ -152,6 +152,14 @@ class CommandList(ABC):
             self._land(end)
 
     @contextmanager
+    def unless_equal(self, first: int, second: int) -> Iterator[None]:
+        """The commands that are written inside are left out of a run in which two registers are equal."""
+        is_equal = self.compute(Opcode.EQUAL, first, second)
+        skip = self._jump_unless(self.compute(Opcode.EQUAL, is_equal, self.number(0)))
+        yield
+        self._land(skip)
+
+    @contextmanager
     def repeat(self, flag: Address, passes: int | None) -> Iterator[None]:
         """`while flag:`, for a bool on the device. Where the passes are known, the host does not wait to read it."""
         left = self.compute(Opcode.ADD, self.number(passes or 0), self.number(0))

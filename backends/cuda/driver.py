@@ -44,8 +44,9 @@ class CudaCommandList(CommandList):
         self.call(launch, self.pointer(config), number(function), self.pointer(first), number(0))
 
     def copy(self, target: Address, source: Address, nbytes: int) -> None:
-        ends = map(self.pointer_to, (target, source))
-        self.call(devices.function("cuMemcpyDtoDAsync_v2"), *ends, nbytes, self.number(self.stream.pointer))
+        ends = self.pointer_to(target), self.pointer_to(source)
+        with self.unless_equal(*ends):
+            self.call(devices.function("cuMemcpyDtoDAsync_v2"), *ends, nbytes, self.number(self.stream.pointer))
 
     def read_byte(self, source: Address, target: int) -> None:
         stream, ends = self.number(self.stream.pointer), (self.pointer(target), self.pointer_to(source))

@@ -1,5 +1,6 @@
 """Cases for matrix products, convolutions and attention, at sizes that leave every kind of remainder."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,35 @@ def _attention(
     return Case(
         f"attention-{name}", lambda *xs: nn.attention(*xs, **options), inputs if mask is None else [*inputs, mask]
     )
+
+
+def _cached(name: str, queries: Shape, keys: Shape, offsets: list[int], dtype: Any = "float32", **options: Any) -> Case:
+    """Attention over a cache `[batch, heads, places, depth]`, whose places past each row's tokens hold NaN."""
+    caches = [sample(*keys, dtype=dtype, seed=seed) for seed in (1, 2)]
+    for cache, (row, offset) in product(caches, enumerate(offsets)):
+        cache[row, :, offset + queries[1] :] = np.nan
+
+    def attend(query: Any, key: Any, value: Any, offset: Any) -> Any:
+        key, value = (xp.permute_dims(x, (0, 2, 1, 3)) for x in (key, value))
+        return nn.attention(query, key, value, causal=True, offset=offset, **options)
+
+    return Case(f"attention-{name}", attend, [sample(*queries, dtype=dtype), *caches, np.array(offsets)])
+
+
+def _blockwise(name: str, left: Shape, out: int, zeros: bool = False, dtype: Any = "float32", **options: Any) -> Case:
+    bits, blocks = options.get("bits", 4), -(-left[-1] // options.get("block_size", 32))
+    steps, points = (sample(out, n, dtype="uint8", seed=1) >> 8 - bits for n in (left[-1], blocks))
+    scales = sample(out, blocks, dtype=dtype, seed=2)
+    return Case(
+        f"blockwise-{name}",
+        lambda x: nn.relu(nn.blockwise_linear(x, steps, scales, points if zeros else None, **options)),
+        [sample(*left, dtype=dtype)],
+    )
+
+
+def _stored_narrow(name: str, rows: int, half: Any) -> Case:
+    weights = sample(192, 200, dtype=half, seed=1).astype("float32")
+    return Case(f"matmul-{name}", lambda x: nn.rms_norm(x) @ weights + 1, [sample(rows, 192)])
 
 
 _ONE = ((1, 1), (1, 1))
@@ -125,4 +155,31 @@ PRODUCTS = [
     _attention("causal", (1, 20, 2, 8), (1, 20, 2, 8), causal=True),
     _attention("blind-rows", (1, 18, 1, 8), (1, 2, 1, 8), sample(18, 2) > 0, nan_to_zero=True),
     _attention("float16", (1, 32, 2, 32), (1, 32, 2, 32), dtype="float16"),
+    _attention("token-mask", (2, 1, 2, 20), (2, 37, 1, 20), sample(2, 2, 1, 37), softcap=2.0),
+    _cached("token", (2, 1, 6, 64), (2, 2, 700, 64), [0, 613]),
+    _cached("token-window", (1, 1, 5, 24), (1, 1, 90, 24), [70], window=33, sinks=sample(5)),
+    _cached("token-bfloat16", (1, 1, 8, 128), (1, 2, 300, 128), [201], dtypes.bfloat16),
+    _cached("prompt", (2, 50, 4, 16), (2, 2, 130, 16), [3, 71], window=29, sinks=sample(4), softcap=3.0),
+    _cached("prompt-float16", (2, 70, 4, 32), (2, 2, 200, 32), [3, 101], "float16", window=90),
+    _blockwise("row", (1, 96), 70),
+    _blockwise("row-rounded", (1, 1, 576), 96, round_inputs=True),
+    _blockwise("row-bytes", (1, 100), 33, zeros=True, bits=8, block_size=64, round_inputs=True),
+    _blockwise("row-bfloat16", (1, 2048), 130, dtype="bfloat16", block_size=128),
+    _blockwise("rows", (3, 7, 70), 37, zeros=True, block_size=16),
+    _blockwise("rows-rounded", (23, 128), 50, zeros=True, round_inputs=True),
+    _blockwise("rows-bytes", (3, 48), 5, bits=8, block_size=16, round_inputs=True),
+    _blockwise("rows-by-channel", (9, 45), 40, bits=8, block_size=45),
+    _stored_narrow("stored-float16", 1, "float16"),
+    _stored_narrow("stored-bfloat16", 3, "bfloat16"),
+    Case(
+        "update-slice",
+        lambda x, new, starts: nn.update_slice(x, new * 2, starts, axis=2),
+        [sample(2, 3, 40, 12), sample(2, 3, 19, 12, seed=1), np.array([21, 4])],
+    ),
+    Case(
+        "rotary",
+        lambda x, cos, sin: (nn.rotary(x, cos, sin), nn.rotary(x, cos[..., :4], sin[..., :4], interleaved=True)),
+        [sample(2, 5, 3, 32), sample(2, 5, 16, seed=1), sample(2, 5, 16, seed=2)],
+    ),
+    Case("argmax-long", lambda x: xp.argmax(xp.round(x), axis=1), [sample(3, 1003)]),
 ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from rabbet.backends.base import Stack
+from rabbet.frontend import composites as c
 from rabbet.graph import Composite, Graph, Kind, Node, Op, Value
 from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Kernel, View
@@ -13,6 +14,7 @@ from rabbet.lowering.sketches import Reads, Sketch, form_sketches
 
 Write = TypeVar("Write", bound=Callable[..., Any])
 
+_MOST_SEARCHED = 128
 SCATTER_REDUCERS = {"add": "sum", "multiply": "prod", "max": "max", "min": "min"}
 
 
@@ -66,11 +68,22 @@ class FusingBackend(Stack):
         return [[View(sketch.graph) if sketch.is_view else next(kernels) for sketch in sketches] for sketches in each]
 
 
+def update_reads(node: Node, position: int) -> Reads:
+    """Updates that were computed from the operand as they are written would keep it from being changed in place."""
+    pending = [node.inputs[position]] if position else []
+    for x in pending:
+        if x is node.inputs[0] or len(pending) > _MOST_SEARCHED:
+            return Reads.VIEW
+        if x.node is not None and not x.is_constant and x.node.op.kind is not Kind.ANCHOR:
+            pending += [y for y in x.node.inputs if y not in pending]
+    return Reads.ANYTHING
+
+
 def updated_in_place(sketch: Sketch) -> Value | None:
     """The input that a scatter's kernel finds in its output already, if it does no more than update that."""
     if (
         sketch.anchor is None
-        or sketch.anchor.op is not p.scatter
+        or sketch.anchor.op not in (p.scatter, c.update_slice)
         or any(x.op is not p.reshape for x in sketch.epilogue)
     ):
         return None

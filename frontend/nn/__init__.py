@@ -16,7 +16,8 @@ from rabbet.frontend.nn.activations import (
     softmax,
     softplus,
 )
-from rabbet.frontend.nn.attention import attention
+from rabbet.frontend.nn.attention import attention, rotary
+from rabbet.frontend.nn.compressed import blockwise_embedding, blockwise_linear
 from rabbet.frontend.nn.control import cond, scan, while_loop
 from rabbet.frontend.nn.convolution import conv, conv1d, conv2d, conv3d, depthwise_conv2d, linear
 from rabbet.frontend.nn.detection import detection_post_process, non_max_suppression
@@ -44,7 +45,7 @@ from rabbet.frontend.nn.rearranging import (
 )
 from rabbet.frontend.nn.recurrent import gru, lstm, rnn
 from rabbet.frontend.nn.resizing import resize, resize_image
-from rabbet.frontend.nn.selecting import gather_nd, one_hot, scatter_nd, top_k
+from rabbet.frontend.nn.selecting import gather_nd, one_hot, scatter_nd, top_k, update_slice
 from rabbet.frontend.nn.transposed import conv_transpose
 
 __all__ = [
@@ -55,6 +56,8 @@ __all__ = [
     "avg_pool",
     "batch_norm",
     "batch_to_space",
+    "blockwise_embedding",
+    "blockwise_linear",
     "channel_shuffle",
     "cond",
     "conv",
@@ -100,6 +103,7 @@ __all__ = [
     "resize_image",
     "rms_norm",
     "rnn",
+    "rotary",
     "scan",
     "scatter_nd",
     "sigmoid",
@@ -109,5 +113,6 @@ __all__ = [
     "space_to_batch",
     "space_to_depth",
     "top_k",
+    "update_slice",
     "while_loop",
 ]

@@ -54,8 +54,16 @@ def _layer_norm(x: Array, *, epsilon: float) -> Array:
 def rms_norm(x: Any, scale: Any = None, *, epsilon: float = 1e-5, axis: int = -1) -> Array:
     """Normalise to a mean square of 1 over `axis` and the axes after it, then scale."""
     x = as_array(x)
-    wide, axes = widen(x), tuple(range(axis_of(x, axis), x.ndim))
-    return _affine(wide * (1 / xp.sqrt(xp.mean(wide * wide, axis=axes, keepdims=True) + epsilon)), scale, None, x)
+    axis = axis_of(x, axis)
+    rows = xp.reshape(widen(x), (*x.shape[:axis], prod(x.shape[axis:])))
+    return _affine(xp.reshape(_rms_norm(rows, epsilon=float(epsilon)), x.shape), scale, None, x)
+
+
+@layer(Kind.ANCHOR, attributes.LayerNorm)
+def _rms_norm(x: Array, *, epsilon: float) -> Array:
+    """Over the last axis. The scale is its epilogue."""
+    wide = widen(x)
+    return xp.astype(wide * (1 / xp.sqrt(xp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)), x.dtype)
 
 
 def group_norm(x: Any, groups: int, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5) -> Array:

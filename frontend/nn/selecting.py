@@ -5,10 +5,11 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.xp.operands import axis_of, counted
+from rabbet.frontend.layers import layer
+from rabbet.frontend.xp.operands import axis_of, counted, index_grid, without
 from rabbet.frontend.xp.searching import top_places
-from rabbet.graph import dims, dtypes, primitives, require
-from rabbet.graph.conditions import assume
+from rabbet.graph import Kind, attributes, dims, dtypes, primitives, require, require_fit
+from rabbet.graph.conditions import assume, assume_equal
 
 Combine: TypeAlias = Literal["update", "add", "subtract", "multiply", "max", "min", "mean"]
 
@@ -47,6 +48,35 @@ def scatter(x: Array, indices: Sequence[Any], updates: Any, mode: Combine) -> Ar
         mode = "max" if mode == "add" else "min"
     places = [xp.astype(index, dtypes.int64).value for index in indices]
     return Array(primitives.scatter(x.value, updates.value, *places, axis=0, mode=mode))
+
+
+def update_slice(x: Any, new: Any, starts: Any, *, axis: int) -> Array:
+    """`x` with `new` written along an axis from `starts`, which is one number or one for each index of axis 0.
+
+    A plan changes `x` where it lies if nothing else needs it, so appending to a cache costs only what is new.
+    """
+    x, new, starts = as_array(x), as_array(new), xp.reshape(xp.astype(starts, dtypes.int64), -1)
+    axis = axis_of(x, axis)
+    fits = new.dtype == x.dtype and new.ndim == x.ndim
+    fits = fits and assume_equal(without(new.shape, [axis]), without(x.shape, [axis]))
+    require_fit(fits and assume(new.shape[axis] <= x.shape[axis]), f"{new.value.type} is no slice of {x.value.type}")
+    each = dims.same(starts.size, 1) or (axis > 0 and assume(starts.size == x.shape[0]))
+    require_fit(each, f"{starts.size} starts do not fit {x.shape}")
+    if starts.value.is_constant:
+        inside = assume(*[n >= 0 and n + new.shape[axis] <= x.shape[axis] for n in starts.value.data.tolist()])
+        require_fit(inside, f"a slice of {new.shape[axis]} leaves an axis of size {x.shape[axis]}")
+    return _update_slice(x, new, starts, axis=axis)
+
+
+@layer(Kind.ANCHOR, attributes.Axis)
+def _update_slice(x: Array, new: Array, starts: Array, *, axis: int) -> Array:
+    """A slice that would leave `x` is moved back inside. Lowering adds a check for that."""
+    starts = xp.clip(starts, 0, as_array(x.shape[axis] - new.shape[axis]))
+    *grid, along = index_grid(new.shape[: axis + 1])
+    places = along + xp.reshape(starts, (starts.size, *[1] * axis))
+    if dims.same(starts.size, 1):
+        return Array(primitives.scatter(x.value, new.value, xp.reshape(places, -1).value, axis=axis, mode="update"))
+    return Array(primitives.scatter(x.value, new.value, *(i.value for i in (*grid, places)), axis=0, mode="update"))
 
 
 def _coordinates(x: Array, indices: Array, batch_dims: int) -> tuple[Array, ...]:

@@ -12,7 +12,8 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.quantized import products
+from rabbet.frontend.nn.compressed import SMALLEST_BLOCK, Packed, fields
+from rabbet.frontend.nn.quantized import Blockwise, products
 from rabbet.frontend.nn.quantized.affine import dequantize, quantize, requantize, spread
 from rabbet.frontend.nn.windows import explicit_padding, to_channels_first, to_channels_last
 from rabbet.frontend.onnx.operators import convolution
@@ -20,6 +21,7 @@ from rabbet.frontend.onnx.operators.casts import convert
 from rabbet.frontend.onnx.operators.convolution import Ints, filters, window_options
 from rabbet.frontend.onnx.registry import MICROSOFT, operator
 from rabbet.frontend.onnx.tensors import dtype_of
+from rabbet.frontend.xp.operands import axis_of
 from rabbet.graph import dtypes, require
 
 Maybe = Array | None
@@ -65,10 +67,22 @@ def dequantize_linear(
     x: Array, scale: Array, zero: Maybe = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Array:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype if dtypes.is_float(scale.dtype) else dtypes.float32
+    if "int" in x.dtype.name and block_size > 0 and x.ndim == 2 and x.value.is_constant and x.dtype.itemsize == 1:
+        return xp.astype(
+            _blocks(x, xp.astype(scale, dtype), zero, axis, block_size).real(dtypes.accumulator(dtype)), dtype
+        )
     if "int" in x.dtype.name:
         return dequantize(x, xp.astype(scale, dtype), _or_zero(zero), axis=axis, block_size=block_size)
     wide_scale, offset = (spread(xp.astype(v, dtypes.float32), x, axis, block_size) for v in (scale, _or_zero(zero)))
     return xp.astype((xp.astype(x, dtypes.float32) - offset) * wide_scale, dtype)
+
+
+def _blocks(x: Array, scale: Array, zero: Maybe, axis: int, block_size: int) -> Blockwise:
+    """Integers of up to 8 bits, in blocks along an axis. Those of fewer than 8 have no arithmetic, and are widened."""
+    block = tuple(block_size if i == axis_of(x, axis) else 1 for i in range(x.ndim))
+    byte = dtypes.uint8 if x.dtype.name.startswith("u") else dtypes.int8
+    scale, zero = (v if v is None or v.size > 1 else xp.reshape(v, (1,) * x.ndim) for v in (scale, zero))  # type: ignore[assignment]
+    return Blockwise.of(xp.astype(x, byte), scale, None if zero is None else xp.astype(zero, byte), block)
 
 
 @operator("DynamicQuantizeLinear", since=11)
@@ -284,18 +298,27 @@ def matmul_n_bits(
     bits: int = 4,
     block_size: int,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Array:
-    """Each of the N columns is packed by itself. The product is in floats, which meets any `accuracy_level`."""
+    """Each of the N columns is packed by itself. An `accuracy_level` of 4 is leave to round `a` to int8."""
     require(block_size > 0 and b.size * 8 >= K * N * bits, f"its weights are not {K} by {N} in blocks of {block_size}")
-    block = np.arange(K) // block_size if groups is None else groups[:K]
-    offsets: Any = 2 ** (bits - 1)
+    require(not weight_prepacked, "its weights are packed for one of ONNX Runtime's kernels; export it without that")
+    stored, scales = xp.reshape(b, (N, -1)), xp.reshape(scales, (N, -1))
     if zeros is not None:
-        rows = xp.reshape(zeros, (N, -1))
-        offsets = xp.take(
-            xp.astype(_unpacked(rows, bits) if rows.dtype == dtypes.uint8 else rows, a.dtype), block, axis=1
-        )
-    steps = xp.astype(_unpacked(xp.reshape(b, (N, -1)), bits)[:, :K], a.dtype) - offsets
-    return nn.linear(a, (steps * xp.take(xp.reshape(scales, (N, -1)), block, axis=1)).T, bias)
+        zeros = xp.reshape(zeros, (N, -1))
+        zeros = fields(zeros, bits)[:, : scales.shape[1]] if zeros.dtype == dtypes.uint8 else zeros
+    middle = xp.asarray(2 ** (bits - 1), dtype=dtypes.uint8)
+    if groups is not None or block_size % SMALLEST_BLOCK or stored.shape[1] * 8 != scales.shape[1] * block_size * bits:
+        block = np.arange(K) // block_size if groups is None else groups[:K]
+        offsets = xp.astype(middle if zeros is None else xp.take(zeros, block, axis=1), a.dtype)
+        steps = xp.astype(fields(stored, bits)[:, :K], a.dtype) - offsets
+        return nn.linear(a, (steps * xp.take(scales, block, axis=1)).T, bias)
+    if bits == 2:
+        packed = Packed.of(fields(stored, bits)[:, :K], scales, middle if zeros is None else zeros, 4, block_size)
+    else:
+        packed = Packed(stored, scales, zeros, bits, block_size, K)
+    y = packed.linear(a, rounds=accuracy_level == 4)
+    return y if bias is None else y + bias
 
 
 @operator("MatMulBnb4", domain=MICROSOFT)
@@ -315,7 +338,7 @@ def matmul_bnb4(
     require(quant_type in (0, 1), f"quant_type is 0 for FP4 or 1 for NF4, not {quant_type}")
     fits = min(K, N, block_size) > 0 and (b.size, magnitudes.size) == (-(-K * N // 2), -(-K * N // block_size))
     require(fits, f"its weights are not {K} by {N} in blocks of {block_size}")
-    codes = xp.reshape(_unpacked(xp.reshape(b, (-1, 1)), 4)[:, ::-1], -1)[: K * N]
+    codes = xp.reshape(fields(xp.reshape(b, (-1, 1)), 4)[:, ::-1], -1)[: K * N]
     shares = xp.take(_BNB4_CODES[quant_type], codes)
     blocks = xp.reshape(nn.pad(shares, [(0, -K * N % min(block_size, K * N))]), (magnitudes.size, -1))
     real = xp.reshape(blocks * xp.reshape(magnitudes, (-1, 1)), -1)[: K * N]
@@ -336,15 +359,21 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Array:
     """A table of uint8 is packed along its last axis, and centred by default."""
-    if table.dtype == dtypes.uint8:
-        table = _unpacked(table, bits)
-        zeros = xp.asarray(2 ** (bits - 1)) if zeros is None else _unpacked(zeros, bits)[..., : scales.shape[-1]]
-    real = dequantize_linear(table, scales, zeros, axis=quantize_axis, block_size=block_size)
-    return xp.take(real, indices, axis=gather_axis)
-
-
-def _unpacked(packed: Array, bits: int) -> Array:
-    """The fields of each byte along the last axis, lowest first."""
-    require(bits in (2, 4, 8) and packed.dtype == dtypes.uint8, f"{packed.dtype} does not hold fields of {bits} bits")
-    fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
-    return xp.reshape(fields, (*packed.shape[:-1], -1))
+    gathered, blocked = (axis_of(table, axis) for axis in (gather_axis, quantize_axis))
+    is_packed = table.dtype == dtypes.uint8
+    if is_packed:
+        zeros = xp.asarray(2 ** (bits - 1)) if zeros is None else fields(zeros, bits)[..., : scales.shape[-1]]
+    elif not table.value.is_weight or gathered == blocked:
+        return xp.take(
+            dequantize_linear(table, scales, zeros, axis=blocked, block_size=block_size), indices, axis=gathered
+        )
+    else:
+        table, zeros = xp.astype(table, dtypes.int8), None if zeros is None else xp.astype(zeros, dtypes.int8)
+    require(gathered != blocked and gathered < table.ndim - is_packed, "it gathers along an axis that is packed")
+    # Only the rows that are asked for are unpacked.
+    table, scales = (xp.take(x, indices, axis=gathered) for x in (table, scales))
+    zeros = xp.take(zeros, indices, axis=gathered) if zeros is not None and zeros.ndim else zeros
+    axis = blocked + (indices.ndim - 1) * (blocked > gathered)
+    return dequantize(
+        fields(table, bits) if is_packed else table, scales, _or_zero(zeros), axis=axis, block_size=block_size
+    )

@@ -5,6 +5,7 @@ from rabbet.lowering.rewrites import (
     activations,
     arithmetic,
     attention,
+    compressed,
     control,
     epilogues,
     folding,
@@ -33,8 +34,10 @@ _OPTIMIZE = [
     Phase(*_TIDY, *_RECOGNIZE, windows.space_to_batch_as_dilation),
     Phase(*_TIDY, *reshapes.RULES, sweeps=[layout.choose_layouts]),
     Phase(*_TIDY, *_RECOGNIZE, *_QUANTIZED),
+    # What integer products have not taken stays compressed, before anything is folded into it.
+    Phase(*_TIDY, *compressed.RULES, *attention.DECODER_RULES),
     Phase(*_TIDY, *reshapes.RULES, *epilogues.RULES, *folding.RULES, *windows.RULES, *tables.RULES, *slices.RULES),
-    Phase(*_TIDY, folding.merge_sibling_matmuls),
+    Phase(*_TIDY, folding.merge_sibling_matmuls, compressed.merge_siblings),
     Phase(*_TIDY, *sums.RULES),
 ]
 

@@ -1,18 +1,23 @@
 """Recognising attention: `softmax(scale * query @ key + bias) @ value`, however an exporter spread the scale."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rabbet.frontend import composites as c
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.xp.operands import ranked
-from rabbet.graph import Node, Value, dtypes
+from rabbet.frontend.nn.attention import AttentionOperands, band_of, quarter_turn
+from rabbet.frontend.xp.operands import ranked, reshaped, without
+from rabbet.graph import Node, Value, dims, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise as e
+from rabbet.graph.primitives.movement import replaced
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
 from rabbet.lowering.rewrites.matching import either_order, known, scalar, scaling, unstretched
+
+_SWAP = (0, 2, 1, 3)
+_FAR_BELOW = 1e20
 
 
 def _without_scale(value: Value, editor: Editor) -> tuple[Value, float]:
@@ -89,4 +94,69 @@ def recognize_attention(node: Node, editor: Editor) -> Value | None:
     return None
 
 
-RULES = (recognize_attention,)
+def _unrepeated(x: Value) -> Value | None:
+    """Keys or values `[batch, length, heads, depth]` before each head was repeated for a run of the query's."""
+    transpose = x.made_by(p.transpose)
+    if transpose is not None and transpose.attrs.axes != _SWAP:
+        return None
+    axis, reshape = 1 if transpose else 2, (transpose.inputs[0] if transpose else x).made_by(p.reshape)
+    if reshape is None or (repeat := reshape.inputs[0].made_by(p.broadcast)) is None or repeat.output.ndim != 5:
+        return None
+    few, many = repeat.inputs[0].shape, repeat.output.shape
+    merged = (*many[:axis], many[axis] * many[axis + 1], *many[axis + 2 :])
+    if few != replaced(many, axis + 1, 1) or reshape.output.shape != merged:
+        return None
+    heads = reshaped(repeat.inputs[0], without(few, [axis + 1]))
+    return p.transpose(heads, axes=_SWAP) if transpose else heads
+
+
+@rule(c.attention)
+def share_repeated_heads(node: Node, editor: Editor) -> Sequence[Value] | None:
+    query, key, value, *others = node.inputs
+    if (few_keys := _unrepeated(key)) is None or (few_values := _unrepeated(value)) is None:
+        return None
+    return node.rebuild([query, few_keys, few_values, *others]) if few_keys.shape[2] == few_values.shape[2] else None
+
+
+def _is_appended(key: Value) -> bool:
+    while (move := key.made_by(p.transpose) or key.made_by(p.reshape)) is not None:
+        key = move.inputs[0]
+    return key.made_by(p.concat) is not None and key.type.is_open
+
+
+@rule(c.attention)
+def find_band(node: Node, editor: Editor) -> Sequence[Value] | None:
+    """A decoder's mask hides much, however it is spelt. All layers share one search for the keys that are left.
+
+    A key is left out if its bias is so far below its row's greatest that its weight is 0.
+    """
+    operands = AttentionOperands.of(node)
+    if operands.bias is None or not operands.is_plain or not _is_appended(operands.key):
+        return None
+    bias, keys = xp.astype(Array(operands.bias), dtypes.accumulator(operands.bias.dtype)), operands.key.shape[1]
+    if bias.shape[3] != keys:
+        return None
+    is_hidden, places = bias < xp.max(bias, axis=3, keepdims=True) - _FAR_BELOW, xp.arange(keys, dtype=dtypes.int32)
+    firsts = xp.min(xp.where(is_hidden, dims.LARGEST, places), axis=(1, 3))
+    ends = xp.max(xp.where(is_hidden, 0, places + 1), axis=(1, 3))
+    band = band_of(xp.astype(firsts, dtypes.int64), xp.astype(ends, dtypes.int64), keys)
+    return node.rebuild(operands._replace(band=band.value).given)
+
+
+@rule(p.concat)
+def recognize_quarter_turn(node: Node, editor: Editor) -> Value | None:
+    """Rotary embeddings' `concat(-second_half, first_half)`."""
+    if len(node.inputs) != 2 or (negative := node.inputs[0].made_by(e.negative)) is None:
+        return None
+    second, first, shape = negative.inputs[0].made_by(p.slice), node.inputs[1].made_by(p.slice), node.output.shape
+    if second is None or first is None or (x := first.inputs[0]) is not second.inputs[0] or x.shape != shape:
+        return None
+    half, origin = first.output.shape[-1], (0,) * x.ndim
+    halves = (first.attrs.starts, second.attrs.starts) == (origin, (*origin[1:], half)) and 2 * half == shape[-1]
+    if not halves or {*first.attrs.steps, *second.attrs.steps} != {1} or not dtypes.is_float(x.dtype):
+        return None
+    return reshaped(quarter_turn(Array(reshaped(x, (*shape[:-1], 2, half))), -2).value, shape)
+
+
+RULES = (recognize_attention, share_repeated_heads)
+DECODER_RULES = (find_band, recognize_quarter_turn)

@@ -4,9 +4,11 @@ from math import prod
 
 import numpy as np
 
+from rabbet.frontend import composites as c
 from rabbet.frontend.xp.operands import reshaped
 from rabbet.graph import Kind, Node, Value, constant, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.conditions import possibly
 from rabbet.graph.primitives import elementwise as e
 from rabbet.graph.primitives.movement import replaced
 from rabbet.lowering.rewrites.driver import rule
@@ -93,7 +95,16 @@ def _projection(node: Node, editor: Editor) -> tuple[Value, Value | None] | None
     if editor.is_private(result) and (reader := editor.readers(result)[0]).op is e.add and (found := _operands(reader)):
         result, bias = reader.output, found[1]
     has_epilogue = editor.is_private(result) and editor.readers(result)[0].op.kind is Kind.ELEMENTWISE
-    return None if has_epilogue else (result, bias)
+    return None if has_epilogue and not _is_gated(result, editor) else (result, bias)
+
+
+def _is_gated(result: Value, editor: Editor) -> bool:
+    """Whether it is half of a gated unit that may have one row, where a kernel costs more than an epilogue saves."""
+    (reader,) = editor.readers(result)
+    if reader.op in (c.silu, c.gelu, c.relu) and editor.is_private(reader.output):
+        (reader,) = editor.readers(reader.output)
+    are_alike = all(x.shape == result.shape and not x.is_constant for x in reader.inputs)
+    return reader.op is e.multiply and are_alike and possibly(prod(result.shape[:-1]) == 1)
 
 
 @rule(p.matmul)

@@ -12,7 +12,7 @@ from rabbet.graph.dims import is_open
 from rabbet.graph.primitives.movement import replaced
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import known, stretched_to
+from rabbet.lowering.rewrites.matching import known, stretched_to, unstretched
 
 
 def moves_nothing(shape: Shape, axes: Sequence[int]) -> bool:
@@ -135,7 +135,28 @@ def gather_of_everything(node: Node[attributes.Axis], editor: Editor) -> Value |
     return reshaped(x, node.output.shape) if along == sorted(set(along)) else None
 
 
+def _counts_along(index: Value, axis: int, extent: int) -> bool:
+    """Whether each element of an index is its own place along an axis."""
+    index = unstretched(index)
+    if index.shape != replaced((1,) * index.ndim, axis, extent):
+        return False
+    if (data := known(index)) is not None:
+        return np.array_equal(data.ravel(), np.arange(extent))
+    iota = (reshape.inputs[0] if (reshape := index.made_by(p.reshape)) else index).made_by(p.iota)
+    return iota is not None and iota.output.shape[iota.attrs.axis] == extent
+
+
+@rule(p.scatter)
+def scatter_of_everything(node: Node[attributes.Scatter], editor: Editor) -> Value | None:
+    """An assignment to all of a tensor, as models fill a mask."""
+    x, updates, *indices = node.inputs
+    if node.attrs.mode != "update" or node.attrs.axis or updates.shape != x.shape or indices[0].ndim != len(indices):
+        return None
+    return updates if all(_counts_along(index, axis, x.shape[axis]) for axis, index in enumerate(indices)) else None
+
+
 RULES = (
+    scatter_of_everything,
     gather_of_everything,
     drop_idle_movement,
     merge_reshapes,

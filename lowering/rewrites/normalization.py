@@ -1,4 +1,4 @@
-"""Recognising layer norm and softmax where an exporter spelt them out.
+"""Recognising layer norm, RMS norm and softmax where an exporter spelt them out.
 
 Exporters drop and restore the reduced axis of a statistic as they please. That moves no element, so it is looked past.
 """
@@ -70,7 +70,25 @@ def _is_variance(statistic: Value, centred: Value, x: Value, mean: Value) -> boo
 
 
 def _normalized(centred: Value, deviation: Value, shape: Shape) -> Value | None:
-    """`centred / deviation` as a layer norm, if it is one. `shape` is that in which the deviation is applied."""
+    """`centred / deviation` as a norm, if it is one. `shape` is that in which the deviation is applied."""
+    return _layer_normalized(centred, deviation, shape) or _rms_normalized(centred, deviation, shape)
+
+
+def _rms_normalized(x: Value, deviation: Value, shape: Shape) -> Value | None:
+    root = _step(deviation, e.sqrt)
+    if root is None or x.dtype.itemsize < 4 or not x.ndim or shape != (*x.shape[:-1], 1) or x.shape == shape:
+        return None
+    for square, offset in either_order(_step(root.inputs[0], e.add)):
+        if (epsilon := scalar(offset)) is not None and _squared(_averaged(square, shape)) is x:
+            # The mean may not yet be spelt as `_layer_normalized` knows it.
+            centring = x.made_by(e.subtract)
+            return (
+                None if centring and centring.inputs[1].shape == shape else nn.rms_norm(Array(x), epsilon=epsilon).value
+            )
+    return None
+
+
+def _layer_normalized(centred: Value, deviation: Value, shape: Shape) -> Value | None:
     if (subtract := centred.made_by(e.subtract)) is None or (root := _step(deviation, e.sqrt)) is None:
         return None
     x, mean = subtract.inputs

@@ -36,10 +36,12 @@ def _matmul(node: Node, cuts: Cuts) -> Value | None:
 
 
 def _attention(node: Node, cuts: Cuts) -> Value | None:
-    query, key, value, *bias = node.inputs
+    query, key, value, *others = node.inputs
     if cuts.keys() != {1}:
         return None
-    return node.rebuild([_cut(query, cuts), key, value, *(_cut(x, {2: cuts[1]}) for x in bias)])[0]
+    # The bias and the band have their queries just before their last axes.
+    others = [_cut(x, {x.ndim - 2: cuts[1]}) if x.ndim > 2 else x for x in others]
+    return node.rebuild([_cut(query, cuts), key, value, *others])[0]
 
 
 def _reshape(node: Node, cuts: Cuts) -> Value | None:
@@ -57,6 +59,8 @@ def _reshape(node: Node, cuts: Cuts) -> Value | None:
 _PART_OF: dict[Op | Kind, Callable[[Node, Cuts], Value | None]] = {
     Kind.ELEMENTWISE: _by_element,
     c.layer_norm: _by_element,
+    c.rms_norm: _by_element,
+    c.blockwise_matmul: lambda node, cuts: node.rebuild([_cut(node.inputs[0], cuts), *node.inputs[1:]])[0],
     p.matmul: _matmul,
     c.attention: _attention,
     p.reshape: _reshape,

@@ -53,13 +53,11 @@ class Frame:
         self.addresses = addresses = Addresses(plan, workspace, pinned, loose)
         self._backends = [] if stepwise else [workspace.backends[name] for name in sorted(plan.backends)]
         undoing = {port.tensor.buffer for port in plan.exits if port.role in (Role.SAVED, Role.PLACES)}
+        steps = [step for step in plan.steps if not self._is_idle(step, pinned)]
         saving = [
-            n
-            for n, step in enumerate(plan.steps, 1)
-            for x in flattened([step])
-            if undoing & {y.buffer for y in x.writes}
+            n for n, step in enumerate(steps, 1) for x in flattened([step]) if undoing & {y.buffer for y in x.writes}
         ]
-        self._halves = [plan.steps[: max(saving)], plan.steps[max(saving) :]] if saving else [plan.steps]
+        self._halves = [steps[: max(saving)], steps[max(saving) :]] if saving else [steps]
         self.has_saved = False
         """Whether the run has got past the steps that save what it overwrites in the state."""
         drafts = [draft for steps in ([plan.start], *self._halves) for draft in self._prepare(steps)]
@@ -80,6 +78,13 @@ class Frame:
         self.is_ready = False
         """Whether it can run again for inputs of the same shapes."""
         workspace.tenants.add(self)
+
+    def _is_idle(self, step: Step, pinned: Mapping[int, Handle]) -> bool:
+        """Whether it copies one of the caller's arrays onto itself."""
+        if not isinstance(step, Copy) or not all(x.buffer in pinned for x in step.tensors):
+            return False
+        source, target = (self._workspace.spaces[x.space].address(pinned[x.buffer]) for x in step.tensors)
+        return source == target and step.target.buffer in self.plan.in_place
 
     def _prepare(self, steps: Sequence[Step]) -> Iterator[tuple[Sequence[Step], Callable[[], Launcher]]]:
         """Ask for every register that the steps need. Gives the native runs, each with what finishes its code."""

@@ -65,6 +65,8 @@ class Policy:
     route: Route
     reason: str
     """Why the route is `COPY`."""
+    replaces: str | None = None
+    """The input whose very array may be this output's buffer."""
 
     def obstacle(self, array: Handle, inputs: Mapping[str, Handle]) -> str | None:
         """Why this one array is copied, though the route is not."""
@@ -73,8 +75,15 @@ class Policy:
         reason = self.space.obstacle(array, self.alignment, writable=not self.is_input)
         if reason is not None or self.is_input:
             return reason
-        shared = any(type(x) is type(array) and overlap(self.space, x, array) for x in inputs.values())
+        own = self.replaces if self.replaces and self._is_same(inputs[self.replaces], array) else None
+        alike = (x for name, x in inputs.items() if type(x) is type(array) and name != own)
+        shared = any(overlap(self.space, x, array) for x in alike)
         return "it overlaps an input" if shared else None
+
+    def _is_same(self, x: Handle, array: Handle) -> bool:
+        if type(x) is not type(array) or x.nbytes != array.nbytes or self.space.obstacle(x, 1, writable=False):
+            return False
+        return self.space.address(x) == self.space.address(array)
 
     def copy_reason(self, array: Handle | None, inputs: Mapping[str, Handle]) -> str | None:
         """Why it is copied in a call on this array; None if it is not."""
@@ -133,7 +142,10 @@ def policies(plan: Plan, spaces: Spaces, operands: Operands, mode: Mode) -> Iter
             own = own if given else Mode.AUTO
         else:
             route, reason = _route(port, buffer, given, space, home, own, are_small, plan.domain.is_open)
-        return Policy(port, is_input, given, space, home, own, buffer.alignment, route, reason)
+        # Where a handle is not an address, only a bound call can tell that a copy is idle.
+        may_replace = not is_input and route is Route.IMPORT and (home.free_views or mode is Mode.BOUND)
+        entry = plan.in_place.get(port.tensor.buffer) if may_replace else None
+        return Policy(port, is_input, given, space, home, own, buffer.alignment, route, reason, entry and entry.name)
 
     for port in plan.entries:
         array = (operands.state if port.role is Role.STATE else operands.inputs)[port.name]

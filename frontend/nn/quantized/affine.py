@@ -10,8 +10,8 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer, operator_of
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.xp.operands import axis_of
-from rabbet.graph import Composite, DType, Kind, Node, Value, attributes, constant, dtypes, require
-from rabbet.graph.conditions import assume_equal
+from rabbet.graph import Composite, DType, Kind, Node, Value, attributes, constant, dims, dtypes, require
+from rabbet.graph.conditions import assume_equal, provably
 
 
 def quantize(
@@ -58,7 +58,12 @@ def spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
         assume_equal(parameter.shape, blocks),
         f"{parameter.shape} is not one for each block of {block_size} in {x.shape}",
     )
-    return xp.take(parameter, xp.arange(x.shape[axis]) // block_size, axis=axis)
+    # As a broadcast, a kernel reads it once for a whole vector.
+    before, after = blocks[: axis + 1], blocks[axis + 1 :]
+    size = dims.minimum(block_size, x.shape[axis]) if provably(blocks[axis] == 1) else block_size
+    repeated = xp.broadcast_to(xp.expand_dims(parameter, axis=axis + 1), (*before, size, *after))
+    whole = xp.reshape(repeated, (*before[:-1], blocks[axis] * size, *after))
+    return whole[*[slice(None)] * axis, : x.shape[axis]]
 
 
 def _int32(x: Any) -> Array:
@@ -76,7 +81,7 @@ def _dequantize(*operands: Value) -> list[Value]:
     return [xp.astype(steps * widen(scale), scale.dtype).value]
 
 
-class _Remembered(Composite):
+class Remembered(Composite):
     """A layer whose constant results are deferred, however small, so that lowering can go back to its operands."""
 
     def apply(self, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
@@ -97,7 +102,7 @@ def requantize(sums: Array, factor: Array, zero_point: Array, *, dtype: DType) -
     return _store(xp.astype(sums, dtypes.float32) * factor, zero_point, dtype)
 
 
-QUANTIZE, DEQUANTIZE = operator_of(_quantize), _Remembered("dequantize", Kind.ELEMENTWISE, _dequantize)
+QUANTIZE, DEQUANTIZE = operator_of(_quantize), Remembered("dequantize", Kind.ELEMENTWISE, _dequantize)
 
 
 def centred(x: Array, zero_point: Array) -> Array:

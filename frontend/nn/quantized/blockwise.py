@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array
+from rabbet.frontend.nn.quantized.affine import Remembered
 from rabbet.frontend.nn.rearranging import interleaved, pad
-from rabbet.graph import DType, Shape, dtypes, require
+from rabbet.graph import DType, Kind, Shape, Value, attributes, dtypes, require
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,9 @@ class Blockwise:
 
     def real(self, dtype: DType = dtypes.float32) -> Array:
         """The numbers that the elements stand for."""
-        counts = self.scale.shape
-        whole = pad(self.stored, [(0, -n % size) for n, size in zip(self.shape, self.block, strict=True)])
-        steps = xp.astype(xp.reshape(whole, interleaved(counts, self.block)), dtype)
-
-        def per_block(x: Array) -> Array:
-            return xp.reshape(xp.astype(x, dtype), interleaved(counts, [1] * len(counts)))
-
-        real = (steps if self.zero_point is None else steps - per_block(self.zero_point)) * per_block(self.scale)
-        return xp.reshape(real, whole.shape)[*map(slice, self.shape)]
+        zero_point = xp.zeros(self.scale.shape, dtype=dtypes.int8) if self.zero_point is None else self.zero_point
+        operands = self.stored, xp.astype(self.scale, dtype), zero_point
+        return Array(DEQUANTIZE_BLOCKS(*(x.value for x in operands), block=self.block))
 
     def rows(self, indices: Array) -> "Blockwise":
         """The rows at a vector of indices, still quantised."""
@@ -56,3 +51,19 @@ class Blockwise:
         zero_point = None if self.zero_point is None else xp.take(self.zero_point, blocks, axis=0)
         stored, scale = xp.take(self.stored, indices, axis=0), xp.take(self.scale, blocks, axis=0)
         return Blockwise(stored, scale, zero_point, (1, *self.block[1:]))
+
+
+def _dequantize_blocks(*operands: Value, block: Shape) -> list[Value]:
+    stored, scale, zero_point = map(Array, operands)
+    counts = scale.shape
+    whole = pad(stored, [(0, -n % size) for n, size in zip(stored.shape, block, strict=True)])
+    steps = xp.astype(xp.reshape(whole, interleaved(counts, block)), scale.dtype)
+
+    def per_block(x: Array) -> Array:
+        return xp.reshape(xp.astype(x, scale.dtype), interleaved(counts, [1] * len(counts)))
+
+    real = (steps - per_block(zero_point)) * per_block(scale)
+    return [xp.reshape(real, whole.shape)[*map(slice, stored.shape)].value]
+
+
+DEQUANTIZE_BLOCKS = Remembered("dequantize_blocks", Kind.ANCHOR, _dequantize_blocks, attributes.Blocks)

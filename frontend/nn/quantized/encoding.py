@@ -7,7 +7,9 @@ import numpy as np
 
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.nn.quantized.affine import DEQUANTIZE
 from rabbet.frontend.nn.quantized.fixed_point import INT32_MAX, Multiplier
+from rabbet.frontend.xp.operands import ranked
 from rabbet.graph import DType, NDArray, Quantization, Shape, dtypes
 
 
@@ -134,6 +136,10 @@ class Quantized:
 
     def real(self, dtype: DType = dtypes.float32) -> Array:
         """The numbers that the elements stand for."""
+        if self.stored.value.is_weight and len(self.shape) == 2 and dtype == dtypes.float32:
+            # In this form, lowering can keep the integers.
+            parameters = as_array(self.scale.astype(dtype)), as_array(self.zero_point.astype(dtypes.int32))
+            return Array(DEQUANTIZE(self.stored.value, *(ranked(x.value, 2) for x in parameters)))
         return xp.astype(self.steps(), dtype) * self.scale.astype(dtype)
 
     def holding(self, stored: Array) -> "Quantized":

@@ -12,6 +12,7 @@ from rabbet.frontend.onnx.operators import (
     experimental,
     fused,
     fused_attention,
+    grouped_attention,
     indexing,
     normalization,
     products,

@@ -62,8 +62,8 @@ def attend(
     blind = None if bias is None else xp.max(bias, axis=-1, keepdims=True) == -xp.inf
     if blind is not None and blind.value.is_constant and not xp.any(blind):
         blind = None
-    if not softcap and stage is None:
-        y = nn.attention(query, key, xp.astype(value, query.dtype), bias, scale=scale)
+    if stage is None:
+        y = nn.attention(query, key, xp.astype(value, query.dtype), bias, scale=scale, softcap=softcap)
         return (
             y if blind is None else xp.where(swapped(xp.reshape(blind, (1,) * (4 - blind.ndim) + blind.shape)), 0, y),
         )
@@ -76,8 +76,9 @@ def attend(
     capped = xp.tanh(scaled / softcap) * softcap if softcap > 0 else scaled
     biased = capped if bias is None else capped + bias
     weights = nn.softmax(biased) if blind is None else xp.where(blind, 0, nn.softmax(biased))
-    scores = [] if stage is None else [(scaled, capped, biased, weights)[stage]]
-    return tuple(xp.astype(x, query.dtype) for x in (swapped(weights @ values), *scores))
+    return tuple(
+        xp.astype(x, query.dtype) for x in (swapped(weights @ values), (scaled, capped, biased, weights)[stage])
+    )
 
 
 @operator("Attention", since=24)
@@ -132,18 +133,6 @@ def attention_with_stretched_mask(*inputs: Any, **attributes: Any) -> tuple[Arra
     return attention(q, k, v, mask, past_key, *rest, **attributes)
 
 
-def rotated(x: Array, cos: Array, sin: Array, interleaved: int) -> Array:
-    """Each head with its leading pairs of elements turned. `cos` and `sin` are `[batch, length, pairs]`."""
-    pairs, cos, sin = cos.shape[-1], cos[..., None, :], sin[..., None, :]
-    a, b = (
-        (x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2])
-        if interleaved
-        else (x[..., :pairs], x[..., pairs : 2 * pairs])
-    )
-    turned = xp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1 if interleaved else -2)
-    return xp.concat([xp.reshape(turned, (*x.shape[:-1], 2 * pairs)), x[..., 2 * pairs :]], axis=-1)
-
-
 @operator("RotaryEmbedding", since=23)
 def rotary_embedding(
     x: Array,
@@ -158,4 +147,4 @@ def rotary_embedding(
     heads = split_heads(x, num_heads)
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
     cos, sin = (cos, sin) if positions is None else (cos[positions], sin[positions])
-    return join_heads(rotated(heads, cos[..., :pairs], sin[..., :pairs], interleaved), x.ndim)
+    return join_heads(nn.rotary(heads, cos[..., :pairs], sin[..., :pairs], interleaved=bool(interleaved)), x.ndim)

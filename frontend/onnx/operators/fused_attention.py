@@ -6,11 +6,10 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
-from rabbet.frontend.nn.selecting import scatter
 from rabbet.frontend.onnx.operators import attention as heads
-from rabbet.frontend.onnx.registry import MICROSOFT, operator, size
-from rabbet.frontend.xp.operands import Span, pieces, spanned
-from rabbet.graph import UnsupportedError, dims, dtypes, require
+from rabbet.frontend.onnx.registry import MICROSOFT, operator
+from rabbet.frontend.xp.operands import pieces
+from rabbet.graph import UnsupportedError, dims, dtypes
 from rabbet.graph.conditions import possibly
 
 
@@ -95,7 +94,7 @@ def self_attention(
         depth = rotary_embedding_dim or query.shape[3]
         angles = (before + xp.arange(x.shape[1]))[:, None] * 10000.0 ** (-np.arange(0, depth, 2) / depth)
         cos, sin = (xp.astype(function(angles), x.dtype) for function in (xp.cos, xp.sin))
-        query, key = heads.rotated(query, cos, sin, 0), heads.rotated(key, cos, sin, 0)
+        query, key = nn.rotary(query, cos, sin), nn.rotary(key, cos, sin)
     if past is not None:
         key, value = heads.after(past[0], key), heads.after(past[1], value)
     y = _attend(
@@ -138,62 +137,6 @@ def multi_head_attention(
     causal = unidirectional and possibly(query.shape[1] > 1)
     y = _attend(query, key, value, _bias(query, key, mask, mask_filter_value, attention_bias, causal, before), scale)
     return y, heads.swapped(key), heads.swapped(value)
-
-
-@operator("GroupQueryAttention", domain=MICROSOFT)
-def group_query_attention(
-    q: Array,
-    k: Array | None,
-    v: Array | None,
-    past_key: Array | None,
-    past_value: Array | None,
-    last_places: Array,
-    total_length: Array,
-    cos: Array | None = None,
-    sin: Array | None = None,
-    positions: Array | None = None,
-    attention_bias: Array | None = None,
-    *extensions: Array | None,
-    num_heads: int,
-    kv_num_heads: int,
-    do_rotary: int = 0,
-    local_window_size: int = -1,
-    rotary_interleaved: int = 0,
-    scale: float = 0.0,
-    smooth_softmax: int = 0,
-    softcap: float = 0.0,
-) -> tuple[Array, ...]:
-    refuse("head sinks, quantised cache and norms", smooth_softmax > 0, *extensions)
-    if k is None or v is None:
-        query, key, value = pieces(
-            heads.split_heads(q, num_heads + 2 * kv_num_heads), [num_heads, *[kv_num_heads] * 2], 2
-        )
-    else:
-        query, key, value = heads.split_heads(q, num_heads), *(heads.split_heads(x, kv_num_heads) for x in (k, v))
-    (batch, queries), total = q.shape[:2], size(total_length)
-    require(total >= queries, f"a total length of {total} leaves no room for {queries} new tokens")
-    # A prompt starts at 0 in every row, whatever its padding.
-    starts = xp.zeros((batch, 1), dtype=dtypes.int64)
-    if possibly(total > queries):
-        starts = (xp.reshape(last_places, (batch, 1)) + 1 - queries) * dims.indicator(total > queries)
-    places = starts + xp.arange(queries)
-    if do_rotary and cos is not None and sin is not None:
-        at = places if positions is None else positions
-        query, key = (heads.rotated(x, cos[at], sin[at], rotary_interleaved) for x in (query, key))
-
-    def cached(past: Array | None, new: Array) -> Array:
-        """The cache may have room to spare, and each row fills it from its own start."""
-        old = new[:, :0] if past is None else heads.swapped(past)
-        old = nn.pad(old, [(0, 0), (0, dims.maximum(total, old.shape[1]) - old.shape[1]), (0, 0), (0, 0)])
-        kept = (xp.arange(old.shape[1]) < starts)[..., None, None]
-        return scatter(xp.where(kept, old, 0), [xp.arange(batch)[:, None], places], new, "update")
-
-    key, value = cached(past_key, key), cached(past_value, value)
-    masks = heads.band(queries, total, starts[..., None, None], local_window_size - 1, 0)
-    bias = heads.bias_of(masks + ([] if attention_bias is None else [attention_bias]), q.dtype)
-    keys, values = (Array(spanned(x.value, 1, Span(0, total))) for x in (key, value))
-    (y,) = heads.attend(query, keys, values, bias, scale or None, softcap)
-    return heads.join_heads(y), heads.swapped(key), heads.swapped(value)
 
 
 @operator("RotaryEmbedding", domain=MICROSOFT)

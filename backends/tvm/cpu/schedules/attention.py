@@ -1,4 +1,4 @@
-"""The schedule for attention.
+"""The schedule for attention with many queries, as in a prompt.
 
 An item is one head and one block of queries, a few vectors wide. Its scores are held transposed, a row for each key, so
 that softmax needs no sums across lanes, and keys and values need no transposing. Only that block's scores exist.
@@ -15,11 +15,20 @@ from rabbet.backends.tvm.cpu.codegen.writer import Block, Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import Dot
 from rabbet.backends.tvm.cpu.schedules.elementwise import sweep
 from rabbet.backends.tvm.cpu.schedules.tiles import Tile, tile_shapes
+from rabbet.backends.tvm.cpu.schedules.token_attention import (
+    FEW_QUERIES,
+    adjusted,
+    key_range,
+    normaliser,
+    sink_score,
+    write_token_attention,
+)
 from rabbet.backends.tvm.expr import Expr, select
 from rabbet.backends.tvm.index import Index, Position, flatten, lane
+from rabbet.frontend.nn.attention import AttentionOperands
 from rabbet.graph import Node, Value
-from rabbet.graph.conditions import provably
-from rabbet.graph.dims import ceil_divide, divide, estimate, is_open
+from rabbet.graph.conditions import possibly, provably
+from rabbet.graph.dims import ceil_divide, divide, estimate, is_open, same
 
 Item = TypeVar("Item")
 
@@ -27,6 +36,20 @@ _MANY_ELEMENTS = 2**13
 
 
 def write_attention(writer: Writer) -> None:
+    query, _, value = writer.anchor.inputs[:3]
+    # Only a decoder is likely to bring a lone query, and another kernel costs time to compile.
+    is_encoder = same(query.shape[1], value.shape[1]) and is_open(query.shape[1])
+    if is_open(*query.shape[2:], *value.shape[2:]) or is_encoder or provably(query.shape[1] > FEW_QUERIES):
+        _write_blocks(writer)
+        return
+    with writer.only_if(query.shape[1] <= FEW_QUERIES):
+        write_token_attention(writer)
+    if possibly(query.shape[1] > FEW_QUERIES):
+        with writer.only_if(query.shape[1] > FEW_QUERIES):
+            _write_blocks(writer)
+
+
+def _write_blocks(writer: Writer) -> None:
     node = writer.anchor
     query, key = node.inputs[:2]
     batch, queries, heads, depth = query.shape
@@ -46,6 +69,8 @@ def write_attention(writer: Writer) -> None:
     scores = writer.scratch("scores", dtype, keys * block, per_thread=True)
     # Keys and values that every block streams from beyond the nearest caches are first made dense, for the prefetcher.
     is_long = estimate(keys) * estimate(depth) >= _MANY_ELEMENTS and estimate(blocks) > 4
+    # A cache has its heads apart already, and most of it may not be in use.
+    is_long = is_long and AttentionOperands.of(node).band is None
     dense = (
         {i: _by_head(writer, node.inputs[i]) for i in (1, 2)} if writer.knob("dense", [is_long, not is_long]) else {}
     )
@@ -54,7 +79,8 @@ def write_attention(writer: Writer) -> None:
         rest, number = divmod(phase.item, blocks)
         sample, head = divmod(rest, heads)
         own = phase.block(number, block, queries)
-        item = _Item(phase, node, Dot(dtype, dtype, dtype), sample, head, own, lanes, vectors, scores, dense)
+        seen = key_range(phase, sample, own.__getitem__, block)
+        item = _Item(phase, node, Dot(dtype, dtype, dtype), sample, head, own, lanes, vectors, scores, dense, *seen)
         item.weigh_values(item.normalise(item.score(transposed, rows)))
 
 
@@ -85,6 +111,9 @@ class _Item:
     vectors: int
     scores: Memory
     dense: Mapping[int, Memory]
+    first: Index
+    end: Index
+    """With `first`, the keys that any of its queries sees."""
 
     @property
     def size(self) -> int:
@@ -126,7 +155,7 @@ class _Item:
         height = min(
             8 if is_open(self.keys) else self.keys, 8, (phase.writer.machine.registers - 1) // self.vectors - 1
         )
-        with b.loop(ceil_divide(self.keys, height)) as number:
+        with b.loop(self.first // height, (self.end + height - 1) // height) as number:
             block = phase.block(number, height, self.keys)
             keys, tile = [block[row] for row in range(height)], Tile(phase, self.dot, height, self.vectors, self.lanes)
             with b.loop(depth) as k:
@@ -134,14 +163,21 @@ class _Item:
             for row, vector, total in tile.sums():
                 phase.store(self.scores, self.slot(keys[row], vector), total * self.node.attrs.scale)
         queries = [self.queries[vector * self.lanes + lane(self.lanes)] for vector in range(self.vectors)]
-        tops = [b.cell(dtype, self.lanes, float("-inf")) for _ in range(self.vectors)]
-        with b.loop(self.keys) as key:
+        operands, read = AttentionOperands.of(self.node), phase.elements.read
+        tops = [b.cell(dtype, self.lanes, sink_score(phase, self.head)) for _ in range(self.vectors)]
+        bands = [
+            [b.let(read(operands.band, (self.sample, query, Index(side))).astype("int32")) for side in (0, 1)]
+            for query in queries
+            if operands.band is not None
+        ]
+        with b.loop(self.first, self.end) as key:
             for vector, greatest in enumerate(tops):
                 score = phase.load(self.scores, self.slot(key, vector))
-                for bias in self.node.inputs[3:]:
-                    score = b.let(
-                        score + phase.elements.read(bias, (self.sample, self.head, queries[vector], key)).astype(dtype)
-                    )
+                if len(self.node.inputs) > 3:
+                    score = adjusted(phase, score, (self.sample, self.head, queries[vector], key))
+                    if bands:
+                        place, (first, end) = b.render(key).astype("int32"), bands[vector]
+                        score = b.let(select((first <= place) & (end > place), score, float("-inf")))
                     phase.store(self.scores, self.slot(key, vector), score)
                 greatest.set(greatest.get().at_least(score))
         return tops
@@ -150,7 +186,7 @@ class _Item:
         """Turn scores into weights, but for a factor for each query. It is given, and applied to the fewer results."""
         phase, b, dtype = self.phase, self.phase.builder, self.dot.total
         totals, factors = [b.cell(dtype, self.lanes, 0) for _ in tops], b.allocate(dtype, self.size)
-        with b.loop(self.keys) as key:
+        with b.loop(self.first, self.end) as key:
             for vector, (greatest, total) in enumerate(zip(tops, totals, strict=True)):
                 power = b.let(
                     phase.math.exp_of_negative(phase.load(self.scores, self.slot(key, vector)) - greatest.get())
@@ -158,12 +194,10 @@ class _Item:
                 phase.store(self.scores, self.slot(key, vector), power)
                 total.set(total.get() + power)
         for vector, total in enumerate(totals):
-            factor = b.let(1 / total.get())
-            if isinstance(has_keys := b.less(0, self.keys), Expr):
-                factor = b.let(select(has_keys, factor, 0))
+            factor = normaliser(phase, total.get(), tops[vector].get(), self.head)
             if self.node.attrs.nan_to_zero:
                 lost = b.let(phase.math.isnan(factor))
-                with b.when(any_lane(lost)), b.loop(self.keys) as key:
+                with b.when(any_lane(lost)), b.loop(self.first, self.end) as key:
                     slot = self.slot(key, vector)
                     phase.store(self.scores, slot, select(lost, factor.like(0), phase.load(self.scores, slot)))
                 factor = select(lost, factor.like(1), factor)
@@ -183,7 +217,7 @@ class _Item:
                 return phase.block_start(panel * vectors + vector, lanes, depth) + lane(lanes)
 
             tile, elements = Tile(phase, self.dot, height, vectors, lanes), [element(v) for v in range(vectors)]
-            with b.loop(self.keys) as key:
+            with b.loop(self.first, self.end) as key:
                 tile.step(
                     lambda row: phase.load(self.scores, key * self.size + top + row),
                     lambda vector: self.read(2, key, elements[vector]),

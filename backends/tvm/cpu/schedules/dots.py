@@ -11,6 +11,7 @@ from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.expr import Expr, bits, vector_type
 from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import NDArray, Node, dtypes
+from rabbet.graph import primitives as p
 
 _VNNI = frozenset({"avx512vnni", "avxvnni"})
 _BFLOAT16_DOT = """
@@ -54,6 +55,18 @@ class Dot:
         if total.is_float:
             return multiply_add(left, right, total)
         return phase.math.add(total, phase.math.multiply(left, right))
+
+
+@dataclass(frozen=True)
+class WideningDot(Dot):
+    """Weights that stay float16, or the bits of bfloat16, until they are in a register."""
+
+    def pack_right(self, w: NDArray, *zero: NDArray) -> NDArray:
+        return w.view(self.right)
+
+    def step(self, phase: Phase, total: Expr, left: Expr, right: Expr) -> Expr:
+        half = dtypes.float16 if right.is_float else dtypes.bfloat16
+        return multiply_add(left, phase.math.loaded(right, half), total)
 
 
 @dataclass(frozen=True)
@@ -130,6 +143,9 @@ def choose_dot(node: Node, machine: Machine) -> Dot:
         is_even = w.is_constant and w.shape[-2] % 2 == 0
         if x.dtype == dtypes.bfloat16 and is_even and "avx512bf16" in machine.features:
             return Bfloat16Dot("uint16", "uint16", "float32")
+        converts = w.dtype == dtypes.bfloat16 or "f16c" in machine.features or not machine.is_x86
+        if w.is_constant and w.dtype in dtypes.HALVES and converts and node.op is not p.conv:
+            return WideningDot("float32", stored_as(w.dtype), "float32")
         return Dot(*[held_as(x.dtype)] * 3)
     are_bytes = bits(x.dtype.name) == bits(w.dtype.name) == 8
     if are_bytes and machine.features & {*_VNNI, "dotprod"}:

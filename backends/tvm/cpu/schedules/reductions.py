@@ -17,7 +17,7 @@ from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
 from rabbet.graph import Shape, Value, dtypes
 from rabbet.graph.attributes import Reducer
 from rabbet.graph.conditions import possibly
-from rabbet.graph.dims import estimate, is_open, known_divisor
+from rabbet.graph.dims import LARGEST, estimate, is_open, known_divisor
 from rabbet.graph.primitives.reductions import LONG_SUM, identity
 
 _ACCUMULATORS = 4
@@ -81,19 +81,20 @@ class Line:
         for other in cells[1:]:
             total = math.combine(reducer, total, other.get())
         if self.lanes > 1:
-            total = self._across_lanes(reducer, total)
+            total = across_lanes(self.phase, reducer, total)
         result = b.cell(wide, initial=total, lanes=total.lanes)
         for number in self.phase.tail(vectors * self.lanes, rest) if self.lanes > 1 else ():
             tail = b.let(element(number).astype(wide).spread(lanes_of([number])))
-            result.set(math.combine(reducer, result.get(), self._across_lanes(reducer, tail)))
+            result.set(math.combine(reducer, result.get(), across_lanes(self.phase, reducer, tail)))
         return b.let(result.get().astype(dtype))
 
-    def _across_lanes(self, reducer: Reducer, x: Expr) -> Expr:
-        if x.lanes == 1:
-            return x
-        half, combine = x.lanes // 2, self.phase.math.combine
-        total = self._across_lanes(reducer, combine(reducer, x.pick(range(half)), x.pick(range(half, 2 * half))))
-        return combine(reducer, total, x.pick([2 * half])) if x.lanes % 2 else total
+
+def across_lanes(phase: Phase, reducer: Reducer, x: Expr) -> Expr:
+    if x.lanes == 1:
+        return x
+    half, combine = x.lanes // 2, phase.math.combine
+    total = across_lanes(phase, reducer, combine(reducer, x.pick(range(half)), x.pick(range(half, 2 * half))))
+    return combine(reducer, total, x.pick([2 * half])) if x.lanes % 2 else total
 
 
 def _for_each_line(writer: Writer, axes: tuple[int, ...], effort: int, body: Callable[[Line], None]) -> None:
@@ -120,6 +121,27 @@ def write_arg_reduce(writer: Writer) -> None:
     node = writer.anchor
     x, axis = node.inputs[0], node.attrs.axis
     dtype = "uint8" if x.dtype == dtypes.bool_ else held_as(x.dtype)
+
+    def along(line: Line) -> None:
+        """The best value is found with whole vectors, and then the first place that has it."""
+        b, best = line.phase.builder, line.fold(node.attrs.reducer, line.read)
+        first = b.cell("int32", line.lanes, LARGEST)
+        for number in line.numbers():
+            value = b.let(line.read(number))
+            is_best = value.equals(best) | line.phase.math.isnan(value)
+            places = b.let(select(is_best, b.render(number).astype("int32"), LARGEST))
+            places = places if places.lanes == line.lanes else across_lanes(line.phase, "min", places)
+            first.set(first.get().at_most(places))
+        line.phase.elements.write(line.start, across_lanes(line.phase, "min", first.get()).astype("int64"))
+
+    if (
+        axis == x.ndim - 1
+        and dtypes.is_float(x.dtype)
+        and not is_open(x.shape[axis])
+        and 256 <= x.shape[axis] < LARGEST
+    ):
+        _for_each_line(writer, (axis,), 4, along)
+        return
 
     def body(phase: Phase, start: Position) -> None:
         b, line = phase.builder, Line(phase, x, (axis,), start, 1)
@@ -188,3 +210,19 @@ def write_layer_norm(writer: Writer) -> None:
             line.phase.elements.write(line.position(i), math.rounded_product(kept.get(i) - mean, scale))
 
     _normalise(writer, writer.anchor.output.ndim - 1, 12, body)
+
+
+def write_rms_norm(writer: Writer) -> None:
+    def body(line: Line, kept: _Kept) -> None:
+        math = line.phase.math
+
+        def square(i: Index) -> Expr:
+            element = kept.put(i, line.read(i))
+            return element * element
+
+        mean = line.fold("sum", square) / line.phase.builder.size(line.length).astype(kept.memory.dtype)
+        scale = math.let(1 / math.library("sqrt", mean + writer.anchor.attrs.epsilon))
+        for i in line.numbers():
+            line.phase.elements.write(line.position(i), math.rounded_product(kept.get(i), scale))
+
+    _normalise(writer, writer.anchor.output.ndim - 1, 8, body)

@@ -6,6 +6,7 @@ from rabbet.backends.tvm.cpu.codegen.writer import Writer
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.schedules import (
     attention,
+    blockwise,
     products,
     ranking,
     reductions,
@@ -16,7 +17,7 @@ from rabbet.backends.tvm.cpu.schedules import (
 )
 from rabbet.backends.tvm.cpu.schedules.dots import integer_refusal
 from rabbet.backends.tvm.cpu.schedules.elementwise import write_elementwise
-from rabbet.backends.tvm.fusing import Schedule
+from rabbet.backends.tvm.fusing import Schedule, update_reads
 from rabbet.frontend import composites as c
 from rabbet.graph import Node, Op, dtypes
 from rabbet.graph import primitives as p
@@ -58,7 +59,11 @@ SCHEDULES: dict[Op, Schedule[Callable[[Writer], None]]] = {
     c.integer_conv: Schedule(_write_conv, _product_reads, integer_refusal),
     p.matmul: Schedule(products.write_matmul, _product_reads),
     c.integer_matmul: Schedule(products.write_matmul, _product_reads, integer_refusal),
+    c.widening_matmul: Schedule(products.write_matmul, _product_reads),
+    c.blockwise_matmul: Schedule(blockwise.write_blockwise_matmul, refusal=blockwise.refusal),
     c.attention: Schedule(attention.write_attention, _views, _floats_only),
+    c.update_slice: Schedule(sequential.write_update_slice, update_reads),
+    c.rms_norm: Schedule(reductions.write_rms_norm, refusal=_floats_only),
     p.window_reduce: Schedule(windows.write_pool, _views),
     p.reduce: Schedule(reductions.write_reduce),
     p.arg_reduce: Schedule(reductions.write_arg_reduce),
