@@ -12,7 +12,7 @@ def operations(node: Node) -> int:
     """Arithmetic operations, with a multiply-add as two. Where there is no formula, one for each element."""
     if product := Contraction.of(node):
         return 2 * node.output.size * product.depth
-    if node.op in (c.blockwise_matmul, c.widening_matmul):
+    if node.op in (c.blockwise_matmul, c.streamed_matmul):
         return 2 * node.output.size * node.inputs[0].shape[-1]
     if node.op is c.attention:
         return 2 * (node.inputs[0].size + node.output.size) * node.inputs[1].shape[1]

@@ -16,7 +16,7 @@ from rabbet.graph.conditions import possibly
 from rabbet.lowering.rewrites.compressed import LEAST_ELEMENTS
 from rabbet.lowering.transform import transform
 
-COMPRESSED = (c.blockwise_matmul, c.widening_matmul)
+COMPRESSED = (c.blockwise_matmul, c.streamed_matmul)
 _FEW_ROWS, _PIECE = 16, 2**18
 
 
@@ -28,7 +28,7 @@ def narrow_weights(graph: Graph, is_taken: Callable[[Node], bool]) -> Graph:
             return node.rebuild(node.inputs, **{name: narrow_weights(body, is_taken) for name, body in bodies})
         if node.op is c.blockwise_matmul and (scales := _narrowed(node.inputs[2])) is not None:
             return node.rebuild([*node.inputs[:2], scales, *node.inputs[3:]])
-        if node.op is p.gather and node.inputs[0].size >= LEAST_ELEMENTS and _is_widened(table := node.inputs[0]):
+        if node.op is p.gather and _is_widened(table := node.inputs[0]) and table.size >= LEAST_ELEMENTS:
             return [p.cast(*node.rebuild([_narrowed(table) or table, *node.inputs[1:]]), dtype=table.dtype)]
         if node.op is not p.matmul:
             return None
@@ -36,9 +36,7 @@ def narrow_weights(graph: Graph, is_taken: Callable[[Node], bool]) -> Graph:
         is_large = weights.is_constant and weights.size >= LEAST_ELEMENTS and prod(weights.shape[:-2]) == 1
         if not is_large or not (possibly(prod(x.shape[:-1]) <= _FEW_ROWS) or _is_widened(weights)):
             return None
-        if (narrow := _narrowed(weights)) is None:
-            return None
-        product = c.widening_matmul(x, narrow)
+        product = c.streamed_matmul(x, _narrowed(weights) or weights)
         return [product] if product.node is not None and is_taken(product.node) else None
 
     return transform(graph, visit)

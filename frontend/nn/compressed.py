@@ -151,8 +151,8 @@ def _blockwise_type(
 
 
 @layer(Kind.ANCHOR)
-def widening_matmul(x: Array, weights: Array) -> Array:
-    """`x @ weights`, for weights that are stored in a narrower float type. Their ranks are equal."""
+def streamed_matmul(x: Array, weights: Array) -> Array:
+    """`x @ weights`, where the time goes into reading the weights. They may be of a narrower float type."""
     return x @ xp.astype(weights, x.dtype)
 
 

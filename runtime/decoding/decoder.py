@@ -125,7 +125,7 @@ class Decoder:
         """What the greedy step for one token does, and why. With an encoder, it is for the latest source."""
         with self._lock:
             model, session = self._latest()
-            return model.explain(session.inputs(), out=session.outputs())
+            return model.explain(session.inputs(), out=session.outputs(), memory="import")
 
     def profile(self, *, runs: int = 20) -> Profile:
         """The time of each kernel of that step, with the cache as the latest generation left it."""

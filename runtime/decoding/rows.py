@@ -152,7 +152,7 @@ class Row:
         past, new = np.arange(self._capacity)[:, None], np.arange(1, dims.upper_bound(self._lengths.new) + 1)
         sources = np.arange(1, self._source_capacity + 1)[:, None, None]
         values = {self._past: np.minimum(past, self._capacity - new), self.new: new, self._source: sources}
-        with limits.held_to(None):
+        with answered_by(None), limits.held_to(None):
             return np.asarray(evaluated(size, {symbol: as_array(x) for symbol, x in values.items()}))
 
     def _room(self, size: int) -> int:
@@ -199,13 +199,15 @@ class Row:
 
     def graph(self, encoded: Mapping[str, TensorType]) -> Graph:
         """From the tokens, the past's length, the source's, the cache and `encoded`; to the cache and any logits."""
-        graph = optimize(self._graph)
+        with answered_by(None), limits.held_to(None):
+            return self._padded(optimize(self._graph), encoded)
+
+    def _padded(self, graph: Graph, encoded: Mapping[str, TensorType]) -> Graph:
         tokens, past, source = Value(graph.inputs[0].type), Value(_LENGTH), Value(_LENGTH)
         buffers, others = list(map(Value, self.cache_types)), {name: Value(type) for name, type in encoded.items()}
         parts = [y.value for x, group in zip(buffers, self.groups, strict=True) for y in _split(x, len(group))]
         kept = [*parts, *(others.get(x.name, tokens) for x in self.ports.encoded)]
-        with limits.held_to(None):
-            results = padded(graph, [tokens, *kept], {self._past: Array(past), self._source: Array(source)}, self._room)
+        results = padded(graph, [tokens, *kept], {self._past: Array(past), self._source: Array(source)}, self._room)
         presents, inputs = iter(results), (tokens, past, source, *buffers, *others.values())
         each = [[next(presents) for _ in group] for group in self.groups]
         return _with_joined_updates(Graph(inputs, tuple(presents)), dict(zip(buffers, each, strict=True)), parts)

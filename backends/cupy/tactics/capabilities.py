@@ -8,6 +8,7 @@ from rabbet.backends.cupy.tactics import layers
 from rabbet.backends.cupy.tactics.layouts import Convolution
 from rabbet.backends.cupy.tactics.matching import FLOATS, HALVES, FusedProduct, Match, is_generated
 from rabbet.frontend import composites as c
+from rabbet.frontend.nn.attention import AttentionOperands
 from rabbet.graph import Graph, Node, dtypes
 from rabbet.graph import primitives as p
 from rabbet.lowering.contraction import Contraction
@@ -27,7 +28,7 @@ class Capabilities:
         return f"Planner(precision={self.precision!r}, capability={self.capability}, cudnn={self.cudnn})"
 
     def has_flash_attention_for(self, node: Node) -> bool:
-        if node.has_open_sizes:
+        if node.has_open_sizes or not AttentionOperands.of(node).is_plain:
             return False
         dtype = node.output.dtype
         fits = all(x.size and x.shape[3] % 8 == 0 and x.shape[3] <= 128 and x.dtype == dtype for x in node.inputs[:3])

@@ -15,6 +15,7 @@ from rabbet.backends.tvm.gpu.schedules.table import choices, on_tensor_cores, sc
 from rabbet.backends.tvm.gpu.schedules.tilings import is_tiled
 from rabbet.backends.tvm.gpu.schedules.versions import write_versions
 from rabbet.backends.tvm.gpu.separable import join_separable
+from rabbet.backends.tvm.gpu.streaming import by_column, join_norms
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
 from rabbet.backends.tvm.search import TRIALS
 from rabbet.backends.tvm.symbols import generalized
@@ -52,14 +53,21 @@ class GpuBackend(FusingBackend, DeviceStack):
         if len(node.inputs) > _MOST_CONCATENATED:
             return f"a kernel takes at most {_MOST_CONCATENATED} tensors"
         if node.op is c.attention and not self.target.tensor_cores:
-            return "it has attention only on tensor cores"
+            from rabbet.backends.tvm.gpu.schedules.token_attention import suits
+
+            if not suits(node):
+                return "it has attention of many queries only on tensor cores"
         if node.op.kind is Kind.ANCHOR and not all(x.size for x in node.inputs):
             return "an operand is empty"
         return super().refusal(node)
 
     def sketches(self, region: Graph) -> list[Sketch]:
         sketches = super().sketches(region)
-        return join_separable(sketches, region.outputs, self.target) if self.resources.options.fusion else sketches
+        return (
+            join_separable(join_norms(sketches, region.outputs), region.outputs, self.target)
+            if self.resources.options.fusion
+            else sketches
+        )
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
         general = [generalized(sketch) for sketch in sketches]
@@ -130,7 +138,7 @@ class GpuBackend(FusingBackend, DeviceStack):
 
     def _kernel(self, sketch: Sketch, versions: Sequence[Version], written: Sketch) -> Kernel:
         """`written` is the sketch as the versions were written for it, in symbols of its own."""
-        packed = {}
+        packed = {x: self.plain_weight(y) for x, y in by_column(sketch.anchor).items()} if sketch.anchor else {}
         if (anchor := sketch.anchor) is not None and on_tensor_cores(written, self.target):
             constants = [x.key for x in anchor.inputs[1:]]
             key = fingerprint("tensor cores", constants, anchor.signature, anchor.inputs[0].dtype, self.target)

@@ -31,6 +31,7 @@ PRELUDE = f"""\
 HELPER float from_half(ushort x) {{ float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }}
 HELPER ushort half_from_float32(float x) {{ ushort y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }}
 HELPER ushort half_from_float64(double x) {{ ushort y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y) : "d"(x)); return y; }}
+HELPER void fetch_ahead(const void* address) {{ asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }}
 HELPER void await_inputs() {{{AWAIT_INPUTS}}}
 """
 _BYTE_HELPERS = """\

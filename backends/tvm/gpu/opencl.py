@@ -24,6 +24,8 @@ PRELUDE = """\
 #pragma OPENCL FP_CONTRACT OFF
 #define uint2(x, y) (uint2)(x, y)
 #define uint4(x, y, z, w) (uint4)(x, y, z, w)
+#define await_inputs()
+#define fetch_ahead(address)
 #define pick(condition, x, y) ((condition) ? (x) : (y))
 #define float32_from_bits(x) as_float((int)(x))
 #define bits_of_float32(x) as_int(x)

@@ -19,7 +19,7 @@ class Export:
     def __init__(self, name):
         self.folder, self.tokens = EXPORTS / name, json.loads((EXPORTS / name / "tokens.json").read_text())
         self.path = next(x for x in self.folder.glob("*.onnx") if not x.name.startswith("encoder"))
-        features = np.sin(np.arange(320, dtype=np.float32)).reshape(8, 40)
+        features = np.sin(np.arange(24000, dtype=np.float32)).reshape(8, 3000)
         self.source = {"t5": [9, 4, 33, 2, 50], "whisper": features}.get(name.partition("_")[2])
 
     def decoder(self, max_length=64, backends=("tvm-cpu",), **options):

@@ -50,6 +50,10 @@ def _views(node: Node, position: int) -> Reads:
     return Reads.VIEW
 
 
+def _narrower_only(node: Node) -> str | None:
+    return "it is a plain product" if node.inputs[0].dtype == node.inputs[1].dtype else None
+
+
 def _floats_only(node: Node) -> str | None:
     return None if dtypes.is_float(node.output.dtype) else f"it has no {node.op.name} of {node.output.dtype.name}"
 
@@ -59,7 +63,7 @@ SCHEDULES: dict[Op, Schedule[Callable[[Writer], None]]] = {
     c.integer_conv: Schedule(_write_conv, _product_reads, integer_refusal),
     p.matmul: Schedule(products.write_matmul, _product_reads),
     c.integer_matmul: Schedule(products.write_matmul, _product_reads, integer_refusal),
-    c.widening_matmul: Schedule(products.write_matmul, _product_reads),
+    c.streamed_matmul: Schedule(products.write_matmul, _product_reads, _narrower_only),
     c.blockwise_matmul: Schedule(blockwise.write_blockwise_matmul, refusal=blockwise.refusal),
     c.attention: Schedule(attention.write_attention, _views, _floats_only),
     c.update_slice: Schedule(sequential.write_update_slice, update_reads),

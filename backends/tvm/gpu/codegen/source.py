@@ -35,7 +35,13 @@ def generate(writer: Writer) -> Function:
     # TVM's own preamble includes headers that take the compiler longer than the kernels do.
     parameters, statements = text[text.rindex(f"{_NAME}(") + len(_NAME) + 1 :].rstrip().split(") {\n", 1)
     name = f"{writer.sketch.name.partition('+')[0]}_{fingerprint(parameters, statements, builder.threads)[:12]}"
-    text = _HEADS[language](name, parameters, builder.threads) + _aligned(statements) + "\n"
+    waits = language == "cuda" and "await_inputs()" not in statements
+    text = (
+        _HEADS[language](name, parameters, builder.threads)
+        + "  await_inputs();\n" * waits
+        + _aligned(statements)
+        + "\n"
+    )
     return Function(name, text, builder.blocks, builder.threads, builder.dynamic_bytes, tuple(builder.sizes))
 
 
@@ -62,7 +68,7 @@ def _source_only(language: str) -> Iterator[None]:
 
 def _cuda_head(name: str, parameters: str, threads: int) -> str:
     # No pointer is `restrict`, which would let loads move above the wait for the kernel before.
-    return f'extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters}) {{\n  await_inputs();\n'
+    return f'extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters}) {{\n'
 
 
 def _opencl_head(name: str, parameters: str, threads: int) -> str:

@@ -105,6 +105,13 @@ class ThreadBuilder(Builder):
         self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
         self._barriers += 1
 
+    def await_inputs(self) -> None:
+        """Wait here for the kernel before, rather than at the start. Until now, only weights may have been read."""
+        self.call("await_inputs")
+
+    def prefetch(self, buffer: Buffer, index: IndexLike) -> None:
+        self.call("fetch_ahead", self.address_of(buffer, index))
+
     def exchange(self, value: Expr, distance: int) -> Expr:
         """The value in the thread of the same warp whose number differs by the bit `distance`."""
         wide = value if bits(value.dtype) >= 32 else value.astype("int32")

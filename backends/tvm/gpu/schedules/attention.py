@@ -1,4 +1,4 @@
-"""Flash attention on tensor cores, for halves with open sizes, where cuDNN would compile again for each size.
+"""Flash attention on tensor cores, for halves with a band, or with open sizes, for each of which cuDNN would compile.
 
 A block has 64 queries of one head, and takes the keys 64 at a time with a running softmax, so no scores are stored.
 The threads' loads, the mask and the epilogue are written here; the products and the softmax are in attention.cuh.
@@ -14,19 +14,42 @@ from rabbet.backends.tvm.expr import Expr, literal, select
 from rabbet.backends.tvm.gpu.codegen.arithmetic import GpuArithmetic
 from rabbet.backends.tvm.gpu.codegen.threads import DeviceBuffer
 from rabbet.backends.tvm.gpu.codegen.writer import Writer
-from rabbet.backends.tvm.gpu.schedules.tensor_cores import HALVES
-from rabbet.backends.tvm.index import Index, unflatten
-from rabbet.graph import DType, Node, Value, dims
+from rabbet.backends.tvm.gpu.schedules import token_attention
+from rabbet.backends.tvm.index import Index, IndexLike, unflatten
+from rabbet.frontend.nn.attention import AttentionOperands
+from rabbet.graph import DType, Node, Value, dims, dtypes
+from rabbet.graph.conditions import provably
+from rabbet.lowering.sketches import Reads
 
 _TILE, _THREADS, _VECTOR = 64, 128, 8
 _DEEPEST = 128
 
 
+def reads(node: Node, position: int) -> Reads:
+    is_few = provably(node.inputs[0].shape[1] <= token_attention.FEW_QUERIES)
+    return Reads.ANYTHING if is_few and position == 0 else Reads.VIEW
+
+
 def refusal(node: Node) -> str | None:
-    (query, key, value, *bias), dtype = node.inputs, node.output.dtype
-    if dtype not in HALVES or key.dtype != dtype or value.dtype != dtype or any(x.dtype.itemsize > 4 for x in bias):
+    return None if token_attention.suits(node) else _flash_refusal(node)
+
+
+def write_attention(writer: Writer) -> None:
+    node = writer.anchor
+    is_few = provably(node.inputs[0].shape[1] <= token_attention.FEW_QUERIES)
+    if token_attention.suits(node) and (is_few or _flash_refusal(node) or not writer.target.tensor_cores):
+        token_attention.write_token_attention(writer)
+    else:
+        _write_flash(writer)
+
+
+def _flash_refusal(node: Node) -> str | None:
+    (query, key, value, bias, band, sinks, softcap), dtype = AttentionOperands.of(node), node.output.dtype
+    if dtype not in dtypes.HALVES or key.dtype != dtype or value.dtype != dtype or (bias and bias.dtype.itemsize > 4):
         return "it is not of halves"
-    if not node.has_open_sizes or dims.is_open(*query.shape[2:], *value.shape[2:]):
+    if sinks or softcap:
+        return "it has sinks or a cap"
+    if not (node.has_open_sizes or band) or dims.is_open(*query.shape[2:], *value.shape[2:]):
         return "its batch and lengths are fixed, or its heads are not"
     fits = all(0 < x.shape[3] <= _DEEPEST and x.shape[3] % _VECTOR == 0 for x in (query, value))
     return None if fits else f"its depth is not a multiple of {_VECTOR} up to {_DEEPEST}"
@@ -39,9 +62,9 @@ class _Bits(GpuArithmetic):
         return x
 
 
-def write_attention(writer: Writer) -> None:
+def _write_flash(writer: Writer) -> None:
     builder, node = writer.builder, writer.anchor
-    (query, key, value, *bias), dtype = node.inputs, node.output.dtype.name.upper()
+    (query, key, value, bias, band, *_), dtype = AttentionOperands.of(node), node.output.dtype.name.upper()
     (batch, queries, heads, _), (_, keys, shared_heads, width) = query.shape, value.shape
     padded_depth, padded_width = (n + -n % 16 for n in (query.shape[3], width))
     blocks = batch, heads, dims.ceil_divide(queries, _TILE)
@@ -51,7 +74,7 @@ def write_attention(writer: Writer) -> None:
     key_tile, value_tile = (builder.shared("uint16", _TILE * (n + _VECTOR)) for n in (padded_depth, padded_width))
     bits = Elements(writer.sketch, builder, _Bits(builder), writer.elements.buffer)
 
-    def stage(x: Value, head: Index, first: Index, target: DeviceBuffer) -> None:
+    def stage(x: Value, head: Index, first: Index, end: IndexLike, target: DeviceBuffer) -> None:
         """Bring 64 rows of one head to shared memory, with zeros beyond their ends."""
         pitch = target.size // _TILE
 
@@ -62,7 +85,7 @@ def write_attention(writer: Writer) -> None:
         for start in range(0, _TILE * (pitch // _VECTOR - 1), _THREADS):
             row, vector = divmod(thread + start, pitch // _VECTOR - 1)
             for column in (vector * _VECTOR + step for step in range(_VECTOR)):
-                inside = both(builder.less(first + row, x.shape[1]), builder.less(column, x.shape[3]))
+                inside = both(builder.less(first + row, end), builder.less(column, x.shape[3]))
                 found = builder.choose(inside, partial(read, first + row, column), lambda: literal(0, "uint16"), 1)
                 builder.store(target, row * pitch + column, found)
 
@@ -73,27 +96,47 @@ def write_attention(writer: Writer) -> None:
         for place in range(count):
             builder.store(buffer, place, literal(start, buffer.dtype))
     with builder.vectorized_stores():
-        stage(query, head, tile * _TILE, key_tile)
+        stage(query, head, tile * _TILE, queries, key_tile)
     builder.barrier()
     builder.call(f"take_queries<{padded_depth}>", own_queries, key_tile)
     real_rows = [builder.clamp(row, 0, queries - 1) for row in rows]
 
-    with builder.loop(dims.ceil_divide(keys, _TILE)) as turn:
+    def seen(row: Index) -> list[Expr]:
+        assert band is not None
+        return [builder.let(writer.read(band, (item, row, Index(side))).astype(builder.index_dtype)) for side in (0, 1)]
+
+    first, end = Index(0), Index.of(keys)
+    if band is not None:
+        bands, ends = dict(zip(real_rows, map(seen, real_rows), strict=True)), [builder.size(keys), builder.size(0)]
+        least, most = (builder.cell(builder.index_dtype, 1, x) for x in ends)
+        with builder.loop(_TILE) as other:
+            own_low, own_high = seen(builder.clamp(tile * _TILE + other, 0, queries - 1))
+            least.set(least.get().at_most(own_low))
+            most.set(most.get().at_least(own_high))
+        first, end = (
+            builder.variable(builder.let(x.get().at_least(0)).at_most(ends[0]), 0, keys) for x in (least, most)
+        )
+    with builder.loop(first // _TILE, (end + _TILE - 1) // _TILE) as turn:
         builder.barrier()
         with builder.vectorized_stores():
-            stage(key, head // (heads // shared_heads), turn * _TILE, key_tile)
-            stage(value, head // (heads // shared_heads), turn * _TILE, value_tile)
+            stage(key, head // (heads // shared_heads), turn * _TILE, end, key_tile)
+            stage(value, head // (heads // shared_heads), turn * _TILE, end, value_tile)
         owned = [(real_rows[half], turn * _TILE + quarter * 2 + group + step) for group, half, step in _owned(_TILE)]
         # The mask is asked for now, and arrives while the scores are made. It also hides the keys past the last.
         addends = [
             builder.choose(
                 builder.less(column, keys),
-                partial(writer.read, bias[0], (item, head, row, column)) if bias else lambda: literal(0, "float32"),
+                partial(writer.read, bias, (item, head, row, column)) if bias else lambda: literal(0, "float32"),
                 lambda: literal(-inf, "float32"),
                 1,
             )
             for row, column in owned
         ]
+        if band is not None:
+            places = [(builder.render(column), *bands[row]) for row, column in owned]
+            addends = [
+                select((x >= low) & (x < high), y, -inf) for (x, low, high), y in zip(places, addends, strict=True)
+            ]
         builder.barrier()
         builder.call(f"score<{dtype}, {padded_depth}>", scores, own_queries, key_tile)
         for place, addend in enumerate(addends):

@@ -239,3 +239,12 @@ def write_layer_norm(writer: Writer) -> None:
     variances = [total / length + writer.anchor.attrs.epsilon for total in rows.reduce("sum", square)]
     factors = [let(1 / writer.math.library("sqrt", variance)) for variance in variances]
     rows.write_elements(lambda row, x: (x - means[row]) * factors[row])
+
+
+def write_rms_norm(writer: Writer) -> None:
+    rows = Rows(writer, [writer.anchor.output.ndim - 1])
+    sums = rows.reduce("sum", lambda row, x: x * x)
+    length = writer.builder.size(rows.length).astype(sums[0].dtype)
+    roots = [writer.math.library("sqrt", total / length + writer.anchor.attrs.epsilon) for total in sums]
+    factors = [writer.builder.let(1 / root) for root in roots]
+    rows.write_elements(lambda row, x: x * factors[row])

@@ -1,5 +1,6 @@
 """Scatters of a few slices, such as a loop's one row a pass. A thread takes their updates in order, so none race."""
 
+from functools import partial
 from math import prod
 
 from rabbet.backends.tvm.builder import both
@@ -72,3 +73,23 @@ def _write_every_element(writer: Writer) -> None:
             with builder.when(both(*(builder.inside(index - mine, 1) for index, mine in pairs))):
                 cell.set(_updated(writer, cell.get().astype(first.dtype), before, which, after).astype(held))
         writer.write(position, cell.get().astype(first.dtype))
+
+
+def write_update_slice(writer: Writer) -> None:
+    """A thread has a vector of the slice where the output starts as the operand, and else one of the whole result."""
+    builder, (x, new, starts), axis = writer.builder, writer.anchor.inputs, writer.anchor.attrs.axis
+    is_in_place, last = updated_in_place(writer.sketch) is not None, x.shape[axis] - new.shape[axis]
+    shape = new.shape if is_in_place else x.shape
+    vector = writer.vector_width(shape[-1], prod(shape)) if axis < x.ndim - 1 else 1
+    with writer.each_tile(shape, (*[1] * (x.ndim - 1), vector)) as positions:
+        wanted = builder.let(writer.read(starts, positions[0][:1]).at_least(0))
+        start = builder.variable(wanted.at_most(builder.size(last).astype("int64")), 0, last)
+        for at in positions:
+            moved = (*at[:axis], at[axis] + start * (1 if is_in_place else -1), *at[axis + 1 :])
+            if is_in_place:
+                writer.write(moved, writer.read(new, at))
+            else:
+                is_new = builder.inside(moved[axis], new.shape[axis])
+                writer.write(
+                    at, builder.choose(is_new, partial(writer.read, new, moved), partial(writer.read, x, at), 1)
+                )

@@ -6,7 +6,8 @@ from functools import cache
 from math import prod
 from typing import Any
 
-from rabbet.backends.tvm.fusing import Schedule
+from rabbet.backends.tvm.fusing import Schedule, update_reads
+from rabbet.backends.tvm.gpu import streaming
 from rabbet.backends.tvm.gpu.schedules import tensor_cores
 from rabbet.backends.tvm.gpu.schedules.tilings import Problem, is_depthwise, is_tiled, tilings
 from rabbet.backends.tvm.gpu.target import Function, Target
@@ -18,6 +19,7 @@ from rabbet.graph.conditions import provably
 from rabbet.lowering.backend import Choice
 from rabbet.lowering.contraction import CONVOLUTIONS, MATMULS
 from rabbet.lowering.sketches import Reads, Sketch
+from rabbet.lowering.storage import COMPRESSED
 
 NARROW = 2**29
 """Below this many elements, indices are 32 bits. They run past a tensor's end, by padding and by whole tiles, before
@@ -42,7 +44,7 @@ def _needs_floats(node: Node) -> str | None:
 
 @cache
 def schedules() -> Mapping[Op, Schedule[Any]]:
-    from rabbet.backends.tvm.gpu.schedules import attention, products, reductions, scatter, windows
+    from rabbet.backends.tvm.gpu.schedules import attention, matvec, products, reductions, scatter, windows
 
     def write_conv(writer: Any) -> None:
         (windows.write_depthwise if is_depthwise(writer.anchor) else products.write_conv)(writer)
@@ -52,7 +54,10 @@ def schedules() -> Mapping[Op, Schedule[Any]]:
         p.arg_reduce: Schedule(reductions.write_arg_reduce),
         c.softmax: Schedule(reductions.write_softmax, refusal=_needs_floats),
         c.layer_norm: Schedule(reductions.write_layer_norm, refusal=_needs_floats),
-        c.attention: Schedule(attention.write_attention, _views, attention.refusal),
+        c.rms_norm: Schedule(reductions.write_rms_norm, refusal=_needs_floats),
+        c.attention: Schedule(attention.write_attention, attention.reads, attention.refusal),
+        c.update_slice: Schedule(scatter.write_update_slice, update_reads),
+        **dict.fromkeys(COMPRESSED, Schedule(matvec.write_matvec, streaming.reads, streaming.refusal)),
         p.scatter: Schedule(scatter.write_scatter, scatter.reads, scatter.refusal),
         p.window_reduce: Schedule(windows.write_window_reduce, _window_reads),
         **dict.fromkeys(CONVOLUTIONS, Schedule(write_conv, _views)),

@@ -58,6 +58,10 @@ def _contiguous_row(node: Node) -> int:
     if node.op is p.reduce:
         axes = node.attrs.axes
     else:
-        axes = [node.attrs.axis] if node.op in (p.arg_reduce, c.softmax) else [x.ndim - 1] * (node.op is c.layer_norm)
+        axes = (
+            [node.attrs.axis]
+            if node.op in (p.arg_reduce, c.softmax)
+            else [x.ndim - 1] * (node.op in (c.layer_norm, c.rms_norm))
+        )
     is_last = all(n == 1 for n in x.shape[max(axes, default=0) + 1 :])
     return prod(x.shape[axis] for axis in axes) if is_last else 1

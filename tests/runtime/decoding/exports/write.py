@@ -39,7 +39,7 @@ def make(name):
     if name == "t5":
         sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2, "initializer_factor": 1.5}
         return hf.T5ForConditionalGeneration(hf.T5Config(**SHARED, **sizes, decoder_start_token_id=0))
-    sizes = {"d_model": 16, "num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 128, "init_std": 0.3}
+    sizes = {"d_model": 16, "num_mel_bins": 8, "max_target_positions": 128, "init_std": 0.3}
     for side in ("encoder", "decoder"):
         sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 16}
     return hf.WhisperForConditionalGeneration(hf.WhisperConfig(**SHARED, **sizes, decoder_start_token_id=1))
@@ -48,7 +48,7 @@ def make(name):
 def greedy(name, model):
     encoded = {
         "t5": {"input_ids": torch.tensor([[9, 4, 33, 2, 50]])},
-        "whisper": {"input_features": torch.sin(torch.arange(320.0)).reshape(1, 8, 40)},
+        "whisper": {"input_features": torch.sin(torch.arange(24000.0)).reshape(1, 8, 3000)},
     }.get(name, {})
     ids = list(PROMPT)
     for _ in range(COUNT):
@@ -61,7 +61,7 @@ def by_optimum(name, model, folder):
     from optimum.exporters.onnx import onnx_export_from_model
 
     task = {"t5": "text2text-generation", "whisper": "automatic-speech-recognition"}.get(name, "text-generation")
-    onnx_export_from_model(model, folder, task=f"{task}-with-past", do_validation=False, nb_max_frames=40)
+    onnx_export_from_model(model, folder, task=f"{task}-with-past", do_validation=False)
     for unmerged in ("decoder_model.onnx", "decoder_with_past_model.onnx"):
         (folder / unmerged).unlink(missing_ok=True)
 

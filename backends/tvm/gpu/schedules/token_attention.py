@@ -1,0 +1,115 @@
+"""Attention with a block of threads for each query and head, as when a token is decoded. It needs no tensor cores.
+
+A few neighbouring threads share a key, each with one wide load of it, and keep a running softmax over the keys that
+they take. Keys and values are asked for together, so a short cache takes one trip to memory.
+"""
+
+from functools import partial
+from math import inf
+
+from rabbet.backends.tvm.expr import Expr, literal, select
+from rabbet.backends.tvm.gpu.codegen.writer import Writer, power_of_two
+from rabbet.backends.tvm.gpu.schedules.teams import across_lanes
+from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS
+from rabbet.backends.tvm.index import ZERO, Index, Position, unflatten
+from rabbet.frontend.nn.attention import AttentionOperands
+from rabbet.graph import Node, Value, dims, dtypes
+from rabbet.graph.conditions import provably
+
+FEW_QUERIES, _DEEPEST = 4, 256
+
+
+def suits(node: Node) -> bool:
+    """Whether it has few queries, or a cache that may be far longer than the part in use."""
+    query, key, value, _, band, *_ = AttentionOperands.of(node)
+    if dims.is_open(*query.shape[2:], *value.shape[2:]) or dtypes.accumulator(query.dtype) != dtypes.float32:
+        return False
+    has_cache = band is not None and not dims.same(query.shape[1], key.shape[1])
+    return max(query.shape[3], value.shape[3]) <= _DEEPEST and (has_cache or provably(query.shape[1] <= FEW_QUERIES))
+
+
+def write_token_attention(writer: Writer) -> None:
+    b, math, node, target, let = writer.builder, writer.math, writer.anchor, writer.target, writer.builder.let
+    query, key, value, bias, band, sinks, softcap = AttentionOperands.of(node)
+    (batch, queries, heads, depth), (_, keys, shared, width) = query.shape, value.shape
+    vector = WIDEST_ACCESS // key.dtype.itemsize
+    lanes = min(power_of_two(-(-max(depth, width) // vector)), target.warp)
+    threads = min(256 if target.warp > 1 else 32, target.threads, target.warp * target.shared_bytes // (8 * width + 16))
+    threads = 1 << threads.bit_length() - 1
+    groups, warps, at_once = threads // lanes, threads // target.warp, 4 if target.warp > 1 else 1
+    block, thread = b.grid(batch * queries * heads, threads)
+    (sample, row, head), (group, lane) = unflatten(block, (batch, queries, heads)), divmod(thread, lanes)
+    zero, hidden = literal(0, "float32"), literal(-inf, "float32")
+
+    def own(extent: int) -> list[Index]:
+        return [lane * vector + start + n for start in range(0, extent, lanes * vector) for n in range(vector)]
+
+    def read(x: Value, position: Position) -> list[Expr]:
+        inside = ((b.less(k, x.shape[3]), partial(writer.read, x, (*position, k))) for k in own(x.shape[3]))
+        return [b.choose(condition, element, lambda: zero, 1) for condition, element in inside]
+
+    def powers(scores: list[Expr], top: Expr) -> list[Expr]:
+        """While every key is hidden, taking off -inf would give NaN."""
+        shift = let(select(top.equals(-inf), zero, top))
+        return [let(math.library("exp", x - shift)) for x in scores]
+
+    first, end = ZERO, Index.of(keys)
+    if band is not None:
+        low, high = (writer.read(band, (sample, row, Index(side))).astype(b.index_dtype) for side in (0, 1))
+        first, end = (b.variable(let(x.at_least(0)).at_most(b.size(keys)), 0, keys) for x in (low, high))
+    own_query = read(query, (sample, row, head))
+    greatest, total = b.cell("float32", 1, hidden), b.cell("float32", 1, zero)
+    sums = [b.cell("float32", 1, zero) for _ in own(width)]
+    count = b.variable(let(b.render(end - first)).at_least(0), 0, keys)
+    with b.loop((count + groups * at_once - 1) // (groups * at_once)) as turn:
+        wanted = [b.let(b.render(first + (turn * at_once + n) * groups + group)) for n in range(at_once)]
+        places = [b.variable(x.at_most(b.render(end - 1)), 0, keys - 1) for x in wanted]
+        found = [[read(x, (sample, place, head // (heads // shared))) for x in (key, value)] for place in places]
+        scores = []
+        for number, place, (elements, _) in zip(wanted, places, found, strict=True):
+            score = zero
+            for x, y in zip(own_query, elements, strict=True):
+                score = let(math.multiply_add(x, y, score))
+            score = across_lanes(writer, score, 1, lanes) * node.attrs.scale
+            if softcap is not None:
+                score = math.library("tanh", score / (cap := writer.read(softcap, ()))) * cap
+            score = score if bias is None else score + writer.read(bias, (sample, head, row, place)).astype("float32")
+            scores.append(let(select(number < b.render(end), score, hidden)))
+        top = before = greatest.get()
+        for score in scores:
+            top = let(math.library("fmax", top, score))
+        kept, *weights = powers([before, *scores], top)
+        greatest.set(top)
+        total.set(sum(weights, total.get() * kept))
+        for n, cell in enumerate(sums):
+            result = cell.get() * kept
+            for weight, (_, elements) in zip(weights, found, strict=True):
+                result = math.multiply_add(weight, elements[n], result)
+            cell.set(result)
+
+    # Each warp leaves a record: its weighted values, the sum of its weights, and its greatest score.
+    top = across_lanes(writer, greatest.get(), lanes, target.warp, "max")
+    (share,), record = powers([greatest.get()], top), width + 2
+    *values, weight = (across_lanes(writer, let(cell.get() * share), lanes, target.warp) for cell in (*sums, total))
+    table, start = b.shared("float32", warps * record), thread // target.warp * record
+    with b.when(b.less(thread % target.warp, lanes)):
+        for k, result in zip(own(width), values, strict=True):
+            with b.below(k, width) as k:
+                b.store(table, start + k, result)
+        with b.when(b.less(lane, 1)):
+            b.store(table, start + width, weight)
+            b.store(table, start + width + 1, top)
+    b.barrier()
+    with b.loop(-(-width // threads)) as turn, b.below(turn * threads + thread, width) as k:
+        tops = [b.load(table, warp * record + width + 1) for warp in range(warps)]
+        tops.append(hidden if sinks is None else writer.read(sinks, (head,)).astype("float32"))
+        top = hidden
+        for score in tops:
+            top = let(math.library("fmax", top, score))
+        *shares, weight = powers(tops, top)
+        result = zero
+        for warp, share in enumerate(shares):
+            weight = let(math.multiply_add(b.load(table, warp * record + width), share, weight))
+            result = let(math.multiply_add(b.load(table, k + warp * record), share, result))
+        is_zero = (weight > 0).negated() if node.attrs.nan_to_zero else b.size(keys).equals(0)
+        writer.write((sample, row, head, k), select(is_zero, zero, result / weight))
