@@ -22,11 +22,13 @@ from rabbet.frontend.onnx.bodies import Body, Kept, Scope
 from rabbet.frontend.onnx.functions import local_functions
 from rabbet.frontend.onnx.names import as_text, escape_bytes
 from rabbet.frontend.onnx.ordering import stored_tensors
+from rabbet.frontend.onnx.outline import ITSELF, outline
 from rabbet.frontend.onnx.parsing import Findings, Parser, fed_inputs, opsets_of
 from rabbet.frontend.onnx.registry import NEWEST_OPSET
 from rabbet.frontend.onnx.tensors import ExternalData, spec_of
 from rabbet.frontend.onnx.unused import Unused, needed_for, parse_unused
 from rabbet.frontend.sources import Source
+from rabbet.frontend.stored import LARGE_FILE, WeightFile
 from rabbet.graph import ModelError, Spec, UnsupportedError, Value, fingerprint, require
 
 # The state variable of a model that draws random numbers.
@@ -35,18 +37,25 @@ _CALLS = "calls"
 
 def load(source: Source) -> Network:
     """The network in an ONNX file."""
-    contents = source.read()
+    external = ExternalData(source)
     try:
-        model = onnx.ModelProto.FromString(contents)
+        model, digest = _read(source, external)
     except DecodeError:
         raise ModelError(f"{source.name} is cut short or damaged, or is no ONNX, TFLite or .rabbet file") from None
-    digest = hashlib.sha256(contents).hexdigest()
-    del contents
     with source.named_in_errors():
-        network, findings = _import(model, ExternalData(source))
+        network, findings = _import(model, external)
     if not findings.is_customised:
         network.key = fingerprint(digest, [weight.key for weight in findings.external], onnx.__version__)
     return network
+
+
+def _read(source: Source, external: ExternalData) -> tuple[onnx.ModelProto, str]:
+    if source.contents is not None or source.path is None or source.path.stat().st_size < LARGE_FILE:
+        contents = source.read()
+        return onnx.ModelProto.FromString(contents), hashlib.sha256(contents).hexdigest()
+    external.large[ITSELF] = own = WeightFile(source.path)
+    with source.open() as file:
+        return onnx.ModelProto.FromString(outline(file, own.size)), own.digest
 
 
 def from_proto(model: onnx.ModelProto) -> Network:

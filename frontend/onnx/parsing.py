@@ -201,7 +201,7 @@ class Parser:
         parts = [tensor] if isinstance(tensor, onnx.TensorProto) else [tensor.values, tensor.indices]
         if parts[0].data_type == onnx.TensorProto.STRING:
             return self._strings()
-        value = weight(decode(tensor, self.external))
+        value = decode(tensor, self.external)
         if any(part.external_data for part in parts):
             self.findings.external.append(value)
         return value

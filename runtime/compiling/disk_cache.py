@@ -13,17 +13,20 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 
 from rabbet.backends.host import HOST
 from rabbet.graph import InputError, NDArray, fingerprint
+from rabbet.runtime.memory.mapping import mapped
 
 KINDS = ("plans", "kernels", "weights")
 DEFAULT_LIMIT_MB = 4096
 
-_HEADER = struct.Struct("<32sQI")
-"""The entry's name, so that a misplaced file is not believed; the payload's length; and its CRC."""
+_HEADER = struct.Struct("<32sQI20x")
+"""The entry's name, so that a misplaced file is not believed; the payload's length; and its checksum."""
 _ABANDONED_AFTER_SECONDS = 3600
+_MAPPED_FROM, _WORDS_A_SUM = 128 << 10, 512
 
 _room: Counter[tuple[Path, int]] = Counter()
 """For a folder and its limit, the bytes that this process may write before it measures the folder again."""
@@ -77,8 +80,10 @@ class Cache:
                 status = os.fstat(file.fileno())
                 name, length, checksum = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
                 if _is_private(status) and name == path.name.encode() and length == status.st_size - _HEADER.size:
-                    data = HOST.allocate(length)
-                    if file.readinto(data.data) == length and zlib.crc32(data.data) == checksum:
+                    # An entry is only ever replaced whole, so its pages can be the process's own.
+                    is_mapped = length >= _MAPPED_FROM
+                    data = mapped(file.fileno(), status.st_size)[_HEADER.size :] if is_mapped else HOST.allocate(length)
+                    if (is_mapped or file.readinto(data.data) == length) and _checksum(data.data) == checksum:
                         self.touch(kind, key)
                         return data
             path.unlink()
@@ -103,7 +108,7 @@ class Cache:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             place = (self.folder, self.limit)
             _room[place] = (_room[place] if size <= _room[place] else self._make_room(size)) - size
-            write_atomically(path, _HEADER.pack(path.name.encode(), len(data), zlib.crc32(data)), data)
+            write_atomically(path, _HEADER.pack(path.name.encode(), len(data), _checksum(data)), data)
 
     def usage(self) -> dict[str, Usage]:
         """What the cache holds, by kind."""
@@ -133,6 +138,13 @@ class Cache:
                 path.unlink(missing_ok=True)
                 held -= status.st_size
         return min(size + margin, self.limit - held)
+
+
+def _checksum(data: bytes | memoryview) -> int:
+    """A CRC of each page's sum, which takes as long as reading them."""
+    pages = len(data) // (8 * _WORDS_A_SUM) if len(data) >= _MAPPED_FROM else 0
+    words = np.frombuffer(data, np.uint64, pages * _WORDS_A_SUM).reshape(pages, _WORDS_A_SUM)
+    return zlib.crc32(data[words.nbytes :], zlib.crc32(words.sum(axis=1).data))
 
 
 def write_atomically(path: Path, *parts: bytes | memoryview, durable: bool = False) -> None:

@@ -15,7 +15,7 @@ from rabbet.runtime.decoding.rows import Row
 from rabbet.runtime.decoding.sampling import Sampling
 from rabbet.runtime.decoding.session import Session, Tokens
 from rabbet.runtime.decoding.steps import FAILED, Steps, encoding
-from rabbet.runtime.inspecting.profile import Profile
+from rabbet.runtime.inspecting.profile import Profile, profile
 from rabbet.runtime.inspecting.report import Report
 from rabbet.runtime.model import Model, compile
 
@@ -131,7 +131,8 @@ class Decoder:
         """The time of each kernel of that step, with the cache as the latest generation left it."""
         with self._lock:
             model, session = self._latest()
-            return model.profile(session.inputs(), runs=runs)
+            with model.context() as context:
+                return profile(context, session.inputs(), self.explain(), runs, session.outputs())
 
     def close(self) -> None:
         """Free the caches, the plans and the weights. A generation that is under way goes on."""

@@ -1,6 +1,7 @@
 """What a decoder's inputs and outputs are for, by the names that exporters give them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -58,8 +59,13 @@ class Ports:
     tokens: Spec
     logits: str
     derived: tuple[Spec, ...]
-    cache: tuple[Kept, ...]
+    groups: tuple[tuple[Kept, ...], ...]
+    """The cache as it is kept. A layer's keys and values share one buffer, so that one kernel appends to both."""
     encoded: tuple[Kept, ...]
+
+    @property
+    def cache(self) -> list[Kept]:
+        return [x for group in self.groups for x in group]
 
     @classmethod
     def of(cls, network: Network) -> "Ports":
@@ -84,7 +90,15 @@ class Ports:
         others = [name for name in outputs if name not in {x.present for x in kept}]
         require(others, f"the network is no decoder, as it has no logits: {listing}")
         logits = "logits" if "logits" in others else others[0]
-        return cls(tokens, logits, derived, cache, tuple(x for x in kept if x not in cache))
+        return cls(tokens, logits, derived, _grouped(cache), tuple(x for x in kept if x not in cache))
+
+
+def _grouped(cache: tuple[Kept, ...]) -> tuple[tuple[Kept, ...], ...]:
+    groups: defaultdict[object, list[Kept]] = defaultdict(list)
+    for x in cache:
+        layer = "key".join(x.name.rsplit("key" if x.name.endswith("key") else "value", 1))
+        groups[layer if x.axis != 1 else x.name, x.shape, x.dtype].append(x)
+    return tuple(map(tuple, groups.values()))
 
 
 def counterpart(name: str, others: list[str]) -> str | None:

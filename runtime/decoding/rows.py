@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -171,23 +170,12 @@ class Row:
             raise ModelError(f"the decoder's logits for one token are {logits.type}")
         return logits.size
 
-    @cached_property
-    def groups(self) -> list[tuple[Kept, ...]]:
-        """The cache as it is kept. A layer's keys and values share one buffer, so that one kernel appends to both."""
-        groups: list[tuple[Kept, ...]] = []
-        for x in self.ports.cache:
-            last = groups[-1] if groups else ()
-            is_pair = len(last) == 1 and x.name != last[0].name == "key".join(x.name.rsplit("value", 1))
-            is_pair = is_pair and (x.shape, x.dtype) == (last[0].shape, last[0].dtype) and (x.axis or 2) > 1
-            groups[len(groups) - is_pair :] = [(*last, x) if is_pair else (x,)]
-        return groups
-
     @property
     def cache_types(self) -> list[TensorType]:
-        types = [TensorType(self.layout.shape(x, self._capacity), x.dtype) for x, *_ in self.groups]
+        types = [TensorType(self.layout.shape(x, self._capacity), x.dtype) for x, *_ in self.ports.groups]
         return [
             x.with_shape((1, len(group) * x.shape[1], *x.shape[2:]))
-            for x, group in zip(types, self.groups, strict=True)
+            for x, group in zip(types, self.ports.groups, strict=True)
         ]
 
     @property
@@ -205,11 +193,11 @@ class Row:
     def _padded(self, graph: Graph, encoded: Mapping[str, TensorType]) -> Graph:
         tokens, past, source = Value(graph.inputs[0].type), Value(_LENGTH), Value(_LENGTH)
         buffers, others = list(map(Value, self.cache_types)), {name: Value(type) for name, type in encoded.items()}
-        parts = [y.value for x, group in zip(buffers, self.groups, strict=True) for y in _split(x, len(group))]
+        parts = [y.value for x, group in zip(buffers, self.ports.groups, strict=True) for y in _split(x, len(group))]
         kept = [*parts, *(others.get(x.name, tokens) for x in self.ports.encoded)]
         results = padded(graph, [tokens, *kept], {self._past: Array(past), self._source: Array(source)}, self._room)
         presents, inputs = iter(results), (tokens, past, source, *buffers, *others.values())
-        each = [[next(presents) for _ in group] for group in self.groups]
+        each = [[next(presents) for _ in group] for group in self.ports.groups]
         return _with_joined_updates(Graph(inputs, tuple(presents)), dict(zip(buffers, each, strict=True)), parts)
 
 

@@ -23,7 +23,7 @@ from rabbet.runtime.inspecting.stepper import Stepper, Stop
 from rabbet.runtime.memory.arrays import type_of
 from rabbet.runtime.running.context import Arrays, Context
 from rabbet.runtime.running.frame import Launcher
-from rabbet.runtime.running.io_policy import Mode, policies
+from rabbet.runtime.running.io_policy import policies
 
 _MOST_ROWS = 15
 _WARM_UP_RUNS = 2
@@ -165,11 +165,12 @@ class Profile:
         return "\n".join(lines)
 
 
-def profile(context: Context, inputs: Arrays, report: Report, runs: int) -> Profile:
+def profile(context: Context, inputs: Arrays, report: Report, runs: int, out: Arrays | None = None) -> Profile:
     """Time each step in its turn, so that it finds the caches as it does in a call. The context's state moves on."""
     if not isinstance(runs, int) or runs < 1:
         raise InputError(f"runs must be a whole number above 0, not {runs!r}")
-    stepper = Stepper(context, inputs)
+    stepper = Stepper(context, inputs, out)
+    call = context.bind(inputs, out).run if out else partial(context.run, inputs)
     copies = list(_copies(context, stepper))
     timings: dict[Station, Timing] = {
         x.port: Timing(x.port, 0, 1, 0, 2 * x.nbytes, False) for x in copies if x.is_input
@@ -184,7 +185,7 @@ def profile(context: Context, inputs: Arrays, report: Report, runs: int) -> Prof
         for stop in stepper.stops(keep_inputs=False):
             seconds[stop.step] += stop.seconds  # type: ignore[assignment]
         seconds.update(dict(copy.time() for copy in copies if not copy.is_input))
-        calls.append(_time_call(context, inputs, stepper))
+        calls.append(_time_call(context, call, stepper))
     medians = [replace(x, seconds=median(run[x.step] for run in samples[_WARM_UP_RUNS:])) for x in timings.values()]
     report = Report(stepper.compiled.plan, report.edges, stepper.sizes)
     return Profile(report, medians, median(calls[_WARM_UP_RUNS:]), runs)
@@ -206,7 +207,7 @@ class _PortCopy(NamedTuple):
 
 def _copies(context: Context, stepper: Stepper) -> Iterator[_PortCopy]:
     workspace = context.workspace
-    for x in policies(stepper.compiled.plan, workspace.spaces, stepper.operands, Mode.AUTO):
+    for x in policies(stepper.compiled.plan, workspace.spaces, stepper.operands, stepper.mode):
         type, array = x.port.tensor.type.with_sizes(stepper.sizes), stepper.operands.of(x)
         if type.size and x.copy_reason(array, stepper.operands.inputs) is not None:
             target, source = (x.home, x.space) if x.is_input else (x.space, x.home)
@@ -217,11 +218,11 @@ def _copies(context: Context, stepper: Stepper) -> Iterator[_PortCopy]:
             )
 
 
-def _time_call(context: Context, inputs: Arrays, stepper: Stepper) -> float:
+def _time_call(context: Context, call: Launcher, stepper: Stepper) -> float:
     workspace = context.workspace
     streams = [workspace.stream(workspace.spaces[name]) for name in stepper.compiled.plan.arenas if name != HOST]
     start = perf_counter()
-    context.run(inputs)
+    call()
     for stream in streams:
         with stream:
             stream.synchronize()

@@ -15,6 +15,7 @@ from rabbet.runtime.running.call import Call
 from rabbet.runtime.running.context import Arrays, Context
 from rabbet.runtime.running.frame import Launcher
 from rabbet.runtime.running.io_policy import Mode, Operands
+from rabbet.runtime.running.output_buffers import adopt_buffers
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,16 @@ class Stepper:
     The plan is compiled afresh, since a model keeps no graphs; its kernels come from the cache.
     """
 
-    def __init__(self, context: Context, inputs: Arrays) -> None:
-        self._context = context
+    def __init__(self, context: Context, inputs: Arrays, out: Arrays | None = None) -> None:
+        self._context, self.mode = context, Mode.BOUND if out else Mode.AUTO
 
         def attempt(request: Request, tried: Sequence[Plan]) -> tuple[Compiled, dict[Symbol, int]]:
             compiled = context.plans.recompile(request)
             return compiled, rehearse(Call(compiled.plan, context.workspace, self.operands, Mode.AUTO), self.operands)
 
         with context.lock:
-            self.operands = Operands(context.adopt(inputs), context.snapshot(), {})
+            buffers = adopt_buffers(context.workspace.spaces, out or {}, "auto")
+            self.operands = Operands(context.adopt(inputs), context.snapshot(), buffers)
             self.compiled, self.sizes = context.search(context.request(self.operands), attempt)
             """The symbols' values: in the pass that is under way, for those that a loop binds."""
 
@@ -66,12 +68,14 @@ class Stepper:
         workspace, plan = self._context.workspace, self.compiled.plan
         bound: dict[Launch | Copy, Launcher] = {}
         with self._context.lock:
-            call = Call(plan, workspace, self.operands, Mode.AUTO, stepwise=True)
+            call = Call(plan, workspace, self.operands, self.mode, stepwise=True)
             frame, addresses = call.frame, call.frame.addresses
             with call.entered() as stack:
                 stack.callback(call.release)
-                call.feed(self.operands.inputs, dict(self.operands.state), {})
+                call.feed(self.operands.inputs, dict(self.operands.state), self.operands.buffers)
                 for step in frame.walk(plan.steps, lambda bind: self.sizes.update(addresses.sizes([bind]))):
+                    if isinstance(step, Copy) and step.target.buffer in plan.in_place and self._is_idle(call, step):
+                        continue
                     kernel = self.compiled.kernels[step.code] if isinstance(step, Launch) else None
                     inputs, space = [addresses.handle(x) for x in step.reads], workspace.spaces[step.space]
                     if keep_inputs and kernel is not None and kernel.updates is not None:
@@ -81,6 +85,10 @@ class Stepper:
                     seconds = (stream := workspace.stream(space)).time(bound[step])
                     yield Stop(step, kernel, inputs, [addresses.handle(x) for x in step.writes], stream, seconds)
                 call.raise_failed_checks()
+
+    def _is_idle(self, call: Call, copy: Copy) -> bool:
+        space, handle = self._context.workspace.spaces[copy.space], call.frame.addresses.handle
+        return space.address(handle(copy.source)) == space.address(handle(copy.target))
 
     def read(self, handle: Handle) -> NDArray:
         """A host copy of a handle's elements."""
