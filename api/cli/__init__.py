@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from io import TextIOWrapper
 
-from rabbet.cli import backends, bench, cache, explain, profile, run, tune, verify
+from rabbet.cli import backends, bench, cache, explain, generate, profile, run, tune, verify
 from rabbet.cli.terminal import Result, without_nans
 from rabbet.graph import Error
 from rabbet.runtime.inspecting.report.text import printable_lines
 
-_COMMANDS = (run, bench, explain, profile, verify, tune, backends, cache)
+_COMMANDS = (run, generate, bench, explain, profile, verify, tune, backends, cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = named.parse_intermixed_args(words[1:]) if named else parser.parse_args(words)
     try:
         result: Result = args.execute(args)
-        print(json.dumps(without_nans(result.data), indent=2) if args.json else result.text, flush=True)
+        if text := json.dumps(without_nans(result.data), indent=2) if args.json else result.text:
+            print(text, flush=True)
     except BrokenPipeError:
         # The reader has had enough, as `head` does. Python would try to flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

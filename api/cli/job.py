@@ -2,7 +2,7 @@
 
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -21,14 +21,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX, TFLite or .rabbet file, or hf://OWNER/REPO/FILE")
     inputs.add_arguments(parser)
     add = parser.add_argument_group("compiling").add_argument
-    add("-b", "--backends", type=names, metavar="A,B", help="these backends and no others, in order of preference")
-    add("--precision", choices=get_args(Precision), default="float32", help="default: float32")
+    add_device_arguments(add)
     add("--float32-layer", action="append", default=[], metavar="LAYER", help="keep this layer in float32; repeatable")
-    add("--threads", type=count, metavar="N", help="for tvm-cpu; default: one for each core")
-    add("--device", type=_device, help="a CUDA device's number, or PLATFORM:DEVICE for OpenCL")
     add("--no-fusion", action="store_true", help="give each node a kernel of its own")
     add("--no-optimize", action="store_true", help="leave out the rewrites that only make a model faster")
     add("--signature", help="which of a TFLite file's signatures to use")
+
+
+def add_device_arguments(add: Callable[..., object]) -> None:
+    add("-b", "--backends", type=names, metavar="A,B", help="these backends and no others, in order of preference")
+    add("--precision", choices=get_args(Precision), default="float32", help="default: float32")
+    add("--threads", type=count, metavar="N", help="for tvm-cpu; default: one for each core")
+    add("--device", type=_device, help="a CUDA device's number, or PLATFORM:DEVICE for OpenCL")
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,12 @@ from rabbet.frontend.archive.fields import (
 Json: TypeAlias = dict[str, Any]
 
 FORMAT = "rabbet"
-VERSION = 2
+VERSION = 3
 MANIFEST = "network.json"
 TENSORS = "tensors.bin"
+BANDED = "attention with more than a bias"
 _SINCE_VERSION_2 = {"bind", "sizes", "iota", "top_places", "true_places", "suppress"}
+_SINCE_VERSION_3 = {"rms_norm", "update_slice", "blockwise_matmul", "dequantize_blocks", BANDED}
 
 
 def _with_open_sizes(manifest: Json) -> Json:
@@ -44,10 +46,12 @@ def _with_open_sizes(manifest: Json) -> Json:
 
 
 def oldest_form(manifest: Json, operators: Set[str]) -> Json:
-    """A manifest that needs nothing of version 2 is written as version 1, which every release opens."""
+    """A manifest is written in the oldest version that can hold it, which the most releases open."""
+    if operators & _SINCE_VERSION_3:
+        return manifest
     program, *others = manifest["programs"]
     if others or operators & _SINCE_VERSION_2 or any(manifest[part] for part in ("sizes", "ranges", "metadata")):
-        return manifest
+        return manifest | {"version": 2}
     kept = {part: manifest[part] for part in ("format", "state", "outputs", "structure", "layers")}
     inputs = [{key: x for key, x in entry.items() if key != "shape"} for entry in manifest["inputs"]]
     return kept | {"version": 1, "inputs": inputs, "tensors": program["tensors"], "graph": program["graph"]}
@@ -120,7 +124,11 @@ OPERATORS = {
     "gelu": _takes(1, approximate=flag),
     "softmax": _takes(1, axis=integer),
     "layer_norm": _takes(1, epsilon=real),
-    "attention": _takes(range(3, 5), scale=real, nan_to_zero=flag),
+    "attention": _takes(range(3, 8), scale=real, nan_to_zero=flag),
+    "rms_norm": _takes(1, epsilon=real),
+    "update_slice": _takes(3, axis=integer),
+    "blockwise_matmul": _takes(range(3, 5), bits=one_of(4, 8), block_size=integer, rounds=flag),
+    "dequantize_blocks": _takes(3, block=integers),
     "integer_conv": _takes(4, **_WINDOW, groups=integer),
     "integer_matmul": _takes(4),
     "quantize": _takes(3, dtype=dtype),

@@ -14,11 +14,13 @@ from zipfile import ZipFile, ZipInfo
 
 import numpy as np
 
+from rabbet.frontend import composites as c
 from rabbet.frontend.archive.fields import DTYPES
-from rabbet.frontend.archive.schema import FORMAT, MANIFEST, OPERATORS, TENSORS, VERSION, Json, oldest_form
+from rabbet.frontend.archive.schema import BANDED, FORMAT, MANIFEST, OPERATORS, TENSORS, VERSION, Json, oldest_form
 from rabbet.frontend.archive.sizes import SizeWriter
 from rabbet.frontend.archive.tracing import programs_of
 from rabbet.frontend.network import Network
+from rabbet.frontend.nn.attention import AttentionOperands
 from rabbet.graph import (
     Composite,
     Graph,
@@ -115,6 +117,7 @@ class _Writer:
         graph = Graph(graph.inputs, tuple(graph.interpret(graph.inputs, _listed, lambda value: value)))
         nodes = _nodes(graph)
         self._operators.update(node.op.name for node in nodes)
+        self._operators.update(BANDED for x in nodes if x.op is c.attention and not AttentionOperands.of(x).is_plain)
         operands = (*(x for node in nodes for x in node.inputs), *graph.outputs)
         constants = list(dict.fromkeys(x for x in operands if _is_stored(x)))
         values = (*graph.inputs, *constants, *(x for node in nodes for x in node.outputs))

@@ -17,7 +17,7 @@ from rabbet.frontend.nn.activations import (
     softplus,
 )
 from rabbet.frontend.nn.attention import attention, rotary
-from rabbet.frontend.nn.compressed import blockwise_embedding, blockwise_linear
+from rabbet.frontend.nn.compressed import blockwise_embedding, blockwise_linear, weight
 from rabbet.frontend.nn.control import cond, scan, while_loop
 from rabbet.frontend.nn.convolution import conv, conv1d, conv2d, conv3d, depthwise_conv2d, linear
 from rabbet.frontend.nn.detection import detection_post_process, non_max_suppression
@@ -114,5 +114,6 @@ __all__ = [
     "space_to_depth",
     "top_k",
     "update_slice",
+    "weight",
     "while_loop",
 ]

@@ -128,6 +128,11 @@ _RANKS = (4, 3, 1, 0)
 @layer(Kind.ANCHOR, attributes.Attention)
 def _attention(query: Array, key: Array, value: Array, *extras: Array, scale: float, nan_to_zero: bool) -> Array:
     bias, band, sinks, softcap = map({x.ndim: x for x in extras}.get, _RANKS)
+    require(
+        [x.ndim for x in extras] == [x.ndim for x in (bias, band, sinks, softcap) if x is not None],
+        "its operands are out of order",
+    )
+    require(band is None or (band.dtype, band.shape[2]) == (dtypes.int64, 2), "its band is not pairs of int64")
 
     def by_head(x: Array) -> Array:
         batch, length, heads, depth = x.shape

@@ -3,18 +3,29 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from rabbet.frontend import xp
 from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer, operator_of
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.nn.rearranging import pad
-from rabbet.graph import Kind, TensorType, attributes, dtypes, require, require_fit
+from rabbet.graph import Kind, TensorType, attributes, dtypes, ir, require, require_fit
 from rabbet.graph.conditions import assume
 from rabbet.graph.ir import unfoldable
 
 GROUP = 32
 """Inputs are rounded to int8 in groups of this many, or of `SMALLEST_BLOCK` where this does not divide a block."""
 SMALLEST_BLOCK = 16
+
+
+def weight(data: Any) -> Array:
+    """A model's weights as an array, without a copy. Nobody may change `data` afterwards, and it is all finite.
+
+    Casts, transposes and the like of such an array are put off until a backend packs it, so it is in memory only once.
+    """
+    data = np.asarray(data)
+    return Array(ir.weight(data)) if dtypes.is_supported(data.dtype) and data.dtype.isnative else as_array(data)
 
 
 def blockwise_linear(

@@ -71,6 +71,10 @@ def update_slice(x: Any, new: Any, starts: Any, *, axis: int) -> Array:
 @layer(Kind.ANCHOR, attributes.Axis)
 def _update_slice(x: Array, new: Array, starts: Array, *, axis: int) -> Array:
     """A slice that would leave `x` is moved back inside. Lowering adds a check for that."""
+    require_fit(
+        0 <= axis < x.ndim and starts.ndim == 1 and starts.dtype == dtypes.int64, "its starts or its axis do not fit"
+    )
+    require_fit(assume(new.shape[axis] <= x.shape[axis]), f"{new.value.type} is no slice of {x.value.type}")
     starts = xp.clip(starts, 0, as_array(x.shape[axis] - new.shape[axis]))
     *grid, along = index_grid(new.shape[: axis + 1])
     places = along + xp.reshape(starts, (starts.size, *[1] * axis))

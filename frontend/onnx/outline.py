@@ -3,7 +3,7 @@
 from typing import BinaryIO
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from rabbet.frontend.stored import LARGE_TENSOR
 

@@ -119,8 +119,8 @@ def share_repeated_heads(node: Node, editor: Editor) -> Sequence[Value] | None:
 
 
 def _is_appended(key: Value) -> bool:
-    while (move := key.made_by(p.transpose) or key.made_by(p.reshape)) is not None:
-        key = move.inputs[0]
+    while key.node is not None and key.node.op in (p.transpose, p.reshape):
+        key = key.node.inputs[0]
     return key.made_by(p.concat) is not None and key.type.is_open
 
 

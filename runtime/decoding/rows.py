@@ -76,7 +76,7 @@ class Layout:
 def inputs_of(ports: Ports, tokens: Array, lengths: Lengths, kept: Mapping[str, Array]) -> dict[str, Array]:
     """All that the network takes."""
     derived = {x.name: xp.astype(DERIVED[x.name](lengths), x.dtype or dtypes.int64) for x in ports.derived}
-    return {ports.tokens.name: xp.astype(tokens, ports.tokens.dtype), **derived, **kept}
+    return {ports.tokens.name: xp.astype(tokens, ports.tokens.dtype or dtypes.int64), **derived, **kept}
 
 
 class Row:
@@ -140,7 +140,7 @@ class Row:
             raise UnsupportedError("the decoder has a size that does not follow from its lengths")
         for x, present in zip(ports.cache, presents, strict=True):
             wanted = self.layout.shape(x, past + lengths.new if self.layout.grows else past)
-            update = present.made_by(c.update_slice) or present.made_by(p.scatter)
+            update = present.node if present.node and present.node.op in (c.update_slice, p.scatter) else None
             is_appended = x.axis is not None if self.layout.grows else update and update.inputs[0] is kept[x.name]
             if not is_appended or not present.type.matches(TensorType(wanted, x.dtype)):
                 raise UnsupportedError(f"the decoder's {x.present!r} is not {x.name!r} with the new tokens appended")
@@ -215,7 +215,7 @@ def _with_joined_updates(graph: Graph, presents: Mapping[Value, Sequence[Value]]
             new.update(zip(node.outputs, node.rebuild([new.get(x, x) for x in node.inputs]), strict=True))
         return [new.get(x, x) for x in values]
 
-    results = []
+    results: list[Value] = []
     for buffer, some in presents.items():
         updates = [node for x in some if (node := x.made_by(c.update_slice)) and node.inputs[0] in parts]
         if len(some) == len(updates) == 2 and _start_alike(updates, whole) and some[0] not in new:

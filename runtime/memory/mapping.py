@@ -22,4 +22,4 @@ def mapped(descriptor: int, size: int) -> NDArray:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     pages = (ctypes.c_char * size).from_address(address)
     weakref.finalize(pages, _LIBC.munmap, address, size).atexit = False
-    return np.frombuffer(pages, np.uint8)
+    return np.frombuffer(memoryview(pages), np.uint8)

@@ -60,7 +60,8 @@ class Frame:
         self._halves = [steps[: max(saving)], steps[max(saving) :]] if saving else [steps]
         self.has_saved = False
         """Whether the run has got past the steps that save what it overwrites in the state."""
-        drafts = [draft for steps in ([plan.start], *self._halves) for draft in self._prepare(steps)]
+        parts: list[Sequence[Step]] = [[plan.start], *self._halves]
+        drafts = [draft for part in parts for draft in self._prepare(part)]
         for port in (*plan.entries, *plan.exits):
             addresses.measure(port.tensor)
         self._names = list(plan.extents) if plan.domain.is_open else []

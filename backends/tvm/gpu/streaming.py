@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from math import prod
 
 from rabbet.frontend import composites as c
-from rabbet.graph import Node, Value, dims, dtypes
+from rabbet.graph import Node, Op, Value, dims, dtypes
 from rabbet.graph import primitives as p
 from rabbet.lowering.sketches import Reads, Sketch
 from rabbet.lowering.storage import COMPRESSED
 
 # Each row reads the weights again, from the second-level cache. Past these, a product on tensor cores is quicker.
-_MOST_ROWS = {c.streamed_matmul: 2, c.blockwise_matmul: 8}
+_MOST_ROWS: dict[Op, int] = {c.streamed_matmul: 2, c.blockwise_matmul: 8}
 _DEEPEST = 2**15
 
 
 def refusal(node: Node) -> str | None:
     x, *weights = node.inputs
-    if node.has_open_sizes or prod(x.shape[:-1]) > _MOST_ROWS[node.op]:  # type: ignore[index]
+    if node.has_open_sizes or prod(x.shape[:-1]) > _MOST_ROWS[node.op]:
         return "it may have many rows"
     if not all(w.is_constant for w in weights) or x.dtype not in (*dtypes.HALVES, dtypes.float32):
         return "it is not of floats and constant weights"
@@ -53,8 +53,8 @@ def _row_read(sketch: Sketch) -> Value | None:
     if sketch.anchor is None or sketch.anchor.op not in COMPRESSED:
         return None
     x, readers = sketch.anchor.inputs[0], sketch.graph.readers
-    while x not in sketch.graph.inputs and len(readers[x]) == 1 and (move := x.made_by(p.reshape) or x.made_by(p.cast)):
-        x = move.inputs[0]
+    while x not in sketch.graph.inputs and len(readers[x]) == 1 and x.node and x.node.op in (p.reshape, p.cast):
+        x = x.node.inputs[0]
     return x if len(readers[x]) == 1 else None
 
 

@@ -103,7 +103,7 @@ def group_query_attention(
     sinks = xp.zeros(num_heads) if sinks is None and smooth_softmax > 0 else sinks
     require(sinks is None or sinks.size == num_heads, "it does not have one sink for each head")
     y = banded_attention(
-        query, *map(swapped, caches), bias, band, sinks, softcap, scale=scale or None, nan_to_zero=True
+        query, swapped(caches[0]), swapped(caches[1]), bias, band, sinks, softcap, scale=scale or None, nan_to_zero=True
     )
 
     if is_full and sliding_window_cache:

@@ -72,6 +72,21 @@ def structural(x, levels):
         "softmax": apply("softmax", square, axis=0),
         "layer_norm": apply("layer_norm", square, epsilon=0.25),
         "attention": apply("attention", heads, heads, heads, random(1, 1, 2, 2), scale=0.75, nan_to_zero=True),
+        "banded": apply(
+            "attention", heads, heads, heads, np.array([[[0, 1], [0, 2]]]), x[:1], x[0], scale=0.5, nan_to_zero=False
+        ),
+        "rms_norm": apply("rms_norm", square, epsilon=0.25),
+        "update_slice": apply("update_slice", x, x[:2] * 2, np.array([1]), axis=0),
+        "blockwise_matmul": apply(
+            "blockwise_matmul",
+            x[None],
+            np.arange(16, dtype=np.uint8).reshape(2, 8) * 13,
+            np.float32([[0.5], [2]]),
+            bits=4,
+            block_size=16,
+            rounds=True,
+        ),
+        "dequantize_blocks": apply("dequantize_blocks", levels, x[:2], levels[2:], block=(2,)),
         "integer_conv": apply("integer_conv", pixels, codes, zero, zero, groups=1, **window),
         "integer_matmul": apply("integer_matmul", levels[None], codes.reshape(4, 3), zero, zero),
         "fixed_point_multiply": apply(

@@ -10,10 +10,11 @@ DECODERS = ["optimum_llama", "optimum_mistral", "optimum_gpt2", "genai_llama", "
 WITH_ENCODERS = ["optimum_t5", "optimum_whisper", "genai_whisper"]
 
 
+@pytest.mark.parametrize("backends", [["tvm-cpu"], pytest.param(None, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("name", DECODERS + WITH_ENCODERS)
-def test_greedy_tokens_are_transformers(export, name):
+def test_greedy_tokens_are_the_judges(export, name, backends):
     model = export(name)
-    decoder = model.decoder()
+    decoder = model.decoder(backends=backends)
     assert list(decoder.generate(model.prompt, 24, source=model.source)) == model.tokens
     report = decoder.explain()
     assert not [edge for edge in report.edges if "cache" in edge.tensor and edge.strategy == "copy"]
