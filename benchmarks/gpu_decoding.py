@@ -193,10 +193,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             width, inner, layers, heads, shared, words = SHAPES[shape]
             count = width * (words + layers * (3 * inner + 2 * width + 2 * width // heads * shared))
             share = count * (2 if bits == 16 else 18 / 32) / ours / rate
-            print(
-                f"{name}: {1e3 * ours:.3f}, torch.compile {1e3 * theirs:.3f}: {ours / theirs:.2f}; {share:.0%} of the bandwidth",
-                flush=True,
-            )
+            times = f"{1e3 * ours:.3f}, torch.compile {1e3 * theirs:.3f}: {ours / theirs:.2f}"
+            print(f"{name}: {times}; {share:.0%} of the bandwidth", flush=True)
 
 
 if __name__ == "__main__":

@@ -170,8 +170,9 @@ def _after_anchor(region: Graph) -> set[Node]:
     """The nodes that may turn out to be in an epilogue."""
 
     def follows(readers: list[Node], value: Value) -> bool:
-        # If a tensor has to be stored hereabouts, let it be the bytes.
-        return not any(x.op is p.cast and x.output.dtype.itemsize > value.dtype.itemsize == 1 for x in readers)
+        # If a tensor has to be stored hereabouts, let it be the bytes, or the halves that others read too.
+        is_narrow = value.dtype.itemsize <= min(len(readers), 2)
+        return not any(x.op is p.cast and is_narrow and x.output.dtype.itemsize > value.dtype.itemsize for x in readers)
 
     anchors = (node for node in region.nodes if node.op.kind is Kind.ANCHOR)
     return {node for anchor in anchors for node in epilogue(anchor, region, follows)}

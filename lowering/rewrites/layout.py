@@ -12,7 +12,7 @@ from typing import Any
 from rabbet.frontend import composites as c
 from rabbet.graph import Kind, Node, Value, origin
 from rabbet.graph import primitives as p
-from rabbet.graph.dims import estimate
+from rabbet.graph.dims import estimate, is_open
 from rabbet.lowering.rewrites.editor import Editor
 from rabbet.lowering.rewrites.movement import moves_nothing
 from rabbet.lowering.rewrites.reshapes import Axes, inverse, permuted, reshape_first, transpose_first
@@ -30,6 +30,9 @@ _ATTRIBUTES: dict[str, Callable[[Any, Axes], Any]] = {
 
 
 def _works_in_any_order(node: Node) -> bool:
+    if node.op is p.concat and node.inputs[0].node is None and node.inputs[0].type.is_open:
+        # An input that is appended to, such as a decoder's cache, stays as the caller has it.
+        return not is_open(node.inputs[0].shape[node.attrs.axis])
     if node.op is p.gather:
         return len(node.inputs) == 2 and node.inputs[1].ndim == 1
     return node.op.kind is Kind.ELEMENTWISE or node.op in _ANY_ORDER

@@ -9,6 +9,7 @@ from rabbet.graph import NDArray, TensorType, dtypes
 from rabbet.lowering.backend import Handle
 from rabbet.runtime.decoding.rows import MOST_NEW
 from rabbet.runtime.decoding.steps import Steps
+from rabbet.runtime.memory.mapping import sparse
 from rabbet.runtime.model import Model
 from rabbet.runtime.running.context import Bound
 
@@ -25,7 +26,8 @@ class Session:
         self._space = compiler.spaces[next(iter(compiler.backends.values())).space_name]
         # A stream of its own, on which a token is read while the next is being made.
         self._reader = self._space.stream()
-        self._kept = {name: self._space.empty(type) for name, type in (steps.cache | steps.encoded).items()}
+        allocate = sparse if self._space is HOST else self._space.empty
+        self._kept = {name: allocate(type) for name, type in (steps.cache | steps.encoded).items()}
         self._updated = dict(zip(steps.updated, self._kept.values(), strict=False))
         self._numbers = TensorType((rows,), dtypes.int64)
         self._kept["source lengths"] = self._space.store(np.ones(*self._numbers))
