@@ -4,7 +4,7 @@ A tensor that a product reads is narrowed. Any other node runs in halves only if
 its constants fit, and its result is about as large as its operands. So masks, exponentials and sums stay in float32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -35,20 +35,32 @@ _MOST_PEAKS = 4096
 _peaks: dict[str, float] = {}
 
 
-def apply_precision(graph: Graph, options: Options, *, halves_are_faster: bool = False) -> Graph:
+def apply_precision(
+    graph: Graph,
+    options: Options,
+    *,
+    halves_are_faster: bool = False,
+    gains: Callable[[Node, DType], bool] = lambda product, half: True,
+) -> Graph:
     """The graph with its float32 work done in `options.precision`. Its inputs and outputs keep their types.
 
     Work that is float16 already stays so by the same rules, where that is faster or was asked for, and else is float32.
+    A product is left in float32 unless it `gains` by the half type.
     """
     narrow = halves_are_faster or options.precision == "float16"
 
     def may_stay(node: Node) -> bool:
         return narrow and not any(layer.name in options.float32_layers for layer in node.layers)
 
-    graph = widen_halves(graph, lambda x: may_stay(x) and x.op in _FACTORS, lambda x: may_stay(x) and _is_tame(x))
+    def is_product(node: Node) -> bool:
+        return may_stay(node) and node.op in _FACTORS and gains(node, dtypes.float16)
+
+    graph = widen_halves(graph, is_product, lambda x: may_stay(x) and _is_tame(x))
     if options.precision not in _HALVES:
         return graph
-    return _Narrowing(graph, _HALVES[options.precision], frozenset(options.float32_layers)).result()
+    half = _HALVES[options.precision]
+    idle = {node for node in graph.nodes if node.op in _FACTORS and not gains(node, half)}
+    return _Narrowing(graph, half, frozenset(options.float32_layers), idle).result()
 
 
 def _is_tame(node: Node) -> bool:
@@ -82,14 +94,18 @@ def _softened(mask: Value) -> Value:
 
 
 class _Narrowing:
-    """Each old value has a new one in its own type, or in halves, or both."""
+    """Each old value has a new one in its own type, or in halves, or both. `idle` products gain nothing by halves."""
 
-    def __init__(self, graph: Graph, half: DType, pinned: frozenset[str]) -> None:
-        self._graph, self._half, self._pinned = graph, half, pinned
+    def __init__(self, graph: Graph, half: DType, pinned: frozenset[str], idle: Collection[Node]) -> None:
+        self._graph, self._half, self._pinned, self._idle = graph, half, pinned, idle
         self._wide: dict[Value, Value] = {x: x for x in graph.inputs}
         self._narrow: dict[Value, Value] = {}
         self._factors = set[Value]()
+        # What those read is widened ahead of any view of it, where the cast costs no kernel of its own.
+        self._wanted_wide = set[Value]()
         for node in reversed(graph.nodes):
+            if node in idle or (node.op.kind is Kind.INDEX and node.output in self._wanted_wide):
+                self._wanted_wide.update(node.inputs)
             if self._is_product(node):
                 self._factors.update(node.inputs[: _FACTORS[node.op]])
             elif node.op in (p.reshape, p.transpose) and node.output in self._factors:
@@ -121,12 +137,13 @@ class _Narrowing:
 
     def _is_product(self, node: Node) -> bool:
         factors = node.inputs[: _FACTORS.get(node.op, 0)]
-        return bool(factors) and factors[0].dtype == dtypes.float32 and self._allows(node, factors)
+        is_wide = bool(factors) and factors[0].dtype == dtypes.float32
+        return is_wide and node not in self._idle and self._allows(node, factors)
 
     def _follows(self, node: Node, floats: Sequence[Value]) -> bool:
         varying = [x for x in floats if not x.is_constant]
         ready = bool(varying) and all(x in self._narrow or x in self._factors for x in varying)
-        return ready and _is_tame(node) and self._allows(node, floats)
+        return ready and _is_tame(node) and self._wanted_wide.isdisjoint(node.outputs) and self._allows(node, floats)
 
     def _allows(self, node: Node, operands: Sequence[Value]) -> bool:
         pinned = any(layer.name in self._pinned for layer in node.layers)

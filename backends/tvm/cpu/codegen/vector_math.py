@@ -8,10 +8,15 @@ lane by lane.
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from rabbet.backends.tvm.arithmetic import Arithmetic
+from rabbet.backends.tvm.builder import Builder
 from rabbet.backends.tvm.expr import Expr, Operand, aligned, bits, call, literal, select, shuffle, vector_type
 from rabbet.backends.tvm.stack import tirx
-from rabbet.graph import Node
+from rabbet.frontend import composites as c
+from rabbet.graph import DType, Node, dtypes
+from rabbet.lowering.rewrites.ranges import value_range
 
 _INSTRUCTIONS = ("sqrt", "ceil", "floor", "trunc", "rint")
 _VECTORISED = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")
@@ -33,6 +38,7 @@ _TANH = (
     (1.0, 0.133810237, 0.00349558657, 2.06090572e-05, 1.33546303e-08),
     (1.0, 0.467143387, 0.0258769765, 0.000328563212, 7.77654463e-07),
 )
+_ERF_LIMIT = 3.92
 _ERF = (
     (1.12837911, 0.18972075, 0.0514988005, 0.00358120678, 0.000230383172),
     (1.0, 0.501468062, 0.112800419, 0.0144267725, 0.00105383235, 2.31595841e-05, -1.12209698e-07),
@@ -59,7 +65,22 @@ def multiply_add(x: Expr, y: Operand, z: Operand) -> Expr:
     return intrinsic("fmuladd", operands[0], *operands)
 
 
-def is_plain_requantizing(node: Node) -> bool:
+def computes_whole(node: Node) -> bool:
+    """Whether `VectorMath` has a shorter way to an elementwise layer than its expansion."""
+    if node.op is c.fixed_point_multiply:
+        return _is_plain_requantizing(node)
+    if node.op in (c.quantize, c.requantize):
+        _, scale, zero_point = node.inputs
+        # A zero point of any size could be added only after rounding, as the expansion does.
+        low, high = value_range(zero_point)
+        is_small = -(2**16) <= low and high <= 2**16
+        is_number = node.op is c.quantize or (scale.is_constant and bool(np.isfinite(scale.data).all()))
+        is_plain = node.output.dtype in (dtypes.int8, dtypes.uint8) and scale.dtype == dtypes.float32
+        return is_plain and is_small and is_number
+    return node.op in (c.sigmoid, c.silu, c.gelu) and dtypes.accumulator(node.output.dtype) == dtypes.float32
+
+
+def _is_plain_requantizing(node: Node) -> bool:
     """Whether a fixed-point product rounds twice, by normalised multipliers and shifts to the right."""
     _, multiplier, shift = node.inputs
     if node.attrs.roundings != 2 or not (multiplier.is_constant and shift.is_constant):
@@ -68,6 +89,61 @@ def is_plain_requantizing(node: Node) -> bool:
 
 
 class VectorMath(Arithmetic):
+    def __init__(self, builder: Builder, to_bfloat16: Callable[[Expr], Expr | None] = lambda x: None) -> None:
+        """`to_bfloat16` gives the bits by an instruction of the processor's, if it has one for the vector."""
+        super().__init__(builder)
+        self._to_bfloat16 = to_bfloat16
+
+    def loaded(self, x: Expr, dtype: DType) -> Expr:
+        held = super().loaded(x, dtype)
+        if dtype == dtypes.bfloat16:
+            self.builder.known["bfloat16", held] = x
+        return held
+
+    def storable(self, x: Expr, dtype: DType) -> Expr:
+        if dtype == dtypes.bfloat16 and (found := self.builder.known.get(("bfloat16", x)) or self._to_bfloat16(x)):
+            return self.let(found)
+        return super().storable(x, dtype)
+
+    def quantize(self, x: Expr, scale: Expr, zero_point: Expr, *, dtype: DType) -> Expr:
+        return self._to_bytes(x / scale, zero_point, dtype, may_be_nan=True)
+
+    def requantize(self, sums: Expr, factor: Expr, zero_point: Expr, *, dtype: DType) -> Expr:
+        return self._to_bytes(sums.astype("float32") * factor, zero_point, dtype, may_be_nan=False)
+
+    def _to_bytes(self, steps: Expr, zero_point: Expr, dtype: DType, *, may_be_nan: bool) -> Expr:
+        """The limits are whole numbers, so they can come before the rounding, which is then one sum."""
+        steps, zero = self.let(steps), zero_point.astype("int32")
+        low, high = (self.let((limit - zero).astype("float32")) for limit in dtypes.extremes(dtype))
+        held = self.let(self.let(steps.at_least(low)).at_most(high))
+        stored = self.let(held + _ROUNDER).view("int32") + zero
+        return (select(self.isnan(steps), stored.like(0), stored) if may_be_nan else stored).astype(dtype.name)
+
+    def sigmoid(self, x: Expr) -> Expr:
+        return 1 / self._logistic_divisor(x)
+
+    def silu(self, x: Expr) -> Expr:
+        return x / self._logistic_divisor(x)
+
+    def gelu(self, x: Expr, *, approximate: bool) -> Expr:
+        x = self.let(x)
+        if approximate:
+            scale = 2 * math.sqrt(2 / math.pi)
+            return x / self._logistic_divisor(x * multiply_add(x * x, 0.044715 * scale, scale))
+        # erf(x / sqrt(2)) / 2, with both factors in the coefficients.
+        numerator, denominator = ([k / 2**n for n, k in enumerate(terms)] for terms in _ERF)
+        half = self._saturating(x, _ERF_LIMIT * math.sqrt(2), [k / math.sqrt(8) for k in numerator], denominator, 0.5)
+        return self.rounded_product(x, half + 0.5)
+
+    def _logistic_divisor(self, x: Expr) -> Expr:
+        """`1 + exp(-x)`. Beside the 1, no power is subnormal, and the largest may as well be infinite."""
+        x = self.let(self.let(self.let(x).at_least(-88.5)).at_most(87.0))
+        rounded = self.let(multiply_add(x, -1 / math.log(2), _ROUNDER + 127))
+        whole = self.let(rounded - (_ROUNDER + 127))
+        rest = self.let(multiply_add(whole, _LN2_LOW, multiply_add(whole, _LN2_HIGH, x)))
+        series = _polynomial(rest, [k * (-1) ** n for n, k in enumerate(_EXP)])
+        return multiply_add(series, (rounded.view("int32") << 23).view("float32"), 1.0)
+
     def library(self, name: str, *operands: Expr) -> Expr:
         operands = tuple(self.let(x) for x in aligned(*operands))
         x = operands[0]
@@ -97,7 +173,7 @@ class VectorMath(Arithmetic):
         return intrinsic("arithmetic.fence", product, product)
 
     def fixed_point_multiply(self, x: Expr, multiplier: Expr, shift: Expr, *, roundings: int) -> Expr:
-        """For what `is_plain_requantizing` admits, mostly in 32 bits.
+        """For what `_is_plain_requantizing` admits, mostly in 32 bits.
 
         The first rounding is the high half of `x * 2 * multiplier + 2 ** 31`. Twice the multiplier wraps to a negative
         number, and adding `x` makes up for that. The second takes halves away from zero.
@@ -189,14 +265,16 @@ class VectorMath(Arithmetic):
         return self._saturating(x, 9.0, *_TANH)
 
     def _erf(self, x: Expr) -> Expr:
-        return self._saturating(x, 3.92, *_ERF)
+        return self._saturating(x, _ERF_LIMIT, *_ERF)
 
-    def _saturating(self, x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
-        """An odd rational function that is 1 from `limit` on."""
+    def _saturating(
+        self, x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float], top: float = 1.0
+    ) -> Expr:
+        """An odd rational function that is `top` from `limit` on."""
         x = self.let(self.let(x.at_least(-limit)).at_most(limit))
         square = self.let(x * x)
         ratio = self.let(x * _polynomial(square, numerator) / _polynomial(square, denominator))
-        return self.let(ratio.at_least(-1.0)).at_most(1.0)
+        return self.let(ratio.at_least(-top)).at_most(top)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:

@@ -1,7 +1,7 @@
 """What a schedule writes a kernel with: its phases, its scratch memory, its packed weights and its knobs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -25,6 +25,14 @@ from rabbet.lowering.sketches import Sketch
 Setting = TypeVar("Setting")
 
 _CACHE_LINE = 64
+# TVM cannot name LLVM's bfloat vectors.
+_TO_BFLOAT16 = """
+define <16 x i16> @rabbet_to_bfloat16(<16 x float> %x) {
+  %halves = call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float> %x)
+  %bits = bitcast <16 x bfloat> %halves to <16 x i16>
+  ret <16 x i16> %bits
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -208,11 +216,12 @@ class Phase:
 
     def __init__(self, writer: Writer) -> None:
         self.writer, self.builder = writer, _PhaseBuilder(self.argument)
-        self.math = VectorMath(self.builder)
+        self.math = VectorMath(self.builder, self._to_bfloat16)
         self.elements = Elements(writer.sketch, self.builder, self.math, lambda x: self.buffer(writer.stored(x)))
         self.arguments: list[int | Pointer] = []
         self.imports: set[str] = set()
         """Modules of LLVM's IR whose functions it calls."""
+        self._ending = ExitStack()
         self._hidden: dict[str, Expr] = {}
         self._buffers: dict[Memory, Buffer] = {}
         self._table_pointer = pointer("arguments", "int64")
@@ -229,8 +238,12 @@ class Phase:
     @contextmanager
     def items(self, count: int) -> Iterator[None]:
         first, end = (Index(0, {Variable(bound, 0, count): 1}) for bound in (self._first, self._end))
-        with self.builder.loop(first, end) as self.item:
+        with self._ending, self.builder.loop(first, end) as self.item:
             yield
+
+    def at_end(self, write: Callable[[], None]) -> None:
+        """Have something written after the loop over the items."""
+        self._ending.callback(write)
 
     def argument(self, value: int | Pointer) -> Expr:
         self.arguments.append(value)
@@ -259,6 +272,13 @@ class Phase:
             with self.builder.at_head():
                 self._hidden[layout] = self.builder.load(buffer, lane(len(vector)))
         return self._hidden[layout]
+
+    def _to_bfloat16(self, x: Expr) -> Expr | None:
+        """The instruction takes subnormal numbers for zero, as those for products do. A plain cast does not use it."""
+        if not (x.lanes == 16 and "avx512bf16" in self.writer.machine.features and self.writer.sketch.anchor):
+            return None
+        self.imports.add(_TO_BFLOAT16)
+        return Expr(tirx.call_pure_extern("uint16x16", "rabbet_to_bfloat16", x.tir), "uint16", x.lanes)
 
     def free_registers(self) -> None:
         """Have the compiler keep no vector in a register past this point.

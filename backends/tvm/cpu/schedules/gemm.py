@@ -52,9 +52,22 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """Where the left operand lies."""
+
+    memory: Memory
+    offset: Callable[[Index, Index, Position, Index], Index]
+    """By the batch, the row, the tap and the place in the depth."""
+    pitch: int
+    """From one row of a run to the next."""
+
+    def read(self, phase: Phase, batch: Index, row: Index, tap: Position, k: Index) -> Expr:
+        return phase.load(self.memory, self.offset(batch, row, tap, k))
+
+
+@dataclass(frozen=True)
 class Operands:
-    left: Callable[[Phase, Index, Index, Position, Index], Expr]
-    """Reads the left operand, by its batch, row, tap and place in the depth."""
+    left: Rows
     right: Memory
     finish: Callable[[Phase, Index, Index, Index, Expr, Expr | None], None]
     """Is given a batch, a row and a column, their sum, and the row's plain sum."""
@@ -66,6 +79,8 @@ class Operands:
 
 
 class Gemm:
+    chunk_bytes = _CHUNK_BYTES
+
     def __init__(self, writer: Writer, dot: Dot, problem: Problem) -> None:
         self.dot, self.problem = dot, problem
         self.steps, lanes = ceil_divide(problem.depth, dot.depth), writer.lanes(dot.total)
@@ -155,7 +170,7 @@ class Gemm:
         rows = [run + block[row] for row in range(self.height)]
 
         def left(row: int, tap: Position, k: Index) -> Expr:
-            return operands.left(phase, batch, rows[row], tap, k)
+            return operands.left.read(phase, batch, rows[row], tap, k)
 
         result = self._sum(phase, left, operands.right, self._start(operands, batch, panel), prefetch)
         # Rows are innermost, so that what the epilogue needs for a column is prepared once.
@@ -217,7 +232,7 @@ class Gemm:
         """How many tiles of rows meet each panel in turn."""
         tile_bytes = self.height * self.problem.depth * (bits(self.dot.left) // 8)
         # Small weights stay cached whatever the order, and the results are then best written row after row.
-        room = _CHUNK_BYTES // 16 if self._weight_bytes <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
+        room = self.chunk_bytes // (16 if self._weight_bytes <= _CACHED_WEIGHT_BYTES else 1)
         room = writer.knob("chunk_bytes", [room, room // 4, room * 4])
         # However deep the rows, enough of them share each panel's way from main memory.
         room = max(room, _FEWEST_TILES * estimate(tile_bytes)) if self._weight_bytes > _CHUNK_BYTES * 16 else room
@@ -288,7 +303,7 @@ class _Searched(Translation):
     def left(self, position: Position) -> Expr:
         (batch, row, tap, step), gemm = position, self._gemm
         depth = step * gemm.dot.depth + lane(gemm.dot.depth)
-        element = self._operands.left(self._phase, batch, row, unflatten(tap, gemm.problem.taps), depth)
+        element = self._operands.left.read(self._phase, batch, row, unflatten(tap, gemm.problem.taps), depth)
         return gemm.dot.spread(self._phase, element, gemm.columns.lanes)
 
     def right(self, position: Position) -> Expr:

@@ -2,21 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import numpy as np
 
 from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
+from rabbet.backends.tvm.cpu.machine import Machine
+from rabbet.backends.tvm.cpu.schedules.amx import TileGemm, fills_tiles, tile_dot
 from rabbet.backends.tvm.cpu.schedules.dots import ByteDot, Dot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.elementwise import cuts_of, fill
-from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem
+from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import ZERO, Index, Position, flatten, lane, stretch, unflatten
 from rabbet.graph import NDArray, Node, Shape, Value, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.attributes import Padding
 from rabbet.graph.conditions import provably
+from rabbet.lowering.contraction import Contraction
 
 Arrange = Callable[[NDArray], NDArray]
 """Puts weights into the shape `[batches, taps, depth, columns]`."""
@@ -25,21 +29,20 @@ Arrange = Callable[[NDArray], NDArray]
 def write_matmul(writer: Writer) -> None:
     node = writer.anchor
     x, w = node.inputs[:2]
-    dot, shape, depth = choose_dot(node, writer.machine), node.output.shape, x.shape[-1]
+    shape, depth = node.output.shape, x.shape[-1]
+    dot, gemm_for = _engine(writer, depth)
     # With one right operand for the whole batch, the batch is just more rows.
     batch_shape = shape[:-2] if prod(w.shape[:-2]) != 1 else ()
     row_shape = shape[len(batch_shape) : -1]
-    gemm = Gemm(
-        writer, dot, Problem(prod(batch_shape), prod(row_shape), (), depth, shape[-1], sums_rows=_sums_rows(node, dot))
-    )
+    gemm = gemm_for(Problem(prod(batch_shape), prod(row_shape), (), depth, shape[-1], sums_rows=_sums_rows(node, dot)))
     left = stage_left(writer, dot, ((0, 0),) * x.ndim, depth, tuple(range(x.ndim)))
     right = _Right.of(writer, gemm, lambda w: w.reshape(-1, 1, *w.shape[-2:]))
 
     def place(batch: Index, row: Index) -> Position:
         return (*unflatten(batch, batch_shape), *unflatten(row, row_shape))
 
-    def read(phase: Phase, batch: Index, row: Index, tap: Position, k: Index) -> Expr:
-        return phase.load(left.memory, left.offset((*stretch(place(batch, row), x.shape[:-1]), k)))
+    def offset(batch: Index, row: Index, tap: Position, k: Index) -> Index:
+        return left.offset((*stretch(place(batch, row), x.shape[:-1]), k))
 
     def which_weights(batch: Index) -> Index:
         return flatten(stretch(unflatten(batch, batch_shape), w.shape[:-2]), w.shape[:-2]) if batch_shape else ZERO
@@ -48,28 +51,37 @@ def write_matmul(writer: Writer) -> None:
         total = right.corrected(phase, which_weights(batch) * shape[-1] + column, column, total, row_sum)
         phase.elements.write((*place(batch, row), column), total)
 
-    gemm.write(writer, Operands(read, right.memory, finish, which_weights, left.memory, _dense_results(writer)))
+    rows = Rows(left.memory, offset, depth)
+    gemm.write(writer, Operands(rows, right.memory, finish, which_weights, left.memory, _dense_results(writer)))
 
 
 def write_conv(writer: Writer) -> None:
     node = writer.anchor
     *window, inputs, outputs = node.inputs[1].shape
     strides, dilation, groups = node.attrs.strides, node.attrs.dilation, node.attrs.groups
-    dot, pixels, columns = choose_dot(node, writer.machine), node.output.shape[:-1], outputs // groups
+    pixels, columns = node.output.shape[:-1], outputs // groups
+    merged = merged_taps(node)
+    spare = spare_channels(node, writer.machine) if node.output.dtype == dtypes.bfloat16 else 0
+    inputs += spare
+    dot, gemm_for = _engine(writer, merged * inputs)
     order = _planar_order(writer, dot) or tuple(range(node.output.ndim))
-    # Where a window's row is one stretch of memory, it is one run of the innermost loop.
-    merged = window[-1] if groups == 1 and dilation[-1] == 1 and order == tuple(sorted(order)) else 1
+    merged = merged if order == tuple(sorted(order)) else 1
     taps, depth = (*window[:-1], window[-1] // merged), merged * inputs
-    left = stage_left(writer, dot, ((0, 0), *node.attrs.padding, (0, 0)), depth, order)
+    left = stage_left(writer, dot, ((0, 0), *node.attrs.padding, (0, spare)), depth, order)
     is_flat = left.shape[:-1] == pixels
     run = 0 if is_flat or prod(pixels) == pixels[-1] else pixels[-1]
-    gemm = Gemm(writer, dot, Problem(groups, prod(pixels), taps, depth, columns, run, _sums_rows(node, dot)))
-    right = _Right.of(writer, gemm, lambda w: w.reshape(prod(taps), depth, groups, columns).transpose(2, 0, 1, 3))
+    gemm = gemm_for(Problem(groups, prod(pixels), taps, depth, columns, run, _sums_rows(node, dot)))
 
-    def read(phase: Phase, group: Index, row: Index, tap: Position, k: Index) -> Expr:
+    def arrange(w: NDArray) -> NDArray:
+        w = np.insert(w, w.shape[-2], 0, axis=-2) if spare else w
+        return w.reshape(prod(taps), depth, groups, columns).transpose(2, 0, 1, 3)
+
+    right = _Right.of(writer, gemm, arrange)
+
+    def offset(group: Index, row: Index, tap: Position, k: Index) -> Index:
         image, *pixel = unflatten(row, pixels)
         along = (i * stride + j * gap for i, stride, j, gap in zip(pixel, strides, tap, dilation, strict=True))
-        return phase.load(left.memory, left.offset((image, *along, group * inputs + k)))
+        return left.offset((image, *along, group * inputs + k))
 
     def finish(phase: Phase, group: Index, row: Index, column: Index, total: Expr, row_sum: Expr | None) -> None:
         channel = group * columns + column
@@ -80,13 +92,36 @@ def write_conv(writer: Writer) -> None:
     gemm.write(
         writer,
         Operands(
-            read,
+            Rows(left.memory, offset, left.shape[-1] * (1 if is_flat else strides[-1])),
             right.memory,
             finish,
             dense_left=left.memory if is_flat else None,
             dense_results=_dense_results(writer),
         ),
     )
+
+
+def merged_taps(node: Node) -> int:
+    """How many taps are one run of the innermost loop: a window's row, if that is one stretch of memory."""
+    conv = Contraction.at(node).conv
+    return node.inputs[1].shape[-3] if conv and conv.groups == 1 and conv.dilation[-1] == 1 else 1
+
+
+def spare_channels(node: Node, machine: Machine) -> int:
+    """AMX takes bfloat16 in pairs, so a convolution with an odd run gets one more channel, of zeros."""
+    product, taps = Contraction.at(node), merged_taps(node)
+    channels = product.w.shape[-2]
+    is_odd = product.conv and product.w.is_constant and product.batches == 1 and taps * channels % 2
+    return int(bool(is_odd) and fills_tiles(product, taps * (channels + 1) // 2, machine))
+
+
+def _engine(writer: Writer, depth: int) -> tuple[Dot, Callable[[Problem], Gemm]]:
+    """How the operands are held, and what multiplies them: AMX where it can, and otherwise vectors."""
+    dot = tile_dot(writer.anchor, writer.machine, depth)
+    if dot and not _sums_rows(writer.anchor, dot) and writer.knob("amx", [True, False]):
+        return dot, partial(TileGemm, dot)
+    dot = choose_dot(writer.anchor, writer.machine)
+    return dot, partial(Gemm, writer, dot)
 
 
 def _dense_results(writer: Writer) -> list[Memory]:

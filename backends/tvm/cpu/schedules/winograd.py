@@ -15,13 +15,14 @@ from rabbet.backends.tvm.builder import Builder, Cell
 from rabbet.backends.tvm.cpu.codegen.vector_math import any_lane, multiply_add, sum_of_lanes
 from rabbet.backends.tvm.cpu.codegen.writer import Block, Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import Dot, WordDot, choose_dot
-from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem
+from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.products import zero_point
 from rabbet.backends.tvm.cpu.schedules.winograd_transforms import POINTS, from_points, to_points, transform_weights
 from rabbet.backends.tvm.expr import Expr, select
 from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
 from rabbet.graph import NDArray, Node, dtypes
 from rabbet.graph.dims import ceil_divide, estimate, maximum, minimum
+from rabbet.lowering.contraction import Contraction
 
 # In the time of one vector multiply-add, main memory delivers about this many weights.
 _WEIGHTS_A_STEP = 1.0
@@ -34,11 +35,17 @@ _NOISE, _FAINT, _MOST_FAINT, _PRODUCTS_WEIGHT = 2.0**-16, 2.0**-8, 7, 2.0**-3
 _MOST_INTEGER_INPUTS = 2**31 // (4 * 9 * 255**2)
 
 
+def has_its_window(node: Node) -> bool:
+    """Whether a product is a convolution of 3 by 3 neighbours, without strides."""
+    conv = Contraction.at(node).conv
+    return conv is not None and conv.strides == conv.dilation == (1, 1) and node.inputs[1].shape[:2] == (3, 3)
+
+
 def tile_sizes(writer: Writer) -> list[int]:
     """The tile sizes worth trying for a convolution, best first. 1 stands for the direct schedule."""
     node = writer.anchor
     (x, w, *_), attrs, dot = node.inputs, node.attrs, choose_dot(node, writer.machine)
-    plain = attrs.groups == 1 and attrs.strides == attrs.dilation == (1, 1) and w.shape[:2] == (3, 3)
+    plain = attrs.groups == 1 and has_its_window(node)
     lanes = writer.lanes(dot.total)
     if not (plain and w.is_constant and w.shape[2] >= writer.lanes(dot.left) and w.shape[3] >= lanes):
         return [1]
@@ -71,9 +78,6 @@ def write_winograd(writer: Writer, size: int) -> None:
     spread = writer.scratch("transformed", dot.left, points * tiling.plane(inputs), per_thread=bool(block))
     products = writer.scratch("products", dot.total, points * tiling.plane(outputs), per_thread=bool(block))
 
-    def read(phase: Phase, point: Index, tile: Index, tap: Position, k: Index) -> Expr:
-        return phase.load(spread, tiling.slot(point, tile, k, inputs))
-
     def finish(phase: Phase, point: Index, tile: Index, channel: Index, total: Expr, row_sum: Expr | None) -> None:
         phase.store(products, tiling.slot(point, tile, channel, outputs), total)
 
@@ -82,7 +86,8 @@ def write_winograd(writer: Writer, size: int) -> None:
 
     # A packing outlives the graph, so it must not hold the tiling.
     transform = tiling.transform_weights
-    operands = Operands(read, writer.packed(f"winograd {size} {gemm.layout}", dot.right, pack, w, *zeros[1:]), finish)
+    left = Rows(spread, lambda point, tile, tap, k: tiling.slot(point, tile, k, inputs), inputs)
+    operands = Operands(left, writer.packed(f"winograd {size} {gemm.layout}", dot.right, pack, w, *zeros[1:]), finish)
     work = count * points * 8 // lanes
     if not block:
         with writer.phase(count, work * inputs) as phase:

@@ -1,0 +1,26 @@
+"""Which products a processor multiplies faster in a half type than in float32."""
+
+from rabbet.backends.tvm.cpu.machine import Machine
+from rabbet.backends.tvm.cpu.schedules.amx import fills_tiles
+from rabbet.backends.tvm.cpu.schedules.products import merged_taps, spare_channels
+from rabbet.backends.tvm.cpu.schedules.winograd import has_its_window
+from rabbet.graph import DType, Node, dtypes
+from rabbet.graph.dims import is_open
+from rabbet.lowering.contraction import Contraction
+
+# In a shallower product, converting the operands and the results takes the time that multiplying saves.
+_LEAST_DEPTH = {"tiles": 32, "vectors": 64}
+
+
+def is_faster_in(half: DType, node: Node, machine: Machine) -> bool:
+    product = Contraction.of(node)
+    if half != dtypes.bfloat16 or product is None or not product.w.is_constant or is_open(product.depth):
+        return False
+    if product.is_depthwise and product.batches > 1:
+        return False
+    depth = merged_taps(node) * (product.w.shape[-2] + spare_channels(node, machine))
+    if depth % 2 == 0 and fills_tiles(product, depth // 2, machine):
+        return product.depth >= _LEAST_DEPTH["tiles"]
+    # The vector instruction doubles the rate on AMD's processors alone. Winograd's algorithm, in float32, does more.
+    is_doubled = "avx512bf16" in machine.features and machine.cpu.startswith("znver") and product.w.shape[-2] % 2 == 0
+    return is_doubled and product.depth >= _LEAST_DEPTH["vectors"] and not has_its_window(node)
