@@ -42,23 +42,29 @@ class Elements:
     def write(self, position: Position, result: Expr | None = None) -> None:
         """Take an element of the anchor through the epilogue and store it. With no anchor, compute the output there."""
         output = self.sketch.output
-        if (anchor := self.sketch.anchor) is None or result is None:
+        if self.sketch.anchor is None or result is None:
             result = self.read(output, position)
         else:
-            reached = {anchor.output: (position, self.builder.let(result))}
-            for node in self.sketch.epilogue:
-                position, result = next(reached[x] for x in node.inputs if x in reached)
-                if node.op is p.reshape:
-                    position = unflatten(flatten(position, node.inputs[0].shape), node.output.shape)
-                elif node.op is p.transpose:
-                    position = tuple(position[axis] for axis in node.attrs.axes)
-                else:
-                    operands = [reached[x][1] if x in reached else self.read(x, position) for x in node.inputs]
-                    result = self.math.apply(node, operands)
-                reached[node.output] = position, result
+            position, result = self.finish(position, result)
         self.builder.store(
             self.buffer(output), flatten(position, output.shape), self.math.storable(result, output.dtype)
         )
+
+    def finish(self, position: Position, result: Expr) -> tuple[Position, Expr]:
+        """The element of the output that an element of the anchor leads to, with its position."""
+        assert self.sketch.anchor is not None
+        reached = {self.sketch.anchor.output: (position, self.builder.let(result))}
+        for node in self.sketch.epilogue:
+            position, result = next(reached[x] for x in node.inputs if x in reached)
+            if node.op is p.reshape:
+                position = unflatten(flatten(position, node.inputs[0].shape), node.output.shape)
+            elif node.op is p.transpose:
+                position = tuple(position[axis] for axis in node.attrs.axes)
+            else:
+                operands = [reached[x][1] if x in reached else self.read(x, position) for x in node.inputs]
+                result = self.math.apply(node, operands)
+            reached[node.output] = position, result
+        return position, result
 
     def _compute(self, value: Value, position: Position) -> Expr:
         if self.sketch.is_number(value):

@@ -35,6 +35,19 @@ def fold_pad_into_conv(node: Node, editor: Editor) -> Value | None:
     return node.op(x, *node.inputs[1:], **{**node.attrs, "padding": _widened(node.attrs.padding, tuple(spatial))})
 
 
+@rule(*CONVOLUTIONS)
+def frames_as_batch(node: Node, editor: Editor) -> Value | None:
+    """A convolution of video whose window has one frame is a convolution of images, for which there are more ways."""
+    (x, w, *zeros), attrs = node.inputs, node.attrs
+    if x.ndim != 5 or (w.shape[0], attrs.strides[0], attrs.padding[0]) != (1, 1, (0, 0)) or prod(w.shape[1:3]) == 1:
+        return None
+    if any(zero.ndim > 1 for zero in zeros):
+        return None
+    flat = {name: attrs[name][1:] for name in ("strides", "padding", "dilation")}
+    images = reshaped(x, (prod(x.shape[:2]), *x.shape[2:]))
+    return reshaped(node.rebuild([images, reshaped(w, w.shape[1:]), *zeros], **flat)[0], node.output.shape)
+
+
 @rule(p.window_reduce)
 def fold_pad_into_pool(node: Node[attributes.WindowReduce], editor: Editor) -> Value | None:
     """A pool's own padding takes no part in its result, so a pad folds only if its fill makes no difference."""
@@ -134,4 +147,4 @@ def space_to_batch_as_dilation(node: Node[attributes.Transpose], editor: Editor)
     return reshaped(_redone(chain, x, dilation=dilation, padding=padding), node.output.shape)
 
 
-RULES = (fold_pad_into_conv, fold_pad_into_pool, pool_axis_by_axis, fold_crop_into_conv)
+RULES = (fold_pad_into_conv, frames_as_batch, fold_pad_into_pool, pool_axis_by_axis, fold_crop_into_conv)

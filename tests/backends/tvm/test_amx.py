@@ -21,6 +21,7 @@ from rabbet.graph.dtypes import bfloat16
 from rabbet.lowering.sketches import Sketch
 from rabbet.runtime.inspecting.stepper import Stepper
 from tests.backends.tvm.test_cpu import AVX2
+from tests.support import relative_error
 
 AVX512 = {f"avx512{name}" for name in ("f", "bw", "dq", "vl", "vnni", "bf16")}
 XEON = Machine("x86_64-unknown-linux-gnu", "sapphirerapids", AMX_FEATURES | AVX512 | AVX2)
@@ -70,7 +71,9 @@ def with_amx(monkeypatch):
 
 
 def kernels_of(model, inputs):
-    return Stepper(model.context(), {spec.name: x for spec, x in zip(model.inputs, inputs, strict=True)}).compiled.kernels
+    return Stepper(
+        model.context(), {spec.name: x for spec, x in zip(model.inputs, inputs, strict=True)}
+    ).compiled.kernels
 
 
 def uses_amx(kernel):
@@ -150,3 +153,32 @@ def test_amx_is_left_alone_if_the_system_refuses(monkeypatch):
     for answer in (True, False):
         monkeypatch.setattr(machine, "may_use_amx", lambda answer=answer: answer)
         assert (host_machine.__wrapped__().features >= AMX_FEATURES) is answer
+
+
+def network_of_all_kinds(x):
+    stem = nn.relu(nn.conv(x, sample(7, 7, 3, 32) / 12, stride=2, padding=3))
+    wide = nn.relu(nn.conv(stem, sample(1, 1, 32, 64) / 6, sample(64)))
+    tokens = xp.reshape(nn.conv(wide, sample(3, 3, 1, 64), groups=64), (1, 36, 64))
+    heads = xp.reshape(tokens @ (sample(64, 128) / 24), (1, 36, 4, 32))
+    attended = nn.attention(heads[:, :, :2], heads[:, :, 2:], heads[:, :, 2:])
+    return xp.reshape(attended, (36, 64)) @ sample(64, 5)
+
+
+def test_only_the_products_that_gain_are_narrowed_and_no_cast_is_a_kernel(with_amx):
+    network, x = rb.trace(network_of_all_kinds), sample(1, 16, 16, 3)
+    model = rb.compile(network, ["tvm-cpu"], precision="bfloat16")
+    anchors = [Sketch(kernel.graph).anchor for kernel in kernels_of(model, [x])]
+    assert [node.inputs[0].dtype == bfloat16 for node in anchors] == [True, True, False, True, False, False]
+    assert 1e-4 < relative_error(model(x), rb.compile(network, ["reference"])(x)) < 3e-2
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision"), [("tvm-cpu", "bfloat16"), ("tvm-cpu", "float16"), ("xla", "float16")]
+)
+def test_a_precision_that_gains_nothing_changes_nothing(backend, precision, monkeypatch):
+    host = host_machine()
+    monkeypatch.setattr(
+        cpu, "host_machine", lambda: replace(host, features=host.features - AMX_FEATURES - {"avx512bf16"})
+    )
+    network, x = rb.trace(network_of_all_kinds), sample(1, 16, 16, 3)
+    np.testing.assert_array_equal(*(rb.compile(network, [backend], precision=p)(x) for p in (precision, "float32")))

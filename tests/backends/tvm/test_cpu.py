@@ -147,3 +147,45 @@ def test_a_kernel_shows_its_source_also_when_its_plan_comes_from_the_cache():
 def test_the_source_of_a_division_by_zero_can_be_shown():
     model = rb.compile(rb.trace(lambda x: x / 0.0), ["tvm-cpu"], optimize=False)
     assert "T.Cast" in model.explain({"x": np.ones(1, "float32")}).sources() and model(np.float32([1])) == np.inf
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_an_image_of_bytes_is_interleaved_from_its_planes(channels):
+    w, geometry = sample(3, 3, channels, 24, dtype="int8"), {"strides": (2, 2), "dilation": (1, 1), "groups": 1}
+
+    def function(x):
+        pixels = nn.quantize(xp.permute_dims(x, (0, 2, 3, 1)), 0.02, -7)
+        return nn.integer_conv(pixels, w, np.int8(-7), np.int8(0), padding=((1, 2), (2, 1)), **geometry)
+
+    assert Case("planes", function, [sample(2, channels, 5, 37)]).check("tvm-cpu")
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_extremes_of_a_whole_tensor_are_found_wherever_they_lie(threads):
+    network = rb.Network()
+    x = network.input("x", ("rows", 4099), "float32")
+    network.output("y", xp.stack([xp.min(x), xp.max(x)]))
+    model = rb.compile(network, ["tvm-cpu"], threads=threads, shapes={"rows": range(5, 9)})
+    assert "extrema" in model.explain({"x": sample(5, 4099)}).sources()
+    for rows, place, value in [(5, 0, 9), (5, -1, -9), (7, 15000, 9), (8, 20000, np.nan)]:
+        x = sample(rows, 4099)
+        x.flat[place] = value
+        np.testing.assert_array_equal(model(x), [x.min(), x.max()])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        nn.sigmoid,
+        nn.silu,
+        nn.gelu,
+        lambda x: nn.gelu(x, approximate=True),
+        lambda x: nn.quantize(x, 0.5, 3, "int8"),
+        lambda x: nn.quantize(x, 0.5, 255, "uint8"),
+    ],
+)
+def test_layers_in_their_short_forms_equal_their_expansions(function):
+    edges = [np.nan, np.inf, -np.inf, 1e30, -1e30, 88.0, -87.0, -100.0, 1e-30]
+    x = np.float32([*edges, *np.arange(-140, 70, 0.25)])
+    got, want = (rb.compile(rb.trace(lambda x: function(x)), [name])(x) for name in ("tvm-cpu", "reference"))
+    np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-6)

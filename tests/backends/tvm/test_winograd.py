@@ -40,3 +40,15 @@ def test_a_dilated_mask_keeps_its_zeros(weights, channels):
     mask = np.float32(np.broadcast_to(random(1, 56, 56, channels) > 1.8, (1, 56, 56, CHANNELS)))
     got, want = convolved(mask, np.abs(WEIGHTS[weights]))
     np.testing.assert_array_equal(got != 0, want != 0)
+
+
+@pytest.mark.parametrize("outlier", [1, 1e6, np.nan])
+def test_groups_keep_to_their_own_channels(outlier):
+    x, w = 1 + random(1, 29, 30, 96) / 4, random(3, 3, 32, 144) / 16
+    x[0, 10, 10, 40] = outlier
+    model = rb.compile(rb.trace(lambda x: nn.conv(x, w, padding=1, groups=3)), ["tvm-cpu"])
+    assert "transformed" in model.explain({"x": x}).sources()
+    want = np.asarray(nn.conv(x.astype("float64"), w.astype("float64"), padding=1, groups=3))
+    is_far = np.ones(want.shape, bool)
+    is_far[0, 9:12, 9:12, 48:96] = False
+    np.testing.assert_allclose(model(x)[is_far], want[is_far], atol=2e-5)

@@ -73,7 +73,7 @@ def computes_whole(node: Node) -> bool:
         _, scale, zero_point = node.inputs
         # A zero point of any size could be added only after rounding, as the expansion does.
         low, high = value_range(zero_point)
-        is_small = -(2**16) <= low and high <= 2**16
+        is_small = low >= -(2**16) and high <= 2**16
         is_number = node.op is c.quantize or (scale.is_constant and bool(np.isfinite(scale.data).all()))
         is_plain = node.output.dtype in (dtypes.int8, dtypes.uint8) and scale.dtype == dtypes.float32
         return is_plain and is_small and is_number

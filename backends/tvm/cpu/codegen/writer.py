@@ -12,7 +12,7 @@ from rabbet.backends.tvm.cpu.codegen.vector_math import VectorMath
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.native.code import Pointer
 from rabbet.backends.tvm.elements import Elements
-from rabbet.backends.tvm.expr import Expr, bits
+from rabbet.backends.tvm.expr import Expr, bits, shuffle
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Variable, lane
 from rabbet.backends.tvm.search import Nest
 from rabbet.backends.tvm.stack import ir, tirx
@@ -75,6 +75,7 @@ class Writer:
 
     def __init__(self, sketch: Sketch, machine: Machine, threads: int, choice: Choice) -> None:
         self.sketch, self.machine, self.threads, self._choice = sketch, machine, threads, choice
+        self._nodes = sketch.graph.nodes
         self.phases: list[Written] = []
         self.packings: list[Packing] = []
         self.scratch_bytes = 0
@@ -128,6 +129,13 @@ class Writer:
         yield
         self.phases[count:] = [x.only_if(dims.indicator(condition)) for x in self.phases[count:]]
 
+    @contextmanager
+    def within(self, part: Sketch) -> Iterator[None]:
+        """Inside, schedules see only the part of the sketch that leads to one value, with that part's anchor."""
+        whole, self.sketch = self.sketch, part
+        yield
+        self.sketch = whole
+
     def knob(self, name: str, settings: Sequence[Setting]) -> Setting:
         """A choice that tuning may make among settings, which are JSON data. Untuned, it is the first."""
         if self.is_narrow:
@@ -156,7 +164,7 @@ class Writer:
         return memory
 
     def packed(self, layout: str, dtype: str, pack: Callable[..., NDArray], *constants: Value) -> Memory:
-        nodes = self.sketch.graph.nodes
+        nodes = self._nodes
         sources = [next((i, n.inputs.index(x)) for i, n in enumerate(nodes) if x in n.inputs) for x in constants]
         self.packings.append(Packing(layout, sources, pack))
         return Memory("weights", dtype, Pointer(self._scratch + len(self.packings)))
@@ -217,7 +225,6 @@ class Phase:
     def __init__(self, writer: Writer) -> None:
         self.writer, self.builder = writer, _PhaseBuilder(self.argument)
         self.math = VectorMath(self.builder, self._to_bfloat16)
-        self.elements = Elements(writer.sketch, self.builder, self.math, lambda x: self.buffer(writer.stored(x)))
         self.arguments: list[int | Pointer] = []
         self.imports: set[str] = set()
         """Modules of LLVM's IR whose functions it calls."""
@@ -229,6 +236,10 @@ class Phase:
         with self.builder.at_head():
             self._table = self.builder.declare(self._table_pointer, "int64", 8)
             self._forbid_vectorising()
+
+    @property
+    def elements(self) -> Elements:
+        return Elements(self.writer.sketch, self.builder, self.math, lambda x: self.buffer(self.writer.stored(x)))
 
     def function(self) -> Any:
         parameters = [self._table_pointer, self._first.tir, self._end.tir, self._thread.tir]
@@ -275,10 +286,13 @@ class Phase:
 
     def _to_bfloat16(self, x: Expr) -> Expr | None:
         """The instruction takes subnormal numbers for zero, as those for products do. A plain cast does not use it."""
-        if not (x.lanes == 16 and "avx512bf16" in self.writer.machine.features and self.writer.sketch.anchor):
+        if not (x.lanes % 16 == 0 and "avx512bf16" in self.writer.machine.features and self.writer.sketch.anchor):
             return None
         self.imports.add(_TO_BFLOAT16)
-        return Expr(tirx.call_pure_extern("uint16x16", "rabbet_to_bfloat16", x.tir), "uint16", x.lanes)
+        x = self.builder.let(x)
+        parts = (x.pick(range(start, start + 16)).tir for start in range(0, x.lanes, 16))
+        halves = [Expr(tirx.call_pure_extern("uint16x16", "rabbet_to_bfloat16", part), "uint16", 16) for part in parts]
+        return shuffle(halves, range(x.lanes))
 
     def free_registers(self) -> None:
         """Have the compiler keep no vector in a register past this point.

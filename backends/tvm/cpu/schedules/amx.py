@@ -1,8 +1,8 @@
 """Products of bfloat16 or of bytes on AMX, whose one instruction multiplies two tiles of up to 16 rows.
 
 Items, chunks and packed panels are those of `gemm`. A register tile becomes two strips of rows by two vectors of
-columns: four tiles of sums, which two tiles of each operand feed. A strip's rows are evenly spaced in memory, so it lies
-within one run.
+columns: four tiles of sums, which two tiles of each operand feed. A strip's rows are evenly spaced in memory, so it
+lies within one run.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from rabbet.backends.tvm.cpu.schedules.tiles import Columns
 from rabbet.backends.tvm.expr import bits
 from rabbet.backends.tvm.index import ZERO, Index, flatten, lane
 from rabbet.graph import Node, dtypes
-from rabbet.graph.dims import ceil_divide, divide, is_open, maximum
+from rabbet.graph.dims import ceil_divide, divide, estimate, is_open, maximum
 from rabbet.lowering.contraction import Contraction
 
 _STRIPS, _LANES = 2, 16
@@ -28,6 +28,10 @@ _STRIPS, _LANES = 2, 16
 _SUMS, _LEFT, _RIGHT = 0, 4, 6
 # A shallow tile takes as long as a full one. With fewer steps than this, vectors are faster.
 _FEWEST_STEPS = 4
+# Half of the second-level cache, and weights that are cheap to read again for each tile.
+_ROOM, _SMALL_WEIGHTS = 1 << 20, 128 << 10
+# The time in which a tile multiplies a byte of the weights, over that in which the byte is fetched.
+_COMPUTING = 0.25
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,6 @@ def _steps_a_tile(steps: int) -> int:
 
 
 class TileGemm(Gemm):
-    chunk_bytes = 1 << 20
-
     def __init__(self, dot: Dot, problem: Problem) -> None:
         self.dot, self.problem, self.steps = dot, problem, ceil_divide(problem.depth, dot.depth)
         self.columns = Columns(problem.columns, _LANES, min(2, ceil_divide(problem.columns, _LANES)), _LANES)
@@ -91,15 +93,51 @@ class TileGemm(Gemm):
             batch, which = divmod(rest, chunks)
             with phase.part(which, chunk, tiles) as (first, number):
                 strips = [self._strip(phase, number * _STRIPS + strip) for strip in range(_STRIPS)]
+                self._prefetch_results(phase, operands, strips, panel)
                 sums = self._sum_tiles(phase, operands, (batch, panel), strips, (number - first, chunk))
+                together = self._together(writer, operands)
                 with b.loop(_STRIPS) as strip:
                     run, start = self._strip(phase, number * _STRIPS + strip)
-                    columns = [self.columns.column(phase, panel * vectors + vector) for vector in range(vectors)]
+                    columns = {n: self._column(phase, panel, Index(n), together) for n in range(0, vectors, together)}
                     with b.loop(self._length) as row:
                         place = run + b.variable(b.render(start + row), 0, self.run - 1)
-                        for vector, column in enumerate(columns):
-                            total = b.load(sums, self._slot(strip, row, vector) + lane(_LANES))
+                        for vector, column in columns.items():
+                            total = b.load(sums, self._slot(strip, row, vector) + lane(together * _LANES))
                             operands.finish(phase, batch, place, column, total, None)
+
+    def _chunk(self, writer: Writer, tiles: int) -> int:
+        """How many tiles meet each panel in turn.
+
+        Tiles multiply faster than a core gets data from beyond its own caches. So the threads divide the rows among
+        them, or the panels, or both, in the way that has each fetch the least.
+        """
+        problem, threads, panels = self.problem, writer.threads, self.problem.batches * self.columns.panels
+        tile_bytes = self.height * problem.depth * bits(self.dot.left) // 8
+        left_bytes, weight_bytes = estimate(tiles) * tile_bytes, self._weight_bytes
+
+        def cost(parts: int) -> float:
+            rows, turns = -(-estimate(tiles) // parts), -(-parts * panels // threads)
+            fetched = rows * tile_bytes + min(turns, panels) * weight_bytes / panels
+            return fetched + turns * rows * weight_bytes / panels * _COMPUTING
+
+        best = sorted(range(1, threads + 1), key=cost)[:3]
+        is_small = weight_bytes <= _SMALL_WEIGHTS or (best[0] == threads > 1 and weight_bytes <= min(left_bytes, _ROOM))
+        # With none, a tile meets all panels in turn, and its rows of the result are written whole.
+        if not (parts := writer.knob("parts", [0, *best] if is_small else [*best, 0])):
+            return 1
+        return maximum(ceil_divide(tiles, maximum(ceil_divide(tiles * tile_bytes, _ROOM), parts)), 1)
+
+    def _prefetch_results(
+        self, phase: Phase, operands: Operands, strips: list[tuple[Index, Index]], panel: Index
+    ) -> None:
+        """What the epilogue reads and writes is a line or two of each row, which arrives while the tiles multiply."""
+        if self.problem.batches != 1 or not phase.writer.knob("prefetch_rows", [True, False]):
+            return
+        width = self.columns.vectors * _LANES
+        with phase.builder.loop(self._length) as row:
+            for memory, (run, start) in product(operands.dense_results, strips):
+                for column in range(0, width, ROW_BYTES * 8 // bits(memory.dtype)):
+                    phase.prefetch(memory, (run + start + row) * self.problem.columns + panel * width + column)
 
     def _strip(self, phase: Phase, number: Index) -> tuple[Index, Index]:
         """The first row of a strip's run, and its own within the run. One past the last strip repeats that."""
@@ -120,12 +158,12 @@ class TileGemm(Gemm):
         strips: list[tuple[Index, Index]],
         turn: tuple[Index, int],
     ) -> Buffer:
-        """The sums of some strips at a batch and a panel, on the stack. `turn` is their place among a chunk's tiles."""
+        """The sums of some strips at a batch and a panel, in memory. `turn` is their place among a chunk's tiles."""
         b, (batch, panel), rows, taps = phase.builder, place, operands.left, self.problem.taps
         depth, vectors, steps = self.dot.depth, self.columns.vectors, self._steps_a_tile
         shapes = [*[(self._length, ROW_BYTES)] * 4, *[(self._length, 4 * steps)] * 2, *[(steps, ROW_BYTES)] * 2]
         registers, weights = TileRegisters(phase, shapes), self._start(operands, batch, panel)
-        pairs, streams = list(product(range(_STRIPS), range(vectors))), phase.writer.knob("streams", [False, True])
+        pairs, streams = list(product(range(_STRIPS), range(vectors))), phase.writer.knob("streams", [True, False])
         for strip, vector in pairs:
             registers.zero(_SUMS + 2 * strip + vector)
         with b.loops(taps) as tap, b.loop(self.steps // steps) as k:
@@ -140,7 +178,9 @@ class TileGemm(Gemm):
                     registers.load(_RIGHT + vector, phase.buffer(operands.right), start, self.step_size)
                 registers.multiply_add(_SUMS + 2 * strip + vector, _LEFT + strip, _RIGHT + vector, self.dot.left)
             self._prefetch_panel(phase, operands, weights + self.panel_size, number, *turn)
-        sums = b.allocate(self.dot.total, self.height * vectors * _LANES)
+        sums = phase.buffer(
+            phase.writer.scratch("sums", self.dot.total, self.height * vectors * _LANES, per_thread=True)
+        )
         for strip, vector in pairs:
             registers.store(_SUMS + 2 * strip + vector, sums, self._slot(strip, ZERO, vector), vectors * _LANES)
         return sums
@@ -149,12 +189,13 @@ class TileGemm(Gemm):
         self, phase: Phase, operands: Operands, panel: Index, number: Index, tile: Index, tiles: int
     ) -> None:
         """What a tile does at each turn of its loop, so that the chunk's tiles together bring in the next panel."""
-        helps = self.problem.batches * self.columns.panels > 1
+        helps = self.problem.batches * self.columns.panels > 1 and (is_open(tiles) or tiles > 1)
         if not phase.writer.knob("prefetch", [helps, not helps]):
             return
         b, turns = phase.builder, prod(self.problem.taps) * self.steps // self._steps_a_tile
-        lines = ceil_divide(self._steps_a_tile * self.columns.vectors, tiles)
+        gap = phase.writer.knob("gap", [1, 2, 4])
+        lines = ceil_divide(self._steps_a_tile * self.columns.vectors, tiles * gap)
         first = b.variable(b.render(tile * turns + number) * phase.argument(lines), 0, self.panel_size)
         with b.loop(b.variable(phase.argument(lines), 1, 2 * MOST_ROWS)) as line:
             phase.keep_rolled()
-            phase.prefetch(operands.right, panel + (first + line) * (ROW_BYTES * 8 // bits(self.dot.right)))
+            phase.prefetch(operands.right, panel + (first + line) * (gap * ROW_BYTES * 8 // bits(self.dot.right)))

@@ -87,7 +87,7 @@ def sweep(
     """Call `body` on vectors of positions that cover the shape. `effort` is how many elements it reads for each."""
     lanes, cuts = lanes or sketch_lanes(writer), cuts or {}
     split = _best_split(writer, shape, body, cuts, lanes)
-    runs = _runs(shape, split, cuts)
+    runs = runs_between(shape, split, cuts)
     lines, longest = prod(shape[:split]), maximum(*(end - start for start, end in runs)) // lanes
     parts = 1 if estimate(lines) >= 32 else maximum(ceil_divide(longest * estimate(effort), _VECTORS_A_PART), 1)
     work = lines * ceil_divide(prod(shape[split:]), lanes) * effort * (2 + len(writer.sketch.graph.nodes))
@@ -144,7 +144,7 @@ def _visit_square(phase: Phase, body: Body, which: Position, shape: Shape, axis:
         body(phase, (*which[:axis], top + row, *which[axis + 1 : -1], left + lane(lanes)))
 
 
-def _runs(shape: Shape, split: int, cuts: Cuts) -> list[tuple[int, int]]:
+def runs_between(shape: Shape, split: int, cuts: Cuts) -> list[tuple[int, int]]:
     """The merged axes, in pieces within which the first of them crosses no cut."""
     inner, extent = sorted(cuts.get(split, ()), key=lambda cut: (estimate(cut), str(cut))), prod(shape[split:][:1])
     ends = [0]
@@ -161,7 +161,7 @@ def _best_split(writer: Writer, shape: Shape, body: Body, cuts: Cuts, lanes: int
         return axes[-1] if axes else 0
     costs = {}
     for split in reversed(axes):
-        runs = _runs(shape, split, cuts)
+        runs = runs_between(shape, split, cuts)
         lengths = [max(estimate(end - start), 1) for start, end in runs]
         start, end = runs[lengths.index(max(lengths))]
         trial, width = Phase(Writer(writer.sketch, writer.machine, 1, {})), min(lanes, max(lengths))

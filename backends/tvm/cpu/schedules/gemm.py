@@ -16,7 +16,7 @@ import numpy as np
 from rabbet.backends.tvm.cpu.codegen.writer import Block, Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import Dot
 from rabbet.backends.tvm.cpu.schedules.tiles import Columns, Tile, tile_shapes
-from rabbet.backends.tvm.expr import Expr, bits, literal
+from rabbet.backends.tvm.expr import Expr, bits, literal, shuffle
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position, flatten, lane, unflatten
 from rabbet.backends.tvm.search import Nest
 from rabbet.backends.tvm.search.translation import Translation, parallel_extents
@@ -76,11 +76,11 @@ class Operands:
     """The left operand, if it lies row after row."""
     dense_results: Sequence[Memory] = ()
     """What `finish` reads or writes that lies as the sums do, such as the output and a residual."""
+    takes_wide: bool = False
+    """Whether `finish` does as well with several neighbouring vectors at once."""
 
 
 class Gemm:
-    chunk_bytes = _CHUNK_BYTES
-
     def __init__(self, writer: Writer, dot: Dot, problem: Problem) -> None:
         self.dot, self.problem = dot, problem
         self.steps, lanes = ceil_divide(problem.depth, dot.depth), writer.lanes(dot.total)
@@ -105,6 +105,15 @@ class Gemm:
     @property
     def layout(self) -> str:
         return f"{self.dot} {self.columns} {self.problem.taps} {self.problem.depth} {self.problem.sums_rows}"
+
+    @property
+    def work(self) -> int:
+        vectors = self.problem.batches * self._tiles * self.height * self.columns.panels * self.columns.vectors
+        return vectors * (prod(self.problem.taps) * self.steps + 8)
+
+    @property
+    def _tiles(self) -> int:
+        return divide(self.problem.rows, self.run) * ceil_divide(self.run, self.height)
 
     def pack(self, w: NDArray) -> NDArray:
         """`[batches, taps, depth, columns]` as `[batches, panels, taps, steps, a panel's columns, a step's depth]`."""
@@ -140,13 +149,10 @@ class Gemm:
 
     def _write_tiles(self, writer: Writer, operands: Operands) -> None:
         problem, panels = self.problem, self.columns.panels
-        tiles_a_run = ceil_divide(self.run, self.height)
-        tiles = divide(problem.rows, self.run) * tiles_a_run
+        tiles_a_run, tiles = ceil_divide(self.run, self.height), self._tiles
         chunk = self._chunk(writer, tiles)
         chunks = ceil_divide(tiles, chunk)
-        steps = prod(problem.taps) * self.steps
-        work = problem.batches * tiles * panels * self.height * self.columns.vectors * (steps + 8)
-        with writer.phase(problem.batches * chunks * panels, work) as phase:
+        with writer.phase(problem.batches * chunks * panels, self.work) as phase:
             rest, panel = divmod(phase.item, panels)
             batch, which = divmod(rest, chunks)
             with phase.part(which, chunk, tiles) as (first, number):
@@ -156,6 +162,18 @@ class Gemm:
                 block = phase.block(within, self.height, self.run)
                 self._prefetch_rows(phase, operands, run * self.run + block.start, panel, chunk)
                 self.write_tile(phase, operands, (batch, run * self.run, panel), block, ahead)
+
+    def write_panel(
+        self, phase: Phase, operands: Operands, batch: Index, panel: Index, only: tuple[Index, int] | None = None
+    ) -> None:
+        """One panel against all rows, or `only` against those of a single run that have a start and a number."""
+        first, runs, length = (only[0], 1, only[1]) if only else (ZERO, divide(self.problem.rows, self.run), self.run)
+        extents = runs, ceil_divide(length, self.height)
+        with phase.builder.loops(extents) as (run, within):
+            weights, number = self._start(operands, batch, panel), flatten((run, within), extents)
+            ahead = self._prefetcher(phase, operands.right, weights, number, prod(extents))
+            block = phase.block(within, self.height, length)
+            self.write_tile(phase, operands, (batch, first + run * length, panel), block, ahead)
 
     def write_tile(
         self,
@@ -173,11 +191,27 @@ class Gemm:
             return operands.left.read(phase, batch, rows[row], tap, k)
 
         result = self._sum(phase, left, operands.right, self._start(operands, batch, panel), prefetch)
+        columns, together = self.columns, self._together(phase.writer, operands)
         # Rows are innermost, so that what the epilogue needs for a column is prepared once.
-        with b.loop(self.columns.vectors) as vector, b.loop(block.count) as row:
-            column = self.columns.column(phase, panel * self.columns.vectors + vector)
-            row_sum = result(row, self.columns.vectors) if self.problem.sums_rows else None
-            operands.finish(phase, batch, run + block.existing(row), column, result(row, vector), row_sum)
+        with b.loop(columns.vectors // together) as number, b.loop(block.count) as row:
+            first, width = number * together, together * columns.used_lanes
+            column = self._column(phase, panel, first, together)
+            total = shuffle([result(row, first + vector) for vector in range(together)], range(width))
+            row_sum = result(row, columns.vectors).pick([0]) if self.problem.sums_rows else None
+            operands.finish(phase, batch, run + block.existing(row), column, total, row_sum)
+
+    def _column(self, phase: Phase, panel: Index, first: Index, vectors: int) -> Index:
+        """The columns of some neighbouring vectors of a panel."""
+        lanes = self.columns.used_lanes
+        return self.columns.column(phase, panel * self.columns.vectors + first) - lane(lanes) + lane(vectors * lanes)
+
+    def _together(self, writer: Writer, operands: Operands) -> int:
+        """How many of a row's vectors go through the epilogue as one, so that its long chains of steps overlap."""
+        columns = self.columns
+        if not operands.takes_wide or is_open(columns.count) or columns.used_lanes < columns.lanes:
+            return 1
+        fitting = [n for n in (4, 2, 1) if n == 1 or columns.vectors % n == columns.count % (n * columns.lanes) == 0]
+        return writer.knob("together", fitting)
 
     def _start(self, operands: Operands, batch: Index, panel: Index) -> Index:
         return (operands.right_batch(batch) * self.columns.panels + panel) * self.panel_size
@@ -232,7 +266,7 @@ class Gemm:
         """How many tiles of rows meet each panel in turn."""
         tile_bytes = self.height * self.problem.depth * (bits(self.dot.left) // 8)
         # Small weights stay cached whatever the order, and the results are then best written row after row.
-        room = self.chunk_bytes // (16 if self._weight_bytes <= _CACHED_WEIGHT_BYTES else 1)
+        room = _CHUNK_BYTES // 16 if self._weight_bytes <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
         room = writer.knob("chunk_bytes", [room, room // 4, room * 4])
         # However deep the rows, enough of them share each panel's way from main memory.
         room = max(room, _FEWEST_TILES * estimate(tile_bytes)) if self._weight_bytes > _CHUNK_BYTES * 16 else room

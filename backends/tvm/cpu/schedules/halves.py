@@ -2,7 +2,7 @@
 
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.schedules.amx import fills_tiles
-from rabbet.backends.tvm.cpu.schedules.products import merged_taps, spare_channels
+from rabbet.backends.tvm.cpu.schedules.convolutions import merged_taps, spare_channels
 from rabbet.backends.tvm.cpu.schedules.winograd import has_its_window
 from rabbet.graph import DType, Node, dtypes
 from rabbet.graph.dims import is_open

@@ -45,9 +45,11 @@ def tile_sizes(writer: Writer) -> list[int]:
     """The tile sizes worth trying for a convolution, best first. 1 stands for the direct schedule."""
     node = writer.anchor
     (x, w, *_), attrs, dot = node.inputs, node.attrs, choose_dot(node, writer.machine)
-    plain = attrs.groups == 1 and has_its_window(node)
     lanes = writer.lanes(dot.total)
-    if not (plain and w.is_constant and w.shape[2] >= writer.lanes(dot.left) and w.shape[3] >= lanes):
+    if not (has_its_window(node) and w.is_constant and w.shape[2] >= writer.lanes(dot.left) and w.shape[3] >= lanes):
+        return [1]
+    # A vector of results lies within one group.
+    if attrs.groups > 1 and w.shape[3] // attrs.groups % lanes:
         return [1]
     if w.dtype == dtypes.float32:
         sizes = list(POINTS)
@@ -60,7 +62,9 @@ def tile_sizes(writer: Writer) -> list[int]:
 
     def steps(size: int) -> float:
         points, tiles = (size + 2) ** 2, batch * -(-height // size) * -(-width // size)
-        transforms = tiles * points * (inputs / writer.lanes(dot.left) + outputs / lanes) * 12 if size > 1 else 0
+        transforms = (
+            tiles * points * (inputs * attrs.groups / writer.lanes(dot.left) + outputs / lanes) * 12 if size > 1 else 0
+        )
         return transforms + points * inputs * outputs * max(tiles / lanes, 1 / _WEIGHTS_A_STEP)
 
     return sorted([1, *(size for size in sizes if size <= min(height, width))], key=steps)
@@ -69,25 +73,32 @@ def tile_sizes(writer: Writer) -> list[int]:
 def write_winograd(writer: Writer, size: int) -> None:
     node = writer.anchor
     batch, height, width, outputs = node.output.shape
-    (_, w, *zeros), dot, lanes = node.inputs, choose_dot(node, writer.machine), writer.lanes("float32")
-    grid, inputs, points = (batch, ceil_divide(height, size), ceil_divide(width, size)), w.shape[2], (size + 2) ** 2
-    count = prod(grid)
-    gemm = Gemm(writer, dot, Problem(points, count, (), inputs, outputs))
+    (x, w, *zeros), dot, lanes = node.inputs, choose_dot(node, writer.machine), writer.lanes("float32")
+    grid, inputs, points = (batch, ceil_divide(height, size), ceil_divide(width, size)), x.shape[3], (size + 2) ** 2
+    count, groups = prod(grid), node.attrs.groups
+    depth, columns = inputs // groups, outputs // groups
+    gemm = Gemm(writer, dot, Problem(points * groups, count, (), depth, columns))
     block = writer.knob("winograd_block", _block_sizes(gemm, writer.threads))
     tiling = (_IntegerTiling if zeros else _FloatTiling)(node, size, grid, dot, block or count)
     spread = writer.scratch("transformed", dot.left, points * tiling.plane(inputs), per_thread=bool(block))
     products = writer.scratch("products", dot.total, points * tiling.plane(outputs), per_thread=bool(block))
 
-    def finish(phase: Phase, point: Index, tile: Index, channel: Index, total: Expr, row_sum: Expr | None) -> None:
-        phase.store(products, tiling.slot(point, tile, channel, outputs), total)
+    def offset(matrix: Index, tile: Index, tap: Position, k: Index) -> Index:
+        point, group = divmod(matrix, groups)
+        return tiling.slot(point, tile, group * depth + k, inputs)
+
+    def finish(phase: Phase, matrix: Index, tile: Index, column: Index, total: Expr, row_sum: Expr | None) -> None:
+        point, group = divmod(matrix, groups)
+        phase.store(products, tiling.slot(point, tile, group * columns + column, outputs), total)
 
     def pack(*data: NDArray) -> NDArray:
-        return gemm.pack(transform(dot.pack_right(*data), size))
+        by_group = transform(dot.pack_right(*data), size).reshape(points, depth, groups, columns).swapaxes(1, 2)
+        return gemm.pack(by_group.reshape(-1, 1, depth, columns))
 
     # A packing outlives the graph, so it must not hold the tiling.
     transform = tiling.transform_weights
-    left = Rows(spread, lambda point, tile, tap, k: tiling.slot(point, tile, k, inputs), inputs)
-    operands = Operands(left, writer.packed(f"winograd {size} {gemm.layout}", dot.right, pack, w, *zeros[1:]), finish)
+    weights = writer.packed(f"winograd {size} {groups} {gemm.layout}", dot.right, pack, w, *zeros[1:])
+    operands = Operands(Rows(spread, offset, inputs), weights, finish)
     work = count * points * 8 // lanes
     if not block:
         with writer.phase(count, work * inputs) as phase:
@@ -96,14 +107,14 @@ def write_winograd(writer: Writer, size: int) -> None:
         with writer.phase(count, work * outputs) as phase:
             tiling.transform_output(phase, products, phase.item, phase.item)
         return
-    with writer.phase(ceil_divide(count, block), work * (inputs + outputs + inputs * outputs // 8)) as phase:
+    with writer.phase(ceil_divide(count, block), work * (inputs + outputs + depth * outputs // 8)) as phase:
         b, tiles = phase.builder, phase.block(phase.item, block, count)
         with b.loop(tiles.count) as tile:
             tiling.transform_input(phase, spread, tiles.existing(tile), tile)
         # The last rows of a block that overhangs multiply what the memory held before, and are not read.
         rows = (Index.of(tiles.count) + gemm.height - 1) // gemm.height
-        with b.loops((points, gemm.columns.panels)) as (point, panel), b.loop(rows) as row:
-            gemm.write_tile(phase, operands, (point, ZERO, panel), Block(phase, row * gemm.height, gemm.height))
+        with b.loops((points * groups, gemm.columns.panels)) as (matrix, panel), b.loop(rows) as row:
+            gemm.write_tile(phase, operands, (matrix, ZERO, panel), Block(phase, row * gemm.height, gemm.height))
         with b.loop(tiles.count) as tile:
             tiling.transform_output(phase, products, tiles.existing(tile), tile)
 
@@ -246,10 +257,12 @@ class _FloatTiling(_Tiling):
     def _row_directly(self, phase: Phase, results: "_Grid", corner: Position, line: Index) -> None:
         b, w, (image, top, left, channel) = phase.builder, self.node.inputs[1], corner
         totals = [b.cell("float32", results.lanes, 0) for _ in range(self.size)]
+        groups = self.node.attrs.groups
+        first = (channel - lane(results.lanes)) // (w.shape[3] // groups) * w.shape[2] if groups > 1 else ZERO
         with b.loops(w.shape[:3]) as (i, j, k):
             weight = phase.elements.read(w, (i, j, k, channel))
             for number, total in enumerate(totals):
-                element = self.pixel(phase, image, top + line + i, left + number + j, k)
+                element = self.pixel(phase, image, top + line + i, left + number + j, first + k)
                 total.set(multiply_add(element, weight, total.get()))
         for number, total in enumerate(totals):
             results.put(line, Index(number), total.get())
