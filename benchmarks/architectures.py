@@ -127,7 +127,7 @@ ARCHITECTURES = {
 }  # fmt: skip
 
 QUANTIZED = (
-    *(name + QDQ for name in ("resnet50", "regnet_y", "mobilenet_v2", "googlenet", "unet")),
+    *(name + QDQ for name in ("resnet50", "regnet_y", "mobilenet_v2", "googlenet", "unet", "bert", "vit")),
     *(name + DYNAMIC for name in ("bert", "vit")),
 )
 NAMES = (*ARCHITECTURES, *QUANTIZED)
@@ -176,7 +176,9 @@ def _quantize(name: str, path: Path) -> None:
     else:
         samples = iter([{f"x{position}": x for position, x in enumerate(inputs(name, 2))}])
         reader = SimpleNamespace(get_next=lambda: next(samples, None))
-        quantization.quantize_static(source, path, reader, quantization.QuantFormat.QDQ, per_channel=True)
+        # Eight bits do not hold a transformer's masks, or what its norms read.
+        kinds = ["MatMul"] if ARCHITECTURES[unquantized(name)].dynamo else None
+        quantization.quantize_static(source, path, reader, quantization.QuantFormat.QDQ, kinds, per_channel=True)
 
 
 def onnx_file(name: str) -> Path:

@@ -13,10 +13,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import engines, harness, models
+from benchmarks import agreement, architectures, engines, harness, models
 from benchmarks.harness import Result
 
 _OURS = {"on": "rabbet", "off": "rabbet, unfused", "tuned": "rabbet, tuned"}
+_RANDOM = "random/"
+_SETS = {
+    **models.SETS,
+    "architectures": [_RANDOM + name for name in architectures.ARCHITECTURES],
+    "quantized": [_RANDOM + name for name in architectures.QUANTIZED],
+}
 _PACKAGES = ["rabbet", "apache-tvm", "jax", "onnxruntime", "openvino", "ai-edge-litert"]
 
 
@@ -34,9 +40,12 @@ def _parser() -> argparse.ArgumentParser:
         "python -m benchmarks.cpu", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("models", nargs="*", default=list(models.SETS), help="models, or sets of them")
+    add("models", nargs="*", default=list(models.SETS), help=f"models, or sets of them: {', '.join(_SETS)}")
     add("--threads", type=int, nargs="+", default=[1, 2], help="each engine gets this many threads and CPUs")
     add("--backends", nargs="+", default=["tvm-cpu", "xla", "reference"], help="rabbet's backends")
+    add("--precision", choices=["float32", "bfloat16", "float16"], default="float32", help="for rabbet and OpenVINO")
+    add("--without", nargs="+", choices=["ONNX Runtime", "OpenVINO"], default=[], help="a peer to leave out")
+    add("--cache", type=Path, help="where rabbet keeps its kernels from run to run, instead of an empty folder")
     add("--fusion", nargs="+", choices=["on", "off"], default=["on"], help="give both to see what fusion buys")
     add("--tune", type=float, default=0, metavar="SECONDS", help="also time rabbet after tuning each model this long")
     add("--rounds", type=int, default=10, help="turns for each engine")
@@ -46,22 +55,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _load(name: str, options: argparse.Namespace) -> models.Model:
+    if (architecture := name.removeprefix(_RANDOM)) == name:
+        return models.load(name, options.published)
+    if architecture not in architectures.NAMES:
+        raise ValueError(f"{architecture} is not one of {', '.join(architectures.NAMES)}")
+    check = agreement.aligned if architecture in architectures.QUANTIZED else agreement.close
+    return models.Model(architectures.onnx_file(architecture), architectures.inputs(architecture, 1), check)
+
+
 def _measure(name: str, options: argparse.Namespace) -> Iterator[Row]:
-    model = models.load(name, options.published)
+    model = _load(name, options)
     right = harness.outputs_of(engines.judge(model))
+    check = model.check if options.precision == "float32" else agreement.aligned
     for threads in options.threads:
         with TemporaryDirectory() as empty:
-            ours = {
-                _OURS[fusion]: engines.rabbet(model, threads, options.backends, fusion == "on", Path(empty, fusion))
-                for fusion in options.fusion
-            }
-            if options.tune:
-                cache = Path(empty, "tuned")
-                ours[_OURS["tuned"]] = engines.rabbet(model, threads, options.backends, True, cache, options.tune)
-            peers = engines.peers(model, threads)
+            ours = {}
+            for kind in (*options.fusion, *["tuned"] * bool(options.tune)):
+                cache, budget = (options.cache or Path(empty)) / kind, options.tune * (kind == "tuned")
+                ours[_OURS[kind]] = engines.rabbet(
+                    model, threads, options.backends, kind != "off", cache, budget, precision=options.precision
+                )
+            peers = engines.peers(model, threads, options.precision)
+            peers = {peer: engine for peer, engine in peers.items() if peer not in options.without}
             results = harness.compare(
                 ours | peers,
-                lambda engine, outputs: model.check(outputs, right) if engine in _OURS.values() else None,
+                lambda engine, outputs: check(outputs, right) if engine in _OURS.values() else None,
                 rounds=options.rounds,
                 seconds=options.seconds,
                 cores=threads,
@@ -88,7 +107,7 @@ def _summaries(rows: Sequence[Row]) -> Iterator[dict[str, object]]:
     """The geometric mean and the worst of our ratios, for each set and number of threads."""
     groups: dict[tuple[str, int, str], list[float]] = {}
     for row in rows:
-        group = next((name for name, members in models.SETS.items() if row.model in members), "other")
+        group = next((name for name, members in _SETS.items() if row.model in members), "other")
         for engine in filter(row.ratios.__contains__, _OURS.values()):
             groups.setdefault((group, row.threads, engine), []).append(row.ratios[engine])
     for (group, threads, engine), ratios in groups.items():
@@ -102,7 +121,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not 0 < min(options.threads) <= max(options.threads) <= (cpus := len(os.sched_getaffinity(0))):
         parser.error(f"--threads must lie between 1 and the {cpus} CPUs that this process may use")
     console, rows, failures = Console(width=130, markup=False, highlight=False), [], {}
-    for name in dict.fromkeys(name for chosen in options.models for name in models.SETS.get(chosen, [chosen])):
+    for name in dict.fromkeys(name for chosen in options.models for name in _SETS.get(chosen, [chosen])):
         print(f"{name} ...", file=sys.stderr, flush=True)
         try:
             rows += _measure(name, options)
@@ -115,7 +134,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, problem in failures.items():
         console.print(f"{name} FAILED: {problem}")
     if options.json:
-        settings = {"backends": options.backends, "tuning_seconds": options.tune}
+        settings = {"backends": options.backends, "precision": options.precision, "tuning_seconds": options.tune}
         harness.save(options.json, rows, _PACKAGES, **settings, summaries=summaries, failures=failures)
     return int(bool(failures))
 

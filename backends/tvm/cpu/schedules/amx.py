@@ -1,6 +1,6 @@
 """Products of bfloat16 or of bytes on AMX, whose one instruction multiplies two tiles of up to 16 rows.
 
-Items, chunks and packed panels are those of `gemm`. A register tile becomes two strips of rows by two vectors of
+Items and chunks are those of `gemm`. A register tile becomes two strips of rows by two vectors of
 columns: four tiles of sums, which two tiles of each operand feed. A strip's rows are evenly spaced in memory, so it
 lies within one run.
 """
@@ -19,7 +19,7 @@ from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem
 from rabbet.backends.tvm.cpu.schedules.tiles import Columns
 from rabbet.backends.tvm.expr import bits
 from rabbet.backends.tvm.index import ZERO, Index, flatten, lane
-from rabbet.graph import Node, dtypes
+from rabbet.graph import NDArray, Node, dtypes
 from rabbet.graph.dims import ceil_divide, divide, estimate, is_open, maximum
 from rabbet.lowering.contraction import Contraction
 
@@ -64,6 +64,10 @@ def fills_tiles(found: Contraction, steps: int, machine: Machine) -> bool:
     return found.columns >= _LANES and _steps_a_tile(steps) >= _FEWEST_STEPS
 
 
+def strips_in(run: int) -> int:
+    return ceil_divide(run, MOST_ROWS)
+
+
 def _steps_a_tile(steps: int) -> int:
     return next(n for n in range(MOST_ROWS, 0, -1) if steps % n == 0)
 
@@ -76,11 +80,24 @@ class TileGemm(Gemm):
         self.panel_size = prod(problem.taps) * self.steps * self.step_size
         self.run, self.height = problem.run or problem.rows, _STRIPS * MOST_ROWS
         # Strips are equally long. The strips of a single run are made to pair up.
-        strips = ceil_divide(self.run, MOST_ROWS) if problem.run else _STRIPS * ceil_divide(self.run, self.height)
+        strips = strips_in(self.run) if problem.run else _STRIPS * ceil_divide(self.run, self.height)
         self._strips_a_run = maximum(strips, 1)
         self._length = maximum(ceil_divide(self.run, self._strips_a_run), 1)
         self._strips = divide(problem.rows, self.run) * strips if problem.run else strips
         self._steps_a_tile = _steps_a_tile(self.steps)
+
+    def pack(self, w: NDArray) -> NDArray:
+        """Each tile of a panel is made one piece of memory."""
+        return (
+            super()
+            .pack(w)
+            .reshape(-1, self._steps_a_tile, self.columns.vectors, _LANES * self.dot.depth)
+            .swapaxes(1, 2)
+        )
+
+    @property
+    def layout(self) -> str:
+        return f"tiles {super().layout}"
 
     def write(self, writer: Writer, operands: Operands) -> None:
         problem, panels, vectors = self.problem, self.columns.panels, self.columns.vectors
@@ -93,7 +110,6 @@ class TileGemm(Gemm):
             batch, which = divmod(rest, chunks)
             with phase.part(which, chunk, tiles) as (first, number):
                 strips = [self._strip(phase, number * _STRIPS + strip) for strip in range(_STRIPS)]
-                self._prefetch_results(phase, operands, strips, panel)
                 sums = self._sum_tiles(phase, operands, (batch, panel), strips, (number - first, chunk))
                 together = self._together(writer, operands)
                 with b.loop(_STRIPS) as strip:
@@ -127,18 +143,6 @@ class TileGemm(Gemm):
             return 1
         return maximum(ceil_divide(tiles, maximum(ceil_divide(tiles * tile_bytes, _ROOM), parts)), 1)
 
-    def _prefetch_results(
-        self, phase: Phase, operands: Operands, strips: list[tuple[Index, Index]], panel: Index
-    ) -> None:
-        """What the epilogue reads and writes is a line or two of each row, which arrives while the tiles multiply."""
-        if self.problem.batches != 1 or not phase.writer.knob("prefetch_rows", [True, False]):
-            return
-        width = self.columns.vectors * _LANES
-        with phase.builder.loop(self._length) as row:
-            for memory, (run, start) in product(operands.dense_results, strips):
-                for column in range(0, width, ROW_BYTES * 8 // bits(memory.dtype)):
-                    phase.prefetch(memory, (run + start + row) * self.problem.columns + panel * width + column)
-
     def _strip(self, phase: Phase, number: Index) -> tuple[Index, Index]:
         """The first row of a strip's run, and its own within the run. One past the last strip repeats that."""
         number = phase.builder.clamp(number, 0, self._strips - 1)
@@ -163,7 +167,7 @@ class TileGemm(Gemm):
         depth, vectors, steps = self.dot.depth, self.columns.vectors, self._steps_a_tile
         shapes = [*[(self._length, ROW_BYTES)] * 4, *[(self._length, 4 * steps)] * 2, *[(steps, ROW_BYTES)] * 2]
         registers, weights = TileRegisters(phase, shapes), self._start(operands, batch, panel)
-        pairs, streams = list(product(range(_STRIPS), range(vectors))), phase.writer.knob("streams", [True, False])
+        pairs, streams = list(product(range(_STRIPS), range(vectors))), phase.writer.knob("streams", [False, True])
         for strip, vector in pairs:
             registers.zero(_SUMS + 2 * strip + vector)
         with b.loops(taps) as tap, b.loop(self.steps // steps) as k:
@@ -174,8 +178,8 @@ class TileGemm(Gemm):
                     start = rows.offset(batch, sum(strips[strip], ZERO), tap, k * steps * depth)
                     registers.load(_LEFT + strip, phase.buffer(rows.memory), start, rows.pitch, streams=streams)
                 if not strip:
-                    start = weights + number * steps * self.step_size + vector * _LANES * depth
-                    registers.load(_RIGHT + vector, phase.buffer(operands.right), start, self.step_size)
+                    start = weights + (number * vectors + vector) * steps * _LANES * depth
+                    registers.load(_RIGHT + vector, phase.buffer(operands.right), start, _LANES * depth)
                 registers.multiply_add(_SUMS + 2 * strip + vector, _LEFT + strip, _RIGHT + vector, self.dot.left)
             self._prefetch_panel(phase, operands, weights + self.panel_size, number, *turn)
         sums = phase.buffer(
@@ -189,13 +193,14 @@ class TileGemm(Gemm):
         self, phase: Phase, operands: Operands, panel: Index, number: Index, tile: Index, tiles: int
     ) -> None:
         """What a tile does at each turn of its loop, so that the chunk's tiles together bring in the next panel."""
-        helps = self.problem.batches * self.columns.panels > 1 and (is_open(tiles) or tiles > 1)
+        # A thread with one item would fetch its neighbour's panel.
+        items = phase.writer.settings["parts"] * self.problem.batches * self.columns.panels
+        helps = items > phase.writer.threads and self.problem.batches * self.columns.panels > 1
         if not phase.writer.knob("prefetch", [helps, not helps]):
             return
         b, turns = phase.builder, prod(self.problem.taps) * self.steps // self._steps_a_tile
-        gap = phase.writer.knob("gap", [1, 2, 4])
-        lines = ceil_divide(self._steps_a_tile * self.columns.vectors, tiles * gap)
+        lines = ceil_divide(self._steps_a_tile * self.columns.vectors, tiles)
         first = b.variable(b.render(tile * turns + number) * phase.argument(lines), 0, self.panel_size)
         with b.loop(b.variable(phase.argument(lines), 1, 2 * MOST_ROWS)) as line:
             phase.keep_rolled()
-            phase.prefetch(operands.right, panel + (first + line) * (gap * ROW_BYTES * 8 // bits(self.dot.right)))
+            phase.prefetch(operands.right, panel + (first + line) * (ROW_BYTES * 8 // bits(self.dot.right)))

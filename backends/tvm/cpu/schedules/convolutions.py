@@ -9,7 +9,7 @@ import numpy as np
 from rabbet.backends.tvm.builder import both
 from rabbet.backends.tvm.cpu.codegen.writer import Phase, Writer
 from rabbet.backends.tvm.cpu.machine import Machine
-from rabbet.backends.tvm.cpu.schedules.amx import fills_tiles
+from rabbet.backends.tvm.cpu.schedules.amx import fills_tiles, strips_in
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.products import (
     Left,
@@ -28,6 +28,8 @@ from rabbet.graph import primitives as p
 from rabbet.graph.conditions import provably
 from rabbet.graph.dims import is_open
 from rabbet.lowering.contraction import Contraction
+
+_FEWER_STRIPS = 0.85
 
 Take = Callable[[Phase, Index, Index, Expr], None]
 """Is given a row, a channel, and the convolution's result there."""
@@ -115,12 +117,28 @@ class Convolution:
             takes_wide=keeps_columns(self.writer),
         )
 
+    def _as_one_run(self, left: Left) -> Shape | None:
+        """An image's pixels as one row, with idle ones where the padding lies, if AMX's strips are then much fewer."""
+        batch, *image, _ = self.node.output.shape
+        if not self.writer.settings.get("amx") or self.node.attrs.strides != (1, 1) or is_open(*image, left.shape[2]):
+            return None
+        (height, width), pitch = image, left.shape[2]
+        run = (height - 1) * pitch + width
+        return (batch, 1, run) if pitch > width and strips_in(run) < _FEWER_STRIPS * height * strips_in(width) else None
+
     def write(self) -> None:
         """Stage all of the left operand if that is needed, and then multiply."""
-        left, pixels = self.staged(), self.node.output.shape[:-1]
+        left, whole = self.staged(), self.node.output.shape[:-1]
+        pixels = self._as_one_run(left) or whole
 
         def take(phase: Phase, row: Index, channel: Index, result: Expr) -> None:
-            phase.elements.write((*unflatten(row, pixels), channel), result)
+            b, position = phase.builder, unflatten(row, pixels)
+            if pixels is whole:
+                phase.elements.write((*position, channel), result)
+                return
+            down, across = divmod(position[-1], left.shape[2])
+            with b.when(b.less(across, whole[2])):
+                phase.elements.write((position[0], down, b.clamp(across, 0, whole[2] - 1), channel), result)
 
         gemm = self.gemm(left, pixels)
         operands = self.operands(left, self.right(gemm), pixels, take)
