@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -189,3 +190,19 @@ def test_layers_in_their_short_forms_equal_their_expansions(function):
     x = np.float32([*edges, *np.arange(-140, 70, 0.25)])
     got, want = (rb.compile(rb.trace(lambda x: function(x)), [name])(x) for name in ("tvm-cpu", "reference"))
     np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize(("x_shape", "w_shape"), [((2, 13, 70), (2, 70, 200)), ((1, 9, 8, 66), (2, 2, 66, 200))])
+def test_pairs_of_bytes_never_saturate(dtype, x_shape, w_shape, lesser_processor):
+    x, w, zeros = sample(*x_shape, dtype=dtype), sample(*w_shape, dtype="int8") // 2, (np.array(3, dtype), np.int8(0))
+    # Only the first columns are sampled, so the others may hold any pairs.
+    x[0, :4], w[..., 128:] = np.iinfo(dtype).max, sample(*w_shape[:-1], 72, dtype="int8")
+    w[..., 150:154], w[..., 10:12, 0] = [-128, 127, 64, 65], 127
+    attrs = {"strides": (1, 1), "padding": ((1, 0), (0, 1)), "dilation": (1, 1), "groups": 1}
+    product = partial(nn.integer_conv, **attrs) if w.ndim == 4 else nn.integer_matmul
+    case = Case("pairs", lambda x: product(x, w, *zeros), [x])
+    (kernel,) = kernels_of(case)
+    settings = write_kernel(Sketch(kernel.graph), lesser_processor, 2, {}).settings
+    assert settings.get("byte_pairs", False) is lesser_processor.is_x86
+    assert case.check("tvm-cpu")

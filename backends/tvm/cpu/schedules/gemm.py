@@ -20,7 +20,7 @@ from rabbet.backends.tvm.expr import Expr, bits, literal, shuffle
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position, flatten, lane, unflatten
 from rabbet.backends.tvm.search import Nest
 from rabbet.backends.tvm.search.translation import Translation, parallel_extents
-from rabbet.graph import NDArray, Shape
+from rabbet.graph import NDArray, Shape, Value
 from rabbet.graph.conditions import possibly, provably
 from rabbet.graph.dims import LARGEST, ceil_divide, divide, estimate, is_open, maximum, minimum
 
@@ -80,7 +80,14 @@ class Operands:
     """Whether `finish` does as well with several neighbouring vectors at once."""
 
 
+Step = Callable[[Position, Index, Callable[[int], Expr]], None]
+"""Adds one step to a tile's sums: at a tap and a place in the depth, with a reader of the right operand's vectors."""
+
+
 class Gemm:
+    spare_registers = 0
+    """What a step needs beside its operands."""
+
     def __init__(self, writer: Writer, dot: Dot, problem: Problem) -> None:
         self.dot, self.problem = dot, problem
         self.steps, lanes = ceil_divide(problem.depth, dot.depth), writer.lanes(dot.total)
@@ -93,7 +100,7 @@ class Gemm:
             self.run if not is_open(self.run) else max(estimate(self.run), _FEW_ROWS),
             -(-(estimate(problem.columns) if fewest >= lanes else 1) // lanes),
             estimate(prod(problem.taps) * self.steps),
-            writer.machine.registers - (dot.depth == 4),
+            writer.machine.registers - max(dot.depth == 4, self.spare_registers),
             most_rows=12 if is_even else 8,
             spare=problem.sums_rows,
         )
@@ -123,6 +130,10 @@ class Gemm:
         if short := -w.shape[2] % self.dot.depth:
             w = np.pad(w, ((0, 0), (0, 0), (0, short), (0, 0), (0, 0)))
         return w.reshape(*w.shape[:2], self.steps, self.dot.depth, *w.shape[3:]).transpose(0, 4, 1, 2, 5, 3)
+
+    def packed(self, writer: Writer, layout: str, arranged: Callable[..., NDArray], *constants: Value) -> Memory:
+        """The right operand in panels. `arranged` makes what `pack` takes of the constants."""
+        return writer.packed(layout, self.dot.right, lambda *data: self.pack(arranged(*data)), *constants)
 
     def write(self, writer: Writer, operands: Operands) -> None:
         problem, columns = self.problem, self.columns
@@ -250,6 +261,11 @@ class Gemm:
                         step(tile, tap, k)
             for other in others:
                 tile.add(other)
+
+            def extra(tap: Position, k: Index, vector: Callable[[int], Expr]) -> None:
+                tile.step(lambda row: left(row, tap, k * self.dot.depth + lane(self.dot.depth)), vector)
+
+            self._extra_steps(phase, weights, extra)
             return tile
 
         if not (is_open(self.steps) and self.dot.total == "float32" and possibly(self.steps > _PIECE)):
@@ -261,6 +277,9 @@ class Gemm:
             first = b.variable(b.render(piece * _PIECE), 0, self.steps)
             end = b.variable(b.let(b.render(first + _PIECE)).at_most(b.size(self.steps)), 0, self.steps)
             return add_up(first, end).spill(self.columns.used_lanes, totals)
+
+    def _extra_steps(self, phase: Phase, weights: Index, step: Step) -> None:
+        """Take the steps that the panel which starts at `weights` leaves out, if it is packed so."""
 
     def _chunk(self, writer: Writer, tiles: int) -> int:
         """How many tiles of rows meet each panel in turn."""

@@ -10,6 +10,7 @@ import numpy as np
 from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.amx import TileGemm, tile_dot
+from rabbet.backends.tvm.cpu.schedules.byte_pairs import PairGemm, pair_dot
 from rabbet.backends.tvm.cpu.schedules.dots import ByteDot, Dot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.elementwise import cuts_of, fill
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
@@ -62,6 +63,8 @@ def choose_engine(writer: Writer, depth: int) -> tuple[Dot, Callable[[Problem], 
     dot = tile_dot(writer.anchor, writer.machine, depth)
     if dot and not needs_row_sums(writer.anchor, dot) and writer.knob("amx", [True, False]):
         return dot, partial(TileGemm, dot)
+    if (dot := pair_dot(writer.anchor, writer.machine)) and writer.knob("byte_pairs", [True, False]):
+        return dot, partial(PairGemm, writer, dot)
     dot = choose_dot(writer.anchor, writer.machine)
     return dot, partial(Gemm, writer, dot)
 
@@ -172,9 +175,7 @@ class Right:
         if not w.is_constant:
             return cls(_stage_right(writer, gemm, w), dot)
         layout = f"{writer.anchor.op} {problem.batches} {gemm.layout}"
-        memory = writer.packed(
-            layout, dot.right, lambda *data: gemm.pack(arrange(dot.pack_right(*data))), w, *zeros[1:]
-        )
+        memory = gemm.packed(writer, layout, lambda *data: arrange(dot.pack_right(*data)), w, *zeros[1:])
         if not isinstance(dot, ByteDot):
             return cls(memory, dot)
 
