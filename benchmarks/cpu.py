@@ -86,6 +86,8 @@ def _measure(name: str, options: argparse.Namespace) -> Iterator[Row]:
                 cores=threads,
             )
         fastest = min(results[peer].median for peer in peers)
+        medians = ", ".join(f"{engine} {result.median * 1e3:.3f} ms" for engine, result in results.items())
+        print(f"{name} on {threads} threads: {medians}", file=sys.stderr, flush=True)
         yield Row(name, threads, results, {engine: result.median / fastest for engine, result in results.items()})
 
 
@@ -122,7 +124,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"--threads must lie between 1 and the {cpus} CPUs that this process may use")
     console, rows, failures = Console(width=130, markup=False, highlight=False), [], {}
     for name in dict.fromkeys(name for chosen in options.models for name in _SETS.get(chosen, [chosen])):
-        print(f"{name} ...", file=sys.stderr, flush=True)
         try:
             rows += _measure(name, options)
         except Exception as error:  # One model's failure is reported at the end, and does not cost the others' results.

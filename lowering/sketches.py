@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
-from rabbet.graph import Graph, Kind, Node, Value, dims, fingerprint
+from rabbet.graph import Graph, Kind, Node, Value, dims, dtypes, fingerprint
 from rabbet.graph import primitives as p
+from rabbet.graph.primitives import elementwise
 from rabbet.lowering.epilogues import LAYOUTS, epilogue
 
 # Beyond this many nodes a kernel gains little more, and takes long to compile.
 _MOST_NODES, _MOST_FUSED_PARTS = 96, 8
+_MUCH_LESS = 16
 
 _VIEWS = (*LAYOUTS, p.slice, p.broadcast)
 
@@ -119,7 +121,8 @@ def form_sketches(region: Graph, reads: Callable[[Node, int], Reads], *, fuse: b
     """Cover a region with sketches, in running order. `reads(anchor, position)` says what may fuse into an operand.
 
     Nodes are visited from the last. Each joins the sketch that reads it if that computes nothing twice, and is
-    otherwise stored, as the output of a new sketch. Views cost nothing, and are repeated wherever they are read.
+    otherwise stored, as the output of a new sketch. Views cost nothing, and are repeated wherever they are read. So is
+    the centring of a norm, which costs less than storing it.
     """
     outputs = set(region.outputs)
     after_anchor = _after_anchor(region)
@@ -127,7 +130,11 @@ def form_sketches(region: Graph, reads: Callable[[Node, int], Reads], *, fuse: b
     drafts = []
     for node in reversed(region.nodes):
         homes = list(sites.pop(node.output, ()))
-        if node.output in outputs or not fuse or not _joins(node, homes, node in after_anchor):
+        if (
+            node.output in outputs
+            or not fuse
+            or not _joins(node, homes, node in after_anchor, _is_repeatable(node, region))
+        ):
             drafts.append(_Draft(node))
             homes = [_Site(drafts[-1])]
         for home in homes:
@@ -139,7 +146,7 @@ def form_sketches(region: Graph, reads: Callable[[Node, int], Reads], *, fuse: b
     return [_finish(draft) for draft in reversed(drafts)]
 
 
-def _joins(node: Node, homes: list[_Site], after_anchor: bool) -> bool:
+def _joins(node: Node, homes: list[_Site], after_anchor: bool, is_repeatable: bool) -> bool:
     if any(len(home.draft.nodes) >= _MOST_NODES or home.allows is Reads.STORED for home in homes):
         return False
     if node.op is p.concat and len(node.inputs) > _MOST_FUSED_PARTS and node.output.type.is_open:
@@ -147,7 +154,19 @@ def _joins(node: Node, homes: list[_Site], after_anchor: bool) -> bool:
     if node.op.kind is Kind.ANCHOR or after_anchor:
         # What could be an epilogue is not handed to a later kernel instead.
         return len(homes) == 1 and homes[0].takes_anchor
-    return node.op in _VIEWS or (len(homes) == 1 and homes[0].allows is Reads.ANYTHING)
+    is_wanted = len(homes) == 1 or (is_repeatable and len(homes) == 2)
+    return node.op in _VIEWS or (is_wanted and all(home.allows is Reads.ANYTHING for home in homes))
+
+
+def _is_repeatable(node: Node, region: Graph) -> bool:
+    """Whether it only shifts a tensor that is stored anyway, as when a norm takes the mean away."""
+    if node.op is not elementwise.subtract or not dtypes.is_float(node.output.dtype):
+        return False
+    x, shift = node.inputs
+    is_stored = x in region.inputs or len(region.readers[x]) > 1
+    return (
+        is_stored and x.shape == node.output.shape and dims.estimate(shift.size) * _MUCH_LESS <= dims.estimate(x.size)
+    )
 
 
 def _operand_site(home: _Site, reader: Node, position: int, reads: Callable[[Node, int], Reads]) -> _Site:

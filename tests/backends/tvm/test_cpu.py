@@ -206,3 +206,14 @@ def test_pairs_of_bytes_never_saturate(dtype, x_shape, w_shape, lesser_processor
     settings = write_kernel(Sketch(kernel.graph), lesser_processor, 2, {}).settings
     assert settings.get("byte_pairs", False) is lesser_processor.is_x86
     assert case.check("tvm-cpu")
+
+
+@pytest.mark.parametrize("shape", [(2, 19, 17, 37), (1, 9001, 16)])
+def test_a_group_norm_stores_only_its_statistics(shape):
+    x, network = 3 + sample(*shape), rb.trace(lambda x: nn.instance_norm(x))
+    alone, shared = (rb.compile(network, ["tvm-cpu"], threads=n) for n in (1, 3))
+    np.testing.assert_allclose(alone(x), np.asarray(nn.instance_norm(x.astype("float64"))), atol=1e-5)
+    np.testing.assert_array_equal(alone(x), shared(x))
+    assert [kernel.graph.outputs[0].size for kernel in Stepper(alone.context(), {"x": x}).compiled.kernels].count(
+        x.size
+    ) == 1

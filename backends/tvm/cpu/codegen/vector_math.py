@@ -18,6 +18,9 @@ from rabbet.frontend import composites as c
 from rabbet.graph import DType, Node, dtypes
 from rabbet.lowering.rewrites.ranges import value_range
 
+SHORT_FORMS = (c.gelu, c.quantize, c.requantize, c.sigmoid, c.silu)
+"""Layers that take fewer instructions here than their expansions do."""
+
 _INSTRUCTIONS = ("sqrt", "ceil", "floor", "trunc", "rint")
 _VECTORISED = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")
 
@@ -77,7 +80,7 @@ def computes_whole(node: Node) -> bool:
         is_number = node.op is c.quantize or (scale.is_constant and bool(np.isfinite(scale.data).all()))
         is_plain = node.output.dtype in (dtypes.int8, dtypes.uint8) and scale.dtype == dtypes.float32
         return is_plain and is_small and is_number
-    return node.op in (c.sigmoid, c.silu, c.gelu) and dtypes.accumulator(node.output.dtype) == dtypes.float32
+    return node.op in SHORT_FORMS and dtypes.accumulator(node.output.dtype) == dtypes.float32
 
 
 def _is_plain_requantizing(node: Node) -> bool:

@@ -45,7 +45,8 @@ class _ByteTiles(ByteDot):
 
 def tile_dot(node: Node, machine: Machine, depth: int) -> Dot | None:
     """How AMX holds a product's operands, if it suits the product. `depth` terms are neighbours in memory."""
-    found = Contraction.at(node)
+    if (found := Contraction.of(node)) is None:
+        return None
     x, w = found.x, found.w
     dot: Dot
     if x.dtype == dtypes.bfloat16 and depth % 2 == 0:

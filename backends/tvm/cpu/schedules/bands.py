@@ -6,7 +6,7 @@ reads, as in an inverted residual block, gives it one band of one panel at a tim
 
 from collections import Counter
 from collections.abc import Sequence
-from math import prod
+from math import prod, sqrt
 
 from rabbet.backends.tvm.arithmetic import stored_as
 from rabbet.backends.tvm.builder import both
@@ -204,6 +204,6 @@ def _joined_heights(writer: Writer, panels: int, width: int) -> list[int]:
 
     def cost(height: int) -> float:
         items, span = estimate(batch) * -(-rows // height) * panels, min(_span(node, height), x.shape[1])
-        return -(-items // writer.threads) * (span + height) * max(1.0, span * row_bytes / room) ** 0.25
+        return -(-items // writer.threads) * (span + height) * sqrt(sqrt(max(1.0, span * row_bytes / room)))
 
     return sorted({-(-rows // bands) for bands in range(1, min(rows, 4096) + 1)}, key=lambda n: (cost(n), -n))[:4]

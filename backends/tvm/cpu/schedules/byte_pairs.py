@@ -53,7 +53,8 @@ class _PairDot(ByteDot):
 
 def pair_dot(node: Node, machine: Machine) -> Dot | None:
     """How the operands are held, if the processor has nothing better and a sample has few large pairs."""
-    product = Contraction.at(node)
+    if (product := Contraction.of(node)) is None:
+        return None
     x, w = product.x, product.w
     if not (isinstance(choose_dot(node, machine), WordDot) and "ssse3" in machine.features and x.dtype.itemsize == 1):
         return None
@@ -98,7 +99,7 @@ class PairGemm(Gemm):
             weights = pairs.reshape(len(by_step), -1, 2)[found] * (by_step[found, :, None] & [False, True])
             records = np.c_[found % steps, weights.reshape(len(found), self.step_size).view(np.int32)]
             firsts = np.searchsorted(found, np.arange(0, len(by_step) + 1, steps))
-            return np.r_[len(firsts) + firsts * records.shape[1], records.ravel()].astype(np.int32)
+            return np.concatenate([len(firsts) + firsts * records.shape[1], records.ravel()], dtype=np.int32)
 
         self._extras = writer.packed(f"extra steps {layout}", "int32", extras, *constants)
         return writer.packed(layout, self.dot.right, panels, *constants)

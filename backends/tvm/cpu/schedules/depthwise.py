@@ -64,7 +64,7 @@ def _centred(dtype: str, in_words: bool, w: NDArray, *zero: NDArray) -> NDArray:
     """The weights less their zero point, as `[lines, taps, channels]`. In words, two lines share each element."""
     w = (np.asarray(w, dtype) - np.asarray(zero[0] if zero else 0, dtype)).reshape(-1, w.shape[-3], w.shape[-1])
     if not in_words:
-        return w
+        return np.asarray(w)
     w = np.pad(w, ((0, len(w) % 2), (0, 0), (0, 0)))
     return np.asarray(w[::2] & 0xFFFF | w[1::2] << 16)
 
