@@ -178,3 +178,17 @@ def test_only_the_token_that_is_read_is_computed():
 )
 def test_slices_that_stay_last(function):
     assert "slice_before_computing" not in rewritten(function, random(2, 8, 32)).rules
+
+
+@pytest.mark.parametrize(
+    ("window", "options", "folds"),
+    [
+        ((1, 3, 3), {"stride": (1, 2, 1), "padding": (0, 1, 1)}, True),
+        ((3, 3, 3), {}, False),
+        ((1, 3, 3), {"stride": 2}, False),
+        ((1, 3, 3), {"padding": 1}, False),
+    ],
+)
+def test_frames_that_a_window_keeps_apart_are_a_batch(window, options, folds):
+    result = rewritten(lambda x: nn.conv(x, random(*window, 4, 5), **options), random(2, 3, 6, 7, 4))
+    assert result.ops == (["reshape", "conv", "reshape"] if folds else ["conv"])

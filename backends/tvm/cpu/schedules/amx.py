@@ -103,7 +103,7 @@ class TileGemm(Gemm):
     def write(self, writer: Writer, operands: Operands) -> None:
         problem, panels, vectors = self.problem, self.columns.panels, self.columns.vectors
         tiles = ceil_divide(self._strips, _STRIPS)
-        chunk = self._chunk(writer, tiles)
+        chunk, prefetches = self._divide(writer, tiles)
         chunks = ceil_divide(tiles, chunk)
         work = problem.batches * tiles * panels * vectors * (4 * prod(problem.taps) * self.steps + 8 * self.height)
         with writer.phase(problem.batches * chunks * panels, work) as phase:
@@ -111,7 +111,9 @@ class TileGemm(Gemm):
             batch, which = divmod(rest, chunks)
             with phase.part(which, chunk, tiles) as (first, number):
                 strips = [self._strip(phase, number * _STRIPS + strip) for strip in range(_STRIPS)]
-                sums = self._sum_tiles(phase, operands, (batch, panel), strips, (number - first, chunk))
+                sums = self._sum_tiles(
+                    phase, operands, (batch, panel), strips, (number - first, chunk) if prefetches else None
+                )
                 together = self._together(writer, operands)
                 with b.loop(_STRIPS) as strip:
                     run, start = self._strip(phase, number * _STRIPS + strip)
@@ -122,8 +124,8 @@ class TileGemm(Gemm):
                             total = b.load(sums, self._slot(strip, row, vector) + lane(together * _LANES))
                             operands.finish(phase, batch, place, column, total, None)
 
-    def _chunk(self, writer: Writer, tiles: int) -> int:
-        """How many tiles meet each panel in turn.
+    def _divide(self, writer: Writer, tiles: int) -> tuple[int, bool]:
+        """How many tiles meet each panel in turn, and whether they prefetch the next.
 
         Tiles multiply faster than a core gets data from beyond its own caches. So the threads divide the rows among
         them, or the panels, or both, in the way that has each fetch the least.
@@ -141,8 +143,11 @@ class TileGemm(Gemm):
         is_small = weight_bytes <= _SMALL_WEIGHTS or (best[0] == threads > 1 and weight_bytes <= min(left_bytes, _ROOM))
         # With none, a tile meets all panels in turn, and its rows of the result are written whole.
         if not (parts := writer.knob("parts", [0, *best] if is_small else [*best, 0])):
-            return 1
-        return maximum(ceil_divide(tiles, maximum(ceil_divide(tiles * tile_bytes, _ROOM), parts)), 1)
+            return 1, False
+        # A thread with one item would fetch its neighbour's panel.
+        helps = parts * panels > threads and panels > 1
+        chunks = maximum(ceil_divide(tiles * tile_bytes, _ROOM), parts)
+        return maximum(ceil_divide(tiles, chunks), 1), writer.knob("prefetch", [helps, not helps])
 
     def _strip(self, phase: Phase, number: Index) -> tuple[Index, Index]:
         """The first row of a strip's run, and its own within the run. One past the last strip repeats that."""
@@ -161,9 +166,9 @@ class TileGemm(Gemm):
         operands: Operands,
         place: tuple[Index, Index],
         strips: list[tuple[Index, Index]],
-        turn: tuple[Index, int],
+        turn: tuple[Index, int] | None,
     ) -> Buffer:
-        """The sums of some strips at a batch and a panel, in memory. `turn` is their place among a chunk's tiles."""
+        """The sums of some strips at a batch and a panel, in memory. To prefetch, `turn` is their place in a chunk."""
         b, (batch, panel), rows, taps = phase.builder, place, operands.left, self.problem.taps
         depth, vectors, steps = self.dot.depth, self.columns.vectors, self._steps_a_tile
         shapes = [*[(self._length, ROW_BYTES)] * 4, *[(self._length, 4 * steps)] * 2, *[(steps, ROW_BYTES)] * 2]
@@ -182,7 +187,8 @@ class TileGemm(Gemm):
                     start = weights + (number * vectors + vector) * steps * _LANES * depth
                     registers.load(_RIGHT + vector, phase.buffer(operands.right), start, _LANES * depth)
                 registers.multiply_add(_SUMS + 2 * strip + vector, _LEFT + strip, _RIGHT + vector, self.dot.left)
-            self._prefetch_panel(phase, operands, weights + self.panel_size, number, *turn)
+            if turn:
+                self._prefetch_panel(phase, operands, weights + self.panel_size, number, *turn)
         sums = phase.buffer(
             phase.writer.scratch("sums", self.dot.total, self.height * vectors * _LANES, per_thread=True)
         )
@@ -194,11 +200,6 @@ class TileGemm(Gemm):
         self, phase: Phase, operands: Operands, panel: Index, number: Index, tile: Index, tiles: int
     ) -> None:
         """What a tile does at each turn of its loop, so that the chunk's tiles together bring in the next panel."""
-        # A thread with one item would fetch its neighbour's panel.
-        items = phase.writer.settings["parts"] * self.problem.batches * self.columns.panels
-        helps = items > phase.writer.threads and self.problem.batches * self.columns.panels > 1
-        if not phase.writer.knob("prefetch", [helps, not helps]):
-            return
         b, turns = phase.builder, prod(self.problem.taps) * self.steps // self._steps_a_tile
         lines = ceil_divide(self._steps_a_tile * self.columns.vectors, tiles)
         first = b.variable(b.render(tile * turns + number) * phase.argument(lines), 0, self.panel_size)

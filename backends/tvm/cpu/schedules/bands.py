@@ -29,7 +29,7 @@ from rabbet.lowering.sketches import Sketch
 _ROOM_A_VECTOR_BYTE = 8 << 10
 # A band of this many pixels pays for reading all the weights again, and for a tile that overlaps its neighbour.
 _ENOUGH_PIXELS = 128
-_MOST_WASTE = 1.04
+_MOST_WASTE, _MOST_BANDS = 1.04, 4096
 # A tensor between two convolutions costs little if it is smaller than this, or if each element takes many products.
 _LEAST_JOINED_BYTES, _MOST_JOINED_DEPTH = 128 << 10, 128
 
@@ -51,32 +51,33 @@ def _staging_heights(conv: Convolution) -> list[int]:
     """The rows that a band may have, best first. With 0, staging is a phase of its own."""
     writer, (x, w, *_), (batch, rows, *rest, _) = conv.writer, conv.node.inputs, conv.node.output.shape
     prologue = set(writer.sketch.graph.nodes) - set(writer.sketch.epilogue)
-    if writer.settings.get("amx") or is_open(*x.shape[1:], *w.shape, rows, *rest) or not w.is_constant:
+    if conv.on_amx or is_open(*x.shape[1:], *w.shape, rows, *rest) or not w.is_constant:
         return [0]
     if not needs_staging(writer, conv.dot, conv.padding, conv.depth) or any(conv.padding[-1]):
         return [0]
     if x.shape[-1] < writer.lanes("float32") or any(node.op in (p.transpose, p.gather) for node in prologue):
         return [0]
     row_bytes, room = prod(x.shape[2:]) * bits(conv.dot.left) // 8, _ROOM_A_VECTOR_BYTE * writer.machine.vector_bytes
+    stride = conv.node.attrs.strides[0]
+
+    def size(height: int) -> int:
+        return _span(conv.node, height) * row_bytes
 
     def suits(height: int) -> bool:
         bands = -(-rows // height)
         items = estimate(batch) * bands
         is_shared = items % writer.threads == 0 or items >= 8 * writer.threads
-        is_large = (
-            height * prod(rest) >= _ENOUGH_PIXELS
-            and _span(conv.node, height) <= 2 * height * conv.node.attrs.strides[0]
-        )
-        return is_shared and is_large and bands * height <= rows * _MOST_WASTE
+        is_large = height * prod(rest) >= _ENOUGH_PIXELS and _span(conv.node, height) <= 2 * height * stride
+        return is_shared and is_large and bands * height <= rows * _MOST_WASTE and size(height) <= 4 * room
 
-    heights = {-(-rows // bands) for bands in range(2, min(rows, 4096) + 1)}
-    # Small weights leave room for a smaller band to stay nearer.
+    # Small weights are cheap to read again, so their bands may be small enough for the first-level cache.
     wanted = room // 4 if w.type.nbytes <= room // 2 else room
-    found = sorted(
-        filter(suits, heights), key=lambda height: (abs(_span(conv.node, height) * row_bytes - wanted), height)
-    )
-    found = [height for height in found if _span(conv.node, height) * row_bytes <= 4 * room][:3]
-    return [*found, 0] if rows * conv.node.attrs.strides[0] * row_bytes > room // 2 else [0, *found]
+    found = sorted(filter(suits, _even_heights(rows) - {rows}), key=lambda n: (abs(size(n) - wanted), n))[:3]
+    return [*found, 0] if rows * stride * row_bytes > room // 2 else [0, *found]
+
+
+def _even_heights(rows: int) -> set[int]:
+    return {-(-rows // bands) for bands in range(1, min(rows, _MOST_BANDS) + 1)}
 
 
 def _write_staged_bands(conv: Convolution, height: int) -> None:
@@ -102,24 +103,21 @@ def _write_staged_bands(conv: Convolution, height: int) -> None:
 def _stage_band(phase: Phase, conv: Convolution, left: Left, image: Index, top: Index) -> None:
     b, x = phase.builder, conv.node.inputs[0]
     lanes, cuts = staging_lanes(phase.writer, conv.dot), cuts_of(phase.writer.sketch, x)
+
+    def stage(pixel: Position, source: Sequence[Index] | None) -> None:
+        zero = zero_point(phase)
+        for start, end in runs_between(x.shape, x.ndim - 1, cuts if source else {}):
+            width = min(lanes, 1 << (end - start).bit_length() - 1)
+            with b.loop(-(-(end - start) // width)) as vector:
+                channel = phase.block_start(vector, width, end - start) + start + lane(width)
+                element = phase.elements.read(x, (image, *source, channel)) if source else zero
+                element = conv.dot.stage_left(phase, element, zero)
+                phase.store(left.memory, left.offset((ZERO, *pixel, channel)), element)
+
     with b.loops(left.shape[1:-1]) as pixel:
         source = [i - low for i, (low, _) in zip((top + pixel[0], *pixel[1:]), conv.padding[1:], strict=False)]
-
-        def stage(is_inside: bool) -> None:
-            for start, end in runs_between(x.shape, x.ndim - 1, cuts if is_inside else {}):
-                width = min(lanes, 1 << (end - start).bit_length() - 1)
-                with b.loop(-(-(end - start) // width)) as vector:
-                    channel, zero = (
-                        phase.block_start(vector, width, end - start) + start + lane(width),
-                        zero_point(phase),
-                    )
-                    element = phase.elements.read(x, (image, *source, channel)) if is_inside else zero
-                    phase.store(
-                        left.memory, left.offset((ZERO, *pixel, channel)), conv.dot.stage_left(phase, element, zero)
-                    )
-
         inside = both(*(b.inside(index, extent) for index, extent in zip(source, x.shape[1:], strict=False)))
-        b.branch(inside, lambda: stage(True), lambda: stage(False))
+        b.branch(inside, lambda: stage(pixel, source), lambda: stage(pixel, None))
 
 
 def join_expansions(sketches: Sequence[Sketch], outputs: Sequence[Value], machine: Machine) -> list[Sketch]:
@@ -206,4 +204,4 @@ def _joined_heights(writer: Writer, panels: int, width: int) -> list[int]:
         items, span = estimate(batch) * -(-rows // height) * panels, min(_span(node, height), x.shape[1])
         return -(-items // writer.threads) * (span + height) * sqrt(sqrt(max(1.0, span * row_bytes / room)))
 
-    return sorted({-(-rows // bands) for bands in range(1, min(rows, 4096) + 1)}, key=lambda n: (cost(n), -n))[:4]
+    return sorted(_even_heights(rows), key=lambda n: (cost(n), -n))[:4]

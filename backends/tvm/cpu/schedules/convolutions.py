@@ -9,7 +9,7 @@ import numpy as np
 from rabbet.backends.tvm.builder import both
 from rabbet.backends.tvm.cpu.codegen.writer import Phase, Writer
 from rabbet.backends.tvm.cpu.machine import Machine
-from rabbet.backends.tvm.cpu.schedules.amx import fills_tiles, strips_in
+from rabbet.backends.tvm.cpu.schedules.amx import TileGemm, fills_tiles, strips_in
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.products import (
     Left,
@@ -45,6 +45,7 @@ class Convolution:
         self._inputs, self._columns = inputs + self._spare, outputs // self.node.attrs.groups
         self.padding = ((0, 0), *self.node.attrs.padding, (0, self._spare))
         self.dot, self._gemm_for = choose_engine(writer, (merged := merged_taps(self.node)) * self._inputs)
+        self.on_amx = self._gemm_for.func is TileGemm
         # Steps of one term read planes as they come, since interleaving them takes time.
         self._planes = _planar_order(writer)
         self.order = self._planes if self._planes and self.dot.depth == 1 else tuple(range(self.node.output.ndim))
@@ -120,7 +121,7 @@ class Convolution:
     def _as_one_run(self, left: Left) -> Shape | None:
         """An image's pixels as one row, with idle ones where the padding lies, if AMX's strips are then much fewer."""
         batch, *image, _ = self.node.output.shape
-        if not self.writer.settings.get("amx") or self.node.attrs.strides != (1, 1) or is_open(*image, left.shape[2]):
+        if not self.on_amx or self.node.attrs.strides != (1, 1) or is_open(*image, left.shape[2]):
             return None
         (height, width), pitch = image, left.shape[2]
         run = (height - 1) * pitch + width
