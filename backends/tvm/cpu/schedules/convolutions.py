@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -45,7 +46,7 @@ class Convolution:
         self._inputs, self._columns = inputs + self._spare, outputs // self.node.attrs.groups
         self.padding = ((0, 0), *self.node.attrs.padding, (0, self._spare))
         self.dot, self._gemm_for = choose_engine(writer, (merged := merged_taps(self.node)) * self._inputs)
-        self.on_amx = self._gemm_for.func is TileGemm
+        self.on_amx = isinstance(self._gemm_for, partial) and self._gemm_for.func is TileGemm
         # Steps of one term read planes as they come, since interleaving them takes time.
         self._planes = _planar_order(writer)
         self.order = self._planes if self._planes and self.dot.depth == 1 else tuple(range(self.node.output.ndim))

@@ -58,7 +58,7 @@ def write_matmul(writer: Writer) -> None:
     )
 
 
-def choose_engine(writer: Writer, depth: int) -> tuple[Dot, "partial[Gemm]"]:
+def choose_engine(writer: Writer, depth: int) -> tuple[Dot, Callable[[Problem], Gemm]]:
     """How the operands are held, and what multiplies them: AMX where it can, and otherwise vectors."""
     dot = tile_dot(writer.anchor, writer.machine, depth)
     if dot and not needs_row_sums(writer.anchor, dot) and writer.knob("amx", [True, False]):
