@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar, Protocol, TypeAlias
 
-from rabbet.graph import Composite, Graph, Node, Value
+from rabbet.graph import Composite, DType, Graph, Node, Value
 from rabbet.graph.dims import Symbol
 from rabbet.lowering.views import needs_no_backend
 
@@ -145,6 +145,10 @@ class Backend(ABC):
     def takes_whole(self, node: Node) -> bool:
         """Whether it has something better for this layer than the expansion. Such a layer has no run-time indices."""
         return False
+
+    def gains_by(self, product: Node, half: DType) -> bool:
+        """Whether a product is faster in a half type than in float32. If not, a reduced precision leaves it alone."""
+        return True
 
     @abstractmethod
     def refusal(self, node: Node) -> str | None:

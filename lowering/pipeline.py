@@ -24,7 +24,8 @@ def lower(
     An output of the result may be a constant, an input, or another output again.
     """
     graph = optimize(program.graph) if rewrite else program.graph
-    graph = apply_precision(graph, options, halves_are_faster=backends[0].space_name != HOST)
+    first = backends[0]
+    graph = apply_precision(graph, options, halves_are_faster=first.space_name != HOST, gains=first.gains_by)
 
     def is_taken(node: Node) -> bool:
         # Unpacking weights for a device's own product beats crossing to another space that has the layer.

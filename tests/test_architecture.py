@@ -15,7 +15,7 @@ FOLDERS = ["graph", "frontend", "lowering", "backends", "runtime", "api"]
 
 ROOMS = {
     "runtime": ["memory", "compiling", "running", "inspecting", "model", "decoding", "verify", "tuning"],
-    "backends/tvm/cpu": ["machine", "native", "codegen", "schedules", "kernel_cache", "compiler"],
+    "backends/tvm/cpu": ["permission", "machine", "native", "codegen", "schedules", "kernel_cache", "compiler"],
 }
 
 

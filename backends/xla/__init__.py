@@ -7,7 +7,7 @@ from importlib import metadata
 
 from rabbet.backends.base import Stack, Status
 from rabbet.backends.xla.support import refusal
-from rabbet.graph import Graph, Node, fingerprint
+from rabbet.graph import DType, Graph, Node, fingerprint
 from rabbet.lowering.backend import Kernel
 
 
@@ -33,6 +33,9 @@ class Xla(Stack):
         # An executable holds machine code for this very processor, with its loops split for so many threads.
         settings = [os.environ.get(name) for name in ("XLA_FLAGS", "PJRT_NPROC")]
         return fingerprint(_versions(), platform.machine(), binding.get_host_cpu_features().flatten(), settings)
+
+    def gains_by(self, product: Node, half: DType) -> bool:
+        return False
 
     def refusal(self, node: Node) -> str | None:
         return refusal(node)

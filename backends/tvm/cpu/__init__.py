@@ -9,8 +9,7 @@ from rabbet.backends.base import Addresses, Native, Status
 from rabbet.backends.space import Stream
 from rabbet.backends.tvm.cpu.machine import host_machine
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
-from rabbet.frontend import composites as c
-from rabbet.graph import Node, Op
+from rabbet.graph import DType, Graph, Node, Op
 from rabbet.lowering.backend import Choice, Kernel, Trials
 from rabbet.lowering.plan import Plan, Step
 from rabbet.lowering.sketches import Sketch
@@ -42,9 +41,20 @@ class TvmCpu(FusingBackend):
         return SCHEDULES
 
     def takes_whole(self, node: Node) -> bool:
-        from rabbet.backends.tvm.cpu.codegen.vector_math import is_plain_requantizing
+        from rabbet.backends.tvm.cpu.codegen.vector_math import computes_whole
 
-        return is_plain_requantizing(node) if node.op is c.fixed_point_multiply else super().takes_whole(node)
+        return computes_whole(node) or super().takes_whole(node)
+
+    def gains_by(self, product: Node, half: DType) -> bool:
+        from rabbet.backends.tvm.cpu.schedules.halves import is_faster_in
+
+        return is_faster_in(half, product, host_machine())
+
+    def sketches(self, region: Graph) -> list[Sketch]:
+        from rabbet.backends.tvm.cpu.schedules.bands import join_expansions
+
+        sketches = super().sketches(region)
+        return join_expansions(sketches, region.outputs, host_machine()) if self.resources.options.fusion else sketches
 
     @cached_property
     def _compiler(self) -> "KernelCompiler":

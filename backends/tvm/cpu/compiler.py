@@ -1,6 +1,7 @@
 """From sketches to kernels: writing each kind once, compiling, and packing the weights."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from typing import Any
@@ -9,11 +10,13 @@ from rabbet.backends.base import CodeCache, Resources, Weight
 from rabbet.backends.host import HOST
 from rabbet.backends.tvm.cpu.codegen import llvm
 from rabbet.backends.tvm.cpu.codegen.driver import driver_functions
+from rabbet.backends.tvm.cpu.codegen.vector_math import SHORT_FORMS
 from rabbet.backends.tvm.cpu.codegen.writer import Packing, Writer
 from rabbet.backends.tvm.cpu.kernel_cache import KernelCache, Template, zero_points
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.native.code import CpuCode
 from rabbet.backends.tvm.cpu.native.thread_pool import Driver, load_driver
+from rabbet.backends.tvm.cpu.permission import AMX_FEATURES
 from rabbet.backends.tvm.cpu.schedules.table import write_kernel
 from rabbet.backends.tvm.fusing import updated_in_place
 from rabbet.backends.tvm.search import TRIALS
@@ -22,6 +25,7 @@ from rabbet.graph import dims, fingerprint
 from rabbet.graph.ir import Sizes
 from rabbet.lowering.backend import Choice, Kernel, Trials
 from rabbet.lowering.sketches import Sketch
+from rabbet.lowering.transform import expand_layers
 
 
 class KernelCompiler:
@@ -32,7 +36,9 @@ class KernelCompiler:
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
         tuned, general = self._resources.tuned, [generalized(sketch) for sketch in sketches]
-        templates = [self._cache.find(x, tuned.get(self._key(x), {}) if tuned else {}) for x, _ in general]
+        templates = [
+            self._cache.find(x, tuned.get(self._key(x), {}) if tuned else {}, self._machine) for x, _ in general
+        ]
         self._compile(templates)
         # The largest weights are packed first, so that their temporary copies do not come on top of all the others.
         order = sorted(range(len(sketches)), key=lambda i: -sum(x.type.nbytes for x in sketches[i].weights))
@@ -71,7 +77,10 @@ class KernelCompiler:
             yield from ({**writer.settings, "search": decisions} for decisions in found)
 
     def _key(self, sketch: Sketch) -> str:
-        return fingerprint("tvm-cpu", self._machine, self._threads, sketch.key, zero_points(sketch))
+        # A record serves whether or not the process may use AMX, and however an activation is computed.
+        machine = replace(self._machine, features=self._machine.features - AMX_FEATURES)
+        spelt_out = Sketch(expand_layers(sketch.graph, keep=lambda node: node.op not in SHORT_FORMS))
+        return fingerprint("tvm-cpu", machine, self._threads, spelt_out.key, zero_points(sketch))
 
     def _write(self, sketch: Sketch, choice: Choice) -> Writer:
         return write_kernel(sketch, self._machine, self._threads, choice)

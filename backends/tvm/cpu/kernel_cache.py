@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from rabbet.backends.bounded import Bounded
 from rabbet.backends.tvm.cpu.codegen.writer import Writer
+from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.native.code import Invocation
 from rabbet.backends.tvm.cpu.native.library import Routine
+from rabbet.backends.tvm.cpu.schedules.byte_pairs import pair_dot
 from rabbet.graph.ir import Sizes
 from rabbet.lowering.backend import Choice
 from rabbet.lowering.contraction import Contraction
@@ -33,13 +35,15 @@ class KernelCache:
     def __init__(self, write: Callable[[Sketch, Choice], Writer]) -> None:
         self._write, self._templates = write, Bounded[Template](_MOST)
 
-    def find(self, sketch: Sketch, choice: Choice) -> Template:
+    def find(self, sketch: Sketch, choice: Choice, machine: Machine) -> Template:
         """For a sketch in symbols of its own."""
-        key = sketch.key, zero_points(sketch), repr(choice)
+        # Like layers share their code only if their weights suit the same instructions.
+        dots = [pair_dot(node, machine) for node in (sketch.anchor, sketch.inlined) if node]
+        key = sketch.key, zero_points(sketch), tuple(dots), repr(choice)
         return self._templates.get(key) or self._templates.add(key, Template(self._write(sketch, choice)))
 
 
 def zero_points(sketch: Sketch) -> tuple[str, ...]:
-    """Schedules look at the contents of these, and of no other constant that they read from memory."""
-    product = Contraction.of(sketch.anchor)
-    return tuple(x.key for x in product.zero_points if x.is_constant) if product else ()
+    """A kernel is right only for the contents of these, and of no other constant that it reads from memory."""
+    products = filter(None, map(Contraction.of, (sketch.anchor, sketch.inlined)))
+    return tuple(x.key for product in products for x in product.zero_points if x.is_constant)

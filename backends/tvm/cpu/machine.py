@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cache
 
+from rabbet.backends.tvm.cpu.permission import AMX_FEATURES, may_use_amx
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -40,7 +42,9 @@ def host_machine() -> Machine:
     from llvmlite import binding
 
     present = {name for name, enabled in binding.get_host_cpu_features().items() if enabled}
-    return Machine(binding.get_process_triple(), binding.get_host_cpu_name(), (_X86_FEATURES | _ARM_FEATURES) & present)
+    amx = AMX_FEATURES if present >= AMX_FEATURES | {"avx512bw"} and may_use_amx() else frozenset()
+    features = (_X86_FEATURES | _ARM_FEATURES | amx) & present
+    return Machine(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 
 def feature_flags(machine: Machine) -> list[str]:

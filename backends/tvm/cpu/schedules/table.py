@@ -6,7 +6,10 @@ from rabbet.backends.tvm.cpu.codegen.writer import Writer
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.schedules import (
     attention,
+    bands,
     blockwise,
+    depthwise,
+    partial_reductions,
     products,
     ranking,
     reductions,
@@ -27,17 +30,19 @@ from rabbet.lowering.sketches import Reads, Sketch
 
 
 def _write_conv(writer: Writer) -> None:
-    if windows.is_depthwise(writer.anchor):
-        windows.write_depthwise(writer)
+    if writer.sketch.inlined:
+        bands.write_expanded_depthwise(writer)
+    elif depthwise.is_depthwise(writer.anchor):
+        depthwise.write_depthwise(writer)
     elif (size := writer.knob("winograd", winograd.tile_sizes(writer))) > 1:
         winograd.write_winograd(writer, size)
     else:
-        products.write_conv(writer)
+        bands.write_conv(writer)
 
 
 def _product_reads(node: Node, position: int) -> Reads:
     """A product copies its two operands if they need any work; a depthwise convolution reads them where they lie."""
-    in_place = position > 1 or (node.op in CONVOLUTIONS and windows.is_depthwise(node))
+    in_place = position > 1 or (node.op in CONVOLUTIONS and depthwise.is_depthwise(node))
     return Reads.VIEW if in_place else Reads.ANYTHING
 
 
@@ -69,7 +74,7 @@ SCHEDULES: dict[Op, Schedule[Callable[[Writer], None]]] = {
     c.update_slice: Schedule(sequential.write_update_slice, update_reads),
     c.rms_norm: Schedule(reductions.write_rms_norm, refusal=_floats_only),
     p.window_reduce: Schedule(windows.write_pool, _views),
-    p.reduce: Schedule(reductions.write_reduce),
+    p.reduce: Schedule(partial_reductions.write_reduce),
     p.arg_reduce: Schedule(reductions.write_arg_reduce),
     p.cumulative: Schedule(sequential.write_cumulative),
     p.scatter: Schedule(sequential.write_scatter, _scatter_reads),
