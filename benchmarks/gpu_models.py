@@ -1,9 +1,8 @@
-"""The GPU benchmark's models: PyTorch modules with seeded random weights, their inputs, and their ONNX files."""
+"""The models of the GPU's traffic benchmark: PyTorch modules with seeded random weights, their inputs, and their ONNX files."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from benchmarks import models
 from benchmarks.agreement import Arrays
 
 TOKENS = 128
-QDQ = "_qdq"
 
 
 def _resnet50() -> Any:
@@ -21,43 +19,13 @@ def _resnet50() -> Any:
     return torchvision.models.resnet50()
 
 
-def _mobilenet_v2() -> Any:
-    import torch
-    import torchvision
-
-    module = torchvision.models.mobilenet_v2()
-    # With the initial weights that it comes with, its activations fade to nothing.
-    for layer in module.features.modules():
-        if isinstance(layer, torch.nn.Conv2d):
-            torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="relu" if layer.groups > 1 else "linear")
-        elif isinstance(layer, torch.nn.BatchNorm2d):
-            torch.nn.init.normal_(layer.bias, std=0.1)
-    return module
-
-
 def _bert() -> Any:
     import transformers
 
     return transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
 
 
-def _vit() -> Any:
-    import transformers
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    # Under its own name, transformers gives the compiler a mask that hides nothing, and that rules out flash attention.
-    transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
-    return transformers.ViTForImageClassification(
-        transformers.ViTConfig(num_labels=1000, attn_implementation="unmasked")
-    )
-
-
-MODULES: dict[str, Callable[[], Any]] = {
-    "resnet50": _resnet50,
-    "mobilenet_v2": _mobilenet_v2,
-    "bert": _bert,
-    "vit": _vit,
-}
+MODULES: dict[str, Callable[[], Any]] = {"resnet50": _resnet50, "bert": _bert}
 
 
 def module(name: str) -> Any:
@@ -65,7 +33,7 @@ def module(name: str) -> Any:
     import torch
 
     torch.manual_seed(0)
-    made = MODULES[name.removesuffix(QDQ)]().eval().requires_grad_(False)
+    made = MODULES[name]().eval().requires_grad_(False)
     for parameter in made.parameters():
         if parameter.ndim == 1:
             parameter += 0.02 * torch.randn_like(parameter)
@@ -93,21 +61,6 @@ def _export(name: str, axes: Mapping[int, str], path: Path) -> None:
     named = {axis: torch.export.Dim(label, max=512 if label == "length" else None) for axis, label in axes.items()}
     shapes = (named,) * len(examples)
     torch.onnx.export(module(name), examples, path, dynamic_shapes=shapes, external_data=False, verbose=False)
-
-
-def _quantize(name: str, path: Path) -> None:
-    from onnxruntime.quantization import QuantFormat, quantize_static
-
-    samples = iter([{"x": inputs(name, 8)[0]}])
-    reader = SimpleNamespace(get_next=lambda: next(samples, None))
-    quantize_static(onnx_file(name), path, reader, QuantFormat.QDQ, per_channel=True)
-
-
-def onnx_file(name: str) -> Path:
-    """In float32, or as ONNX Runtime quantises that to int8; with an open batch."""
-    if name.endswith(QDQ):
-        return models.cached(f"random_{name}", partial(_quantize, name.removesuffix(QDQ)))
-    return models.cached(f"random_{name}", partial(_export, name, {0: "batch"}))
 
 
 def open_onnx_file(name: str) -> Path:

@@ -15,7 +15,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import agreement, gpu_engines, gpu_models, harness
+from benchmarks import agreement, architectures, gpu_engines, harness
 from benchmarks.harness import Engine, Ready, Result
 
 _CUDA = "cupy + tvm-cuda"
@@ -26,7 +26,13 @@ def _parser() -> argparse.ArgumentParser:
         "python -m benchmarks.gpu_opencl", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("--models", nargs="+", choices=gpu_models.MODULES, default=["resnet50", "mobilenet_v2"], help="what to run")
+    add(
+        "--models",
+        nargs="+",
+        choices=architectures.ARCHITECTURES,
+        default=["resnet50", "mobilenet_v2"],
+        help="what to run",
+    )
     add("--batch", type=int, default=1, help="the batch size")
     add("--device", help="the card as OpenCL's platform:device, if it is not the first GPU there")
     add("--budget", type=float, default=60, help="seconds of tuning for each model; 0 leaves the tuned row out")
@@ -38,7 +44,7 @@ def _opencl(path: Path, name: str, batch: int, device: str | None, budget: float
     import rabbet as rb
 
     model, inputs = rb.compile(rb.load(path), backends=["tvm-opencl"], device=device), {}
-    for spec, x in zip(model.inputs, gpu_models.inputs(name, batch), strict=True):
+    for spec, x in zip(model.inputs, architectures.inputs(name, batch), strict=True):
         inputs[spec.name] = rb.empty(x.shape, x.dtype, f"opencl:{device or ''}")
         inputs[spec.name].set(x)
     if budget:
@@ -47,11 +53,13 @@ def _opencl(path: Path, name: str, batch: int, device: str | None, budget: float
     def details() -> dict[str, Any]:
         return {"device": next(iter(inputs.values())).queue.device.name}
 
-    return Ready(partial(model.run, inputs), lambda outputs: [x.get() for x in outputs.values()], details)
+    return Ready(
+        partial(model.run, inputs), lambda outputs: [x.get()[gpu_engines.SAMPLE] for x in outputs.values()], details
+    )
 
 
-def _measure(path: Path, name: str, options: argparse.Namespace) -> dict[str, Result]:
-    right, _ = harness.outputs_of(gpu_engines.judge(name, options.batch))
+def _measure(judged: gpu_engines.Judged, name: str, options: argparse.Namespace) -> dict[str, Result]:
+    path, (right, _) = judged.path, judged.answers[options.batch]
     budgets = {"tvm-opencl": 0} | ({"tvm-opencl, tuned": options.budget} if options.budget else {})
 
     def check(engine: str, outputs: Sequence[np.ndarray]) -> str | None:
@@ -68,8 +76,8 @@ def _measure(path: Path, name: str, options: argparse.Namespace) -> dict[str, Re
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as exporters:
-        paths = list(exporters.map(gpu_models.onnx_file, options.models))
-    rows = {name: _measure(path, name, options) for name, path in zip(options.models, paths, strict=True)}
+        judged = list(exporters.map(partial(gpu_engines.judge, batches=[options.batch]), options.models))
+    rows = {name: _measure(x, name, options) for name, x in zip(options.models, judged, strict=True)}
     table = Table("model", "engine", "median ms", "spread", "ratio", "compile s", box=box.SIMPLE_HEAD)
     for name, results in rows.items():
         for engine, x in results.items():

@@ -7,7 +7,7 @@ from itertools import chain
 
 from rabbet.backends import cuda
 from rabbet.backends.base import Resources, Status
-from rabbet.backends.cupy import arrays
+from rabbet.backends.cupy import arrays, rivals
 from rabbet.backends.cupy.algorithms import cudnn_api
 from rabbet.backends.cupy.algorithms.picker import AlgorithmPicker, choice_of, chosen_by
 from rabbet.backends.cupy.code import TacticCode
@@ -16,6 +16,7 @@ from rabbet.backends.cupy.tactics import matching
 from rabbet.backends.cupy.tactics.capabilities import Capabilities
 from rabbet.backends.cupy.tactics.matching import ACTIVATIONS, FLOATS, HALVES, FusedProduct, Match
 from rabbet.backends.threads import parallel_map
+from rabbet.backends.tvm.gpu.cuda import cuda_target
 from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Node, Value, fingerprint
 from rabbet.graph import primitives as p
@@ -25,6 +26,7 @@ from rabbet.lowering.groups import subgraph
 from rabbet.lowering.transform import expand_layers
 
 _RANKS_TO_TRY = {"rapid": 4, "normal": 8, "exhaustive": 32}
+_RIVAL = "a generated kernel on tensor cores is faster at this size and type"
 
 
 class Cupy(cuda.CudaStack):
@@ -72,13 +74,18 @@ class Cupy(cuda.CudaStack):
         node = group[0]
         if (reason := self.deep_refusal(node)) is not None:
             return Claim(Fit.NO, reason)
-        if node.op is p.reshape or (node.op is c.attention and self.takes_whole(node)):
+        if node.op is p.reshape:
             return Claim(Fit.WELL, nodes=1)
+        target = cuda_target(self.device.multiprocessors, self.device.capability)
+        if node.op is c.attention and self.takes_whole(node):
+            return Claim(Fit.CAN, _RIVAL, 1) if rivals.attention_is_faster(node, target) else Claim(Fit.WELL, nodes=1)
         if (product := Contraction.of(node)) is None or node.output.dtype not in FLOATS:
             return Claim(Fit.CAN, "its libraries do not have this layer, and CuPy does not fuse it", 1)
         taken = len(FusedProduct.of(group).nodes) if self.resources.options.fusion else 1
         if node.has_open_sizes and not self.capabilities.has_call_for(node):
             return Claim(Fit.CAN, "its libraries would need a plan for each size", 1)
+        if rivals.product_is_faster(group, self.capabilities.precision, target):
+            return Claim(Fit.CAN, _RIVAL, taken)
         if product.conv is None:
             return Claim(Fit.WELL, nodes=taken)
         if product.is_depthwise and product.conv.groups > 1:

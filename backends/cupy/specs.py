@@ -61,7 +61,7 @@ GEMM_ACTIVATIONS = (None, RELU, GELU_TANH)
 
 @dataclass(frozen=True)
 class GemmSpec:
-    """cuBLASLt's `activation(x @ y + bias + residual)`, on x, y, and whichever of the other two it has."""
+    """cuBLASLt's `activation(scale * x @ y + bias + residual)`, on x, y, and whichever of the other two it has."""
 
     dtype: DType
     rows: int
@@ -76,6 +76,7 @@ class GemmSpec:
     residual: bool = False
     activation: Activation | None = None
     tf32: bool = False
+    scale: float = 1.0
 
     @property
     def may_lose(self) -> float | None:

@@ -1,26 +1,24 @@
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
 
 import pytest
 
 from benchmarks import gpu_traffic
-from benchmarks.gpu import _Turns
+from benchmarks.gpu import _alone
 
 
-def test_no_case_is_timed_until_all_have_compiled_or_failed():
-    turns, events = _Turns(3), []
+def test_other_cases_are_suspended_while_one_is_timed_and_go_on_after_it_fails():
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
 
-    def measure(fails):
-        with turns.case() as wait:
-            events.append("compiled")
-            if fails:
-                raise ValueError
-            wait()
-            events.append("timed")
+        def time_and_fail():
+            with _alone():
+                other.stdin.write(b"\n")
+                other.stdin.flush()
+                other.wait(0.3)
 
-    with ThreadPoolExecutor(3) as pool:
-        futures = [pool.submit(measure, fails) for fails in (False, True, False)]
-    assert [future.exception() is not None for future in futures] == [False, True, False]
-    assert events == ["compiled"] * 3 + ["timed"] * 2
+        with pytest.raises(subprocess.TimeoutExpired):
+            time_and_fail()
+        assert other.wait(60) == 0
 
 
 @pytest.mark.parametrize("name", gpu_traffic.RANGES)

@@ -177,7 +177,7 @@ class GemmAlgorithm:
         for descriptor in (x_layout, layout) if dims.is_open(spec.rows) else ():
             put("cublasLtMatrixLayoutSetAttribute", descriptor, lt.MatrixLayoutAttribute.COLS, number(spec.rows))
         settings = np.frombuffer(b"".join(self.settings), np.uint64).copy()
-        scalars = np.array([1, spec.residual], dtypes.accumulator(spec.dtype))
+        scalars = np.array([spec.scale, spec.residual], dtypes.accumulator(spec.dtype))
         commands.held += descriptors, settings, scalars
         alpha, beta = (number(scalars.ctypes.data + n * scalars.itemsize) for n in (0, 1))
         with stream.space.current():

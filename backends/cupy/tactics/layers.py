@@ -156,7 +156,8 @@ class ProductTactics:
         if x.type.is_open:
             yield from self._gemm(prefix, gemm, x, y, _RESERVE)
             return
-        if not (self.cudnn and x.dtype in HALVES and depth % self._lanes == columns % self._lanes == 0):
+        is_aligned = depth % self._lanes == columns % self._lanes == 0
+        if not (self.cudnn and x.dtype in HALVES and is_aligned and self.product.scale == 1):
             yield from self._gemm(prefix, gemm, x, y, _PRECOMPILED)
             return
         w = Layout.dense((1, *y.shape)).transposed(*((0, 2, 1) if transposed else (0, 1, 2)))
@@ -173,7 +174,8 @@ class ProductTactics:
     def _gemm(self, prefix: str, gemm: GemmSpec, x: Value, y: Value, timed: int) -> Iterator[Tactic]:
         product, fused = self.product, self._gemm_fuses
         bias, residual = product.bias is not None, product.residual is not None
-        spec = replace(gemm, bias=bias, residual=residual, activation=self._gemm_activation if fused else None)
+        activation = self._gemm_activation if fused else None
+        spec = replace(gemm, bias=bias, residual=residual, activation=activation, scale=product.scale)
         gives = product.result if fused else product.linear
         yield self._tactic(f"{prefix}cublaslt", spec, [x, y, *product.addends()], gives, timed)
         if spec != gemm:

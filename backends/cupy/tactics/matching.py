@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from rabbet.backends.cupy.specs import GELU, GELU_TANH, RELU, Activation, OpType
+from rabbet.backends.cupy.tactics.layouts import Convolution
 from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Node, Op, Value, dtypes
 from rabbet.graph import primitives as p
@@ -42,6 +43,8 @@ class FusedProduct:
     bias: Value | None = None
     residual: Value | None = None
     activation: Activation | None = None
+    scale: float = 1.0
+    """What the product is multiplied by first. Only cuBLASLt is asked for that."""
 
     @classmethod
     def of(cls, group: Sequence[Node]) -> "FusedProduct":
@@ -77,6 +80,13 @@ class FusedProduct:
         if len(others) != 1:
             return None
         (other,) = others
+        if node.op is e.multiply and other.is_constant and other.size == 1 and self.nodes == (self.anchor,):
+            is_gemm = self.anchor.op is p.matmul or (
+                Convolution.of(self.anchor).is_pointwise and not is_stem(self.anchor)
+            )
+            # With a factor of 0 the library would skip the product, and so lose its NaN.
+            if is_gemm and (scale := float(other.data.item())):
+                return replace(self, scale=scale, linear=node.output)
         if node.op is e.add and self.activation is None:
             if self.bias is None and other.size == other.shape[-1] == node.output.shape[-1]:
                 return replace(self, bias=other, linear=node.output)

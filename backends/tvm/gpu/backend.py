@@ -10,9 +10,18 @@ from rabbet.backends.commands.stack import DeviceStack
 from rabbet.backends.threads import parallel_map, usable_cores
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule, updated_in_place
 from rabbet.backends.tvm.gpu.code import GpuCode, Module, Version
+from rabbet.backends.tvm.gpu.inlining import inline_cheap
 from rabbet.backends.tvm.gpu.schedules import tensor_cores
-from rabbet.backends.tvm.gpu.schedules.table import choices, on_tensor_cores, schedules, search_nest, write_function
-from rabbet.backends.tvm.gpu.schedules.tilings import is_tiled
+from rabbet.backends.tvm.gpu.schedules.mma import packing as mma_packing
+from rabbet.backends.tvm.gpu.schedules.table import (
+    TUNED,
+    choices,
+    mma_tiling,
+    on_tensor_cores,
+    schedules,
+    search_nest,
+    write_function,
+)
 from rabbet.backends.tvm.gpu.schedules.versions import write_versions
 from rabbet.backends.tvm.gpu.separable import join_separable
 from rabbet.backends.tvm.gpu.streaming import by_column, join_norms
@@ -63,11 +72,10 @@ class GpuBackend(FusingBackend, DeviceStack):
 
     def sketches(self, region: Graph) -> list[Sketch]:
         sketches = super().sketches(region)
-        return (
-            join_separable(join_norms(sketches, region.outputs), region.outputs, self.target)
-            if self.resources.options.fusion
-            else sketches
-        )
+        if not self.resources.options.fusion:
+            return sketches
+        sketches = join_norms(inline_cheap(sketches, region.outputs, self.target), region.outputs)
+        return join_separable(sketches, region.outputs, self.target)
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
         general = [generalized(sketch) for sketch in sketches]
@@ -79,7 +87,7 @@ class GpuBackend(FusingBackend, DeviceStack):
         for kind, functions in zip(new, written, strict=True):
             built[kind] = self._built.add(kind, [next(compiled) for _ in functions])
         return [
-            self._kernel(sketch, [x.giving(sketch.output.shape, sizes) for x in built[kind]], own)
+            self._kernel(sketch, [x.giving(sketch.output.shape, sizes) for x in built[kind]], own, self._tuned(own))
             for sketch, kind, (own, sizes) in zip(sketches, kinds, general, strict=True)
         ]
 
@@ -93,13 +101,13 @@ class GpuBackend(FusingBackend, DeviceStack):
             some = others[first : first + usable_cores()]
             functions = [write_function(sketch, self.target, choice) for choice in some]
             for choice, built in zip(some, self._compiled(functions, 1), strict=True):
-                yield choice, self._kernel(sketch, [built], sketch)
+                yield choice, self._kernel(sketch, [built], sketch, choice)
         if TRIALS[trials.level] and (nest := search_nest(sketch, self.target)):
             from rabbet.backends.tvm.search.space import search
 
             for decisions in search(nest, TRIALS[trials.level], lambda: trials.latest):
                 (built,) = self._compiled([write_function(sketch, self.target, {"search": decisions})], 1)
-                yield {"search": decisions}, self._kernel(sketch, [built], sketch)
+                yield {"search": decisions}, self._kernel(sketch, [built], sketch, {"search": decisions})
 
     @cached_property
     def _built(self) -> Bounded[list[Version]]:
@@ -116,8 +124,8 @@ class GpuBackend(FusingBackend, DeviceStack):
         return [Version(modules[function.name], function) for function in functions]
 
     def _tuning_key(self, sketch: Sketch) -> str | None:
-        """A tiled product's key in tuning records. The epilogue hardly changes the best tiling, and is left out."""
-        if sketch.anchor is None or not is_tiled(sketch.anchor) or sketch.graph.symbols:
+        """A kernel's key in tuning records. The epilogue hardly changes the best tiling, and is left out."""
+        if sketch.anchor is None or sketch.anchor.op not in TUNED or sketch.graph.symbols:
             return None
         types = [x.type for x in sketch.anchor.inputs]
         inlined = [sketch.inlined.signature, sketch.inlined.inputs[1].type] if sketch.inlined else []
@@ -136,13 +144,16 @@ class GpuBackend(FusingBackend, DeviceStack):
             return None if scheduled(nest, choice["search"]) is None else choice
         return next((x for x in choices(sketch, self.target) if x == choice), None) if choice else None
 
-    def _kernel(self, sketch: Sketch, versions: Sequence[Version], written: Sketch) -> Kernel:
+    def _kernel(self, sketch: Sketch, versions: Sequence[Version], written: Sketch, choice: Choice | None) -> Kernel:
         """`written` is the sketch as the versions were written for it, in symbols of its own."""
         packed = {x: self.plain_weight(y) for x, y in by_column(sketch.anchor).items()} if sketch.anchor else {}
         if (anchor := sketch.anchor) is not None and on_tensor_cores(written, self.target):
             constants = [x.key for x in anchor.inputs[1:]]
             key = fingerprint("tensor cores", constants, anchor.signature, anchor.inputs[0].dtype, self.target)
             packed[anchor.inputs[1]] = self.weight(key, lambda: tensor_cores.packed(anchor, self.target))
+        elif anchor is not None and (tiling := mma_tiling(choice or next(choices(written, self.target), None))):
+            key = fingerprint("mma", anchor.inputs[1].key, mma_packing.layout(anchor, tiling))
+            packed[anchor.inputs[1]] = self.weight(key, lambda: mma_packing.packed(anchor, tiling))
         code = GpuCode(tuple(versions), tuple(packed.get(x) or self.plain_weight(x) for x in sketch.weights))
         return Kernel(
             sketch.name, sketch.graph, code, tuning_key=self._tuning_key(sketch), updates=updated_in_place(sketch)

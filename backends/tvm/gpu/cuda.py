@@ -12,8 +12,10 @@ from rabbet.backends.cuda import CudaStack
 from rabbet.backends.cuda.cubins import AWAIT_INPUTS, Cubin, compile_cubin
 from rabbet.backends.tvm.gpu.backend import GpuBackend
 from rabbet.backends.tvm.gpu.schedules import tensor_cores
+from rabbet.backends.tvm.gpu.schedules.mma import source as mma
 from rabbet.backends.tvm.gpu.target import Function, Target
-from rabbet.graph import Node
+from rabbet.frontend import composites as c
+from rabbet.graph import Node, dtypes
 
 # All that generated kernels need. It stands in for TVM's preamble and CUDA's headers, which are slow to compile.
 PRELUDE = f"""\
@@ -33,6 +35,21 @@ HELPER ushort half_from_float32(float x) {{ ushort y; asm("cvt.rn.f16.f32 %0, %1
 HELPER ushort half_from_float64(double x) {{ ushort y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y) : "d"(x)); return y; }}
 HELPER void fetch_ahead(const void* address) {{ asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }}
 HELPER void await_inputs() {{{AWAIT_INPUTS}}}
+"""
+# The quick ones are for results that are stored as halves, and take a quarter of the instructions.
+_ACTIVATIONS = """\
+HELPER float quick_inverse(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+HELPER float quick_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+HELPER float quick_sigmoid(float x) { return quick_inverse(1 + quick_exp2(x * -1.442695041f)); }
+// For float32. The inverse is within a step, and unlike a division has no branch.
+HELPER float exact_sigmoid(float x) { return quick_inverse(fma(exp(-x), 0.25f, 0.25f)) * 0.25f; }
+// The normal distribution function, within 1e-7: formula 26.2.17 of Abramowitz and Stegun.
+HELPER float quick_normal(float x) {
+  const float t = quick_inverse(fma(fabsf(x), 0.2316419f, 1.0f));
+  const float series = fma(fma(fma(fma(1.330274429f, t, -1.821255978f), t, 1.781477937f), t, -0.356563782f), t, 0.31938153f);
+  const float tail = series * t * quick_exp2(fma(x * x, -0.72134752f, -1.325748065f));
+  return x < 0 ? tail : 1 - tail;
+}
 """
 _BYTE_HELPERS = """\
 HELPER int uint8_within(uint word, int place) { return __byte_perm(word, 0, 0x4440 + place); }
@@ -79,8 +96,12 @@ def cuda_target(multiprocessors: int, capability: int = 75) -> Target:
 
 
 def cuda_source(functions: Sequence[Function]) -> str:
-    helpers = [tensor_cores.source()] if any("sum_tile<" in x.text or "attend<" in x.text for x in functions) else []
-    return "\n".join([PRELUDE, _BYTE_HELPERS, *helpers, *(function.text for function in functions)])
+    def calls(*names: str) -> bool:
+        return any(name in function.text for function in functions for name in names)
+
+    helpers = [tensor_cores.source()] if calls("sum_tile<", "take_queries<", *mma.CALLS) else []
+    helpers += [mma.source()] if calls(*mma.CALLS) else []
+    return "\n".join([PRELUDE, _ACTIVATIONS, _BYTE_HELPERS, *helpers, *(function.text for function in functions)])
 
 
 def compile_functions(functions: Sequence[Function], capability: int, cache: CodeCache) -> CudaModule:
@@ -98,6 +119,9 @@ class TvmCuda(GpuBackend, CudaStack):
         return Status(True, f"TVM {metadata.version('apache-tvm')}, {found.detail}") if found.usable else found
 
     def takes_whole(self, node: Node) -> bool:
+        if node.op in (c.sigmoid, c.silu, c.gelu):
+            dtype = node.output.dtype
+            return dtype in tensor_cores.HALVES or (dtype == dtypes.float32 and node.op is not c.gelu)
         return super().takes_whole(node) or tensor_cores.is_plain_requantization(node)
 
     @cached_property

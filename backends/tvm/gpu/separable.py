@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from math import prod
 
-from rabbet.backends.tvm.gpu.schedules import tensor_cores
+from rabbet.backends.tvm.gpu.schedules.table import on_tensor_cores, takes_mma
 from rabbet.backends.tvm.gpu.schedules.tilings import Problem, is_depthwise, is_tiled, tilings
 from rabbet.backends.tvm.gpu.target import Target
 from rabbet.graph import Value
@@ -33,7 +33,7 @@ def join_separable(sketches: Sequence[Sketch], outputs: Sequence[Value], target:
 def _read_once(sketch: Sketch, target: Target) -> Value | None:
     """The left operand of a tiled product that has one place for each of its elements, if nothing else reads it."""
     node = sketch.anchor
-    if node is None or not is_tiled(node) or (target.tensor_cores and tensor_cores.takes(node)):
+    if node is None or not is_tiled(node) or on_tensor_cores(sketch, target) or takes_mma(sketch, target):
         return None
     if sketch.graph.symbols:
         # Joining pays only for small images.

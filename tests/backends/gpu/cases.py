@@ -59,9 +59,20 @@ CASES = {
         (lambda x: x * x * x + (2**31 - 1), random(64, dtype="int32") * 2**20),
         (lambda x: xp.astype(x, xp.float64) * 0.1234567890123456, random(7)),
     ],
+    "concatenations": [
+        (
+            lambda x, y: nn.relu(xp.concat([x, y, -x, y * y, x], axis=2) * random(104)),
+            random(5, 9, 24),
+            random(5, 9, 16),
+        ),
+        (lambda x, y: xp.concat([x[..., ::2], y], axis=1), random(70, 3, 6), random(70, 2, 3)),
+        (lambda x, y: xp.concat([x, y], axis=1), half(4000, 58), half(4000, 6)),
+    ],
     "rows": [
         (lambda x: xp.sum(x, axis=-1), random(5, 3001)),
         (lambda x: xp.mean(x, axis=(1, 2)), random(3, 7, 7, 36)),
+        (lambda x: xp.mean(x, axis=(1, 2)), random(2, 50, 61, 12) + 1),
+        (lambda x: xp.argmax(x, axis=0), half(4100, 16)),
         (lambda x: xp.max(x, axis=(0, 2)), with_nan(random(9, 13, 6))),
         (lambda x: xp.sum(x), random(70000, dtype="int32")),
         (lambda x: xp.any(x > 2, axis=0), random(40, 12)),
@@ -78,6 +89,8 @@ CASES = {
         (lambda x: nn.avg_pool(x, (5, 11), stride=1, padding="same"), random(1, 9, 12, 4)),
         (lambda x: nn.relu6(nn.depthwise_conv2d(x, random(3, 3, 32, 1), random(32), padding=1)), random(2, 24, 24, 32)),
         (lambda x: nn.depthwise_conv2d(x, random(5, 5, 3, 2), stride=2, dilation=2, padding=4), random(1, 9, 11, 3)),
+        (lambda x: nn.depthwise_conv2d(x, random(7, 7, 6, 1), padding=3), with_nan(random(2, 9, 14, 6))),
+        (lambda x: nn.conv1d(x, random(15, 1, 4), padding=7, groups=4), random(2, 30, 4)),
         quantised_conv(8, 8, 8),
     ],
     "products": [

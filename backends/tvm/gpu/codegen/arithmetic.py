@@ -1,12 +1,14 @@
 """The elementwise primitives in CUDA C++ and OpenCL C."""
 
 from collections.abc import Callable
+from math import pi, sqrt
 
 from rabbet.backends.tvm.arithmetic import Arithmetic, stored_as
 from rabbet.backends.tvm.expr import Expr, bits, call, select
-from rabbet.backends.tvm.gpu.codegen.bytes import BYTES, Byte, Clamped
+from rabbet.backends.tvm.gpu.codegen.bytes import BYTES, Byte, Clamped, Half
 from rabbet.backends.tvm.stack import tirx
-from rabbet.graph import DType, dtypes
+from rabbet.frontend import composites as c
+from rabbet.graph import DType, Node, dtypes
 
 # OpenCL lets these stop short of 1, and GELU would scale that gap by its input.
 _SATURATES_FROM = {"erf": 6, "tanh": 20}
@@ -40,6 +42,19 @@ class GpuArithmetic(Arithmetic):
         """One step of a sum of products."""
         return self.library("fma", x, y, total) if x.is_float else self.add(self.multiply(x, y), total)
 
+    def apply(self, node: Node, operands: list[Expr]) -> Expr:
+        """With the activations that `tvm-cuda` takes whole, each of which is a gate or `x` times one."""
+        if node.op not in (c.sigmoid, c.silu, c.gelu):
+            return super().apply(node, operands)
+        x = argument = self.let(operands[0])
+        helper = "exact_sigmoid" if node.output.dtype == dtypes.float32 else "quick_sigmoid"
+        if node.op is c.gelu and node.attrs.approximate:
+            argument = x * (x * x * 0.044715 + 1) * (2 * sqrt(2 / pi))
+        elif node.op is c.gelu:
+            helper = "quick_normal"
+        gate = call(helper, "float32", argument)
+        return self.let(gate if node.op is c.sigmoid else x * gate)
+
     def requantize(self, sums: Expr, factor: Expr, zero_point: Expr, *, dtype: DType) -> Expr:
         """Sums as bytes, in a third of the instructions of the expansion, which would outlast the sums themselves."""
         low, high = (
@@ -69,9 +84,15 @@ class GpuArithmetic(Arithmetic):
         return super().cast(x, source, target)
 
     def loaded(self, x: Expr, dtype: DType) -> Expr:
-        return self.let(call("from_half", "float32", x)) if dtype == dtypes.float16 else super().loaded(x, dtype)
+        if dtype not in (dtypes.float16, dtypes.bfloat16):
+            return super().loaded(x, dtype)
+        x = self.let(x)
+        wide = self.let(call("from_half", "float32", x)) if dtype == dtypes.float16 else super().loaded(x, dtype)
+        return Half(wide.tir, wide.dtype, is_named=True, stored=x, source=dtype)
 
     def storable(self, x: Expr, dtype: DType) -> Expr:
+        if isinstance(x, Half) and x.source == dtype:
+            return x.stored
         return call(f"half_from_{x.dtype}", "uint16", x) if dtype == dtypes.float16 else super().storable(x, dtype)
 
     def bitcast(self, x: Expr, source: DType, target: DType) -> Expr:

@@ -1,4 +1,4 @@
-"""What is known about the bytes in a thread's registers.
+"""What is known about the bytes and halves in a thread's registers.
 
 A GPU computes in 32 bits. Getting bytes out of words and back into them can take longer than a convolution's sums do,
 so these expressions remember where they came from.
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from rabbet.backends.tvm.expr import Expr
+from rabbet.graph import DType
 
 BYTES = ("int8", "uint8")
 
@@ -27,6 +28,14 @@ class Byte(Expr):
 
     def astype(self, dtype: str) -> Expr:
         return self if dtype == self.dtype else self.wide.astype(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Half(Expr):
+    """A float32 that was widened from a half, whose bits can be stored again as they are."""
+
+    stored: Expr = field(kw_only=True)
+    source: DType = field(kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from rabbet.backends.tvm.gpu.codegen.arithmetic import GpuArithmetic
 from rabbet.backends.tvm.gpu.codegen.threads import ThreadBuilder
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position
 from rabbet.graph import Node, Value
+from rabbet.graph import primitives as p
 
 
 class Reader(Protocol):
@@ -23,6 +24,8 @@ class Reader(Protocol):
 
     @property
     def read(self) -> Callable[[Value, Position], Expr]: ...
+
+    def zero_unless(self, condition: Expr | bool, x: Value, read: Callable[[], Expr], zero: Expr) -> Expr: ...
 
 
 def zero(node: Node) -> Expr:
@@ -51,15 +54,21 @@ def under_tap(node: Node, output: Sequence[Index], tap: Sequence[IndexLike]) -> 
 
 def padded(reader: Reader, x: Value, position: Position, axes: range, read: Callable[[], Expr], fill: Expr) -> Expr:
     """`read()` if a position is within `x` along `axes`, and otherwise `fill`."""
-    inside = both(*(reader.builder.inside(position[axis], x.shape[axis]) for axis in axes))
-    return reader.builder.choose(inside, read, lambda: fill, 1)
+    return reader.builder.choose(_within(reader, x, position, axes), read, lambda: fill, 1)
+
+
+def _within(reader: Reader, x: Value, position: Position, axes: range) -> Expr | bool:
+    return both(*(reader.builder.inside(position[axis], x.shape[axis]) for axis in axes))
 
 
 def pixel(reader: Reader, node: Node, output: Sequence[Index], tap: Sequence[IndexLike], channel: Index) -> Expr:
     """What a convolution reads for one tap and channel. `output` has the image and the spatial axes."""
     position = (output[0], *under_tap(node, output[1:], tap), channel)
     read = partial(factor, reader, node, 0, position)
-    return padded(reader, node.inputs[0], position, range(1, len(output)), read, zero(node))
+    x, axes = node.inputs[0], range(1, len(output))
+    if node.op is p.conv:
+        return reader.zero_unless(_within(reader, x, position, axes), x, read, zero(node))
+    return padded(reader, x, position, axes, read, zero(node))
 
 
 def depthwise_step(reader: Reader, node: Node, total: Expr, output: Position, tap: Position) -> Expr:

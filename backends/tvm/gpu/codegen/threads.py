@@ -4,13 +4,14 @@ Schedules and `Elements` deal in single elements. This builder merges the access
 stores of up to 16 bytes, wherever the index algebra proves them aligned.
 """
 
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from math import gcd
 from operator import add, mul
-from typing import Any
+from typing import Any, TypeAlias
 
 from rabbet.backends.tvm.builder import Buffer, Builder, both
 from rabbet.backends.tvm.expr import Expr, bits, call, literal, select, shuffle, vector_type
@@ -42,6 +43,9 @@ class DeviceBuffer(Buffer):
         return [width for width in widths if width > 1 and step % width == 0]
 
 
+Stores: TypeAlias = dict[tuple[DeviceBuffer, Index], Expr]
+
+
 class ThreadBuilder(Builder):
     """A builder with a grid of threads, barriers, shared memory, and vectorised loads and stores."""
 
@@ -56,7 +60,7 @@ class ThreadBuilder(Builder):
         self._axes: list[tuple[Any, int]] = []
         self._guard: Expr | bool = True
         self._barriers = 0
-        self._held: dict[tuple[DeviceBuffer, Index], Expr] | None = None
+        self._held: Stores | None = None
         self._watched: list[tuple[DeviceBuffer, Index]] | None = None
 
     def size(self, size: int) -> Expr:
@@ -149,6 +153,19 @@ class ThreadBuilder(Builder):
             second = otherwise()
         return self.let(select(condition, first, second))
 
+    def masked(self, condition: Expr | bool, load: Callable[[], Expr], zero: Expr) -> Expr:
+        """`choose` between something that is only loaded and `zero`. It needs no select, which would wait for the load."""
+        if isinstance(condition, bool):
+            return load() if condition else zero
+        # Nothing that was loaded without this guard may stand in.
+        scope: dict[Hashable, Any] = self.known.maps[0]  # type: ignore[assignment]
+        outer = self._guard, self.known
+        self._guard = both(self._guard, condition)
+        self.known = ChainMap(scope.setdefault(("masked", tvm_ffi.StructuralKey(condition.tir)), {}))
+        value = self.let(load())
+        self._guard, self.known = outer
+        return value
+
     @contextmanager
     def _guarded(self, condition: Expr) -> Iterator[None]:
         # What is computed under a guard is right only there, and is kept for the next use of the same guard.
@@ -213,9 +230,18 @@ class ThreadBuilder(Builder):
     @contextmanager
     def vectorized_stores(self) -> Iterator[None]:
         """Hold back the stores of some straight-line code until its end, and then make them as wide as they can be."""
+        with self.held_stores() as held:
+            yield
+        self.flush(held)
+
+    @contextmanager
+    def held_stores(self) -> Iterator[Stores]:
+        """Collect stores for `flush`. No compiler moves a load above a store, so those that come between would wait."""
         held = self._held = {}
-        yield
+        yield held
         self._held = None
+
+    def flush(self, held: Stores) -> None:
         while held:
             buffer, index = next(iter(held))
             for width in buffer.widths(index):

@@ -1,6 +1,6 @@
 """The state of a kernel that is being written, and the ways to deal its elements out to threads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
@@ -15,7 +15,8 @@ from rabbet.backends.tvm.gpu.codegen.operands import depthwise_result
 from rabbet.backends.tvm.gpu.codegen.threads import ThreadBuilder
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Target
 from rabbet.backends.tvm.index import Index, Position, unflatten
-from rabbet.graph import Node, Shape
+from rabbet.graph import Node, Shape, Value
+from rabbet.graph import primitives as p
 from rabbet.graph.conditions import possibly
 from rabbet.graph.dims import ceil_divide, estimate, is_open, known_divisor
 from rabbet.graph.primitives.reductions import identity
@@ -43,6 +44,24 @@ class Writer:
     def anchor(self) -> Node:
         assert self.sketch.anchor is not None
         return self.sketch.anchor
+
+    def bits(self, x: Value, position: Position) -> Expr:
+        """An element as it would be stored, in the low bits of a word."""
+        return self.math.storable(self.read(x, position), x.dtype).view(f"uint{8 * x.dtype.itemsize}").astype("uint32")
+
+    def zero_unless(self, condition: Expr | bool, x: Value, read: Callable[[], Expr], zero: Expr) -> Expr:
+        """`read()`, which only gives or packs elements of `x`, where a condition holds."""
+        if self._is_view(x):
+            return self.builder.masked(condition, read, zero)
+        return self.builder.choose(condition, read, lambda: zero, 1)
+
+    def _is_view(self, x: Value) -> bool:
+        """Whether reading an element of a value does nothing but load it from an input."""
+        while x not in self.sketch.graph.inputs:
+            if x.is_constant or x.node is None or x.node.op not in (p.reshape, p.transpose, p.slice, p.broadcast):
+                return False
+            x = x.node.inputs[0]
+        return True
 
     def identity(self, reducer: str) -> Expr:
         """The value with which a reduction of the anchor's operand starts."""

@@ -17,6 +17,11 @@ HELPER uint pair_of_halves(float low, float high) {
   return pair;
 }
 
+HELPER int share_halves(ushort* place, const uint* words) {
+  *(uint4*)place = make_uint4(words[0], words[1], words[2], words[3]);
+  return 0;
+}
+
 template <int DEPTH>
 HELPER int take_queries(uint* queries, const ushort* tile) {
   const ushort* row = tile + (threadIdx.x / 32 * 16 + threadIdx.x % 16) * (DEPTH + 8) + threadIdx.x / 16 % 2 * 8;
@@ -49,35 +54,42 @@ HELPER int score(int* scores, const uint* queries, const ushort* tile) {
   return 0;
 }
 
-// Adds the values, weighted, to the sums. For each row, `greatest` is the greatest score so far, by whose exponential
+// Turns scores into weights. For each row, `greatest` is the greatest score so far, by whose exponential the weights and
 // the sums are divided, and `totals` is this thread's part of the weights' sum.
-template <Type TYPE, int WIDTH>
-HELPER int attend(int* sums, float* greatest, float* totals, const int* scores, const ushort* tile) {
-  uint weights[16];
+template <int KEYS, int WIDTH, class Exp>
+HELPER void weigh(float* weights, int* sums, float* greatest, float* totals, const int* scores, Exp power) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    float top = greatest[row];
+    float top = greatest[row], total = 0;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) top = fmaxf(top, __int_as_float(scores[i / 2 * 4 + row * 2 + i % 2]));
+    for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, __int_as_float(scores[i / 2 * 4 + row * 2 + i % 2]));
     top = fmaxf(top, exchange(top, 1));
     top = fmaxf(top, exchange(top, 2));
     // While every key is hidden, taking off -inf would give NaN.
-    const float shift = top == __int_as_float(0xff800000) ? 0.0f : top, factor = __expf(greatest[row] - shift);
+    const float shift = top == __int_as_float(0xff800000) ? 0.0f : top, factor = power(greatest[row] - shift);
     greatest[row] = top;
-    totals[row] *= factor;
 #pragma unroll
     for (int i = 0; i < WIDTH / 4; ++i) {
       int& sum = sums[i / 2 * 4 + row * 2 + i % 2];
       sum = __float_as_int(__int_as_float(sum) * factor);
     }
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const float first = __expf(__int_as_float(scores[j * 4 + row * 2]) - shift);
-      const float second = __expf(__int_as_float(scores[j * 4 + row * 2 + 1]) - shift);
-      totals[row] += first + second;
-      weights[j * 2 + row] = pair_of_halves<TYPE>(first, second);
+    for (int i = 0; i < KEYS / 4; ++i) {
+      const int place = i / 2 * 4 + row * 2 + i % 2;
+      total += weights[place] = power(__int_as_float(scores[place]) - shift);
     }
+    totals[row] = fma(totals[row], factor, total);
   }
+}
+
+// Adds the values, weighted, to the sums.
+template <Type TYPE, int WIDTH>
+HELPER int attend(int* sums, float* greatest, float* totals, const int* scores, const ushort* tile) {
+  float wide[32];
+  weigh<64, WIDTH>(wide, sums, greatest, totals, scores, [](float x) { return quick_exp2(x * 1.442695041f); });
+  uint weights[16];
+#pragma unroll
+  for (int i = 0; i < 16; ++i) weights[i] = pair_of_halves<TYPE>(wide[2 * i], wide[2 * i + 1]);
   const ushort* row = tile + threadIdx.x % 16 * (WIDTH + 8) + threadIdx.x / 16 % 2 * 8;
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
@@ -89,5 +101,83 @@ HELPER int attend(int* sums, float* greatest, float* totals, const int* scores, 
       multiply<TYPE>(sums + j * 8 + 4, sums + j * 8 + 6, weights + k * 4, values + 2);
     }
   }
+  return 0;
+}
+
+// float32 takes 32 keys at a time, and has a tile for each of three parts in bfloat16. Each part counts 1/256 of the one
+// before, so that even a subnormal number is their exact sum. Infinities and NaN go whole into the last.
+HELPER void split_pair(float x, float y, uint* parts, int step) {
+  float low = fabsf(x) < 0x1p127f ? x : 0, high = fabsf(y) < 0x1p127f ? y : 0;
+  x -= low, y -= high;
+#pragma unroll
+  for (int part = 0; part < 2; ++part) {
+    const uint pair = parts[part * step] = pair_of_halves<BFLOAT16>(low, high);
+    low = (low - __int_as_float(pair << 16)) * 256, high = (high - __int_as_float(pair & 0xffff0000)) * 256;
+  }
+  parts[2 * step] = pair_of_halves<BFLOAT16>(fma(x, 65536.0f, low), fma(y, 65536.0f, high));
+}
+
+// Stores eight neighbours to the three tiles, which have SIZE halves each.
+template <int SIZE>
+HELPER int share_parts(ushort* place, const uint* floats) {
+  uint parts[12];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) split_pair(__int_as_float(floats[2 * i]), __int_as_float(floats[2 * i + 1]), parts + i, 4);
+#pragma unroll
+  for (int i = 0; i < 3; ++i)
+    *(uint4*)(place + i * SIZE) = make_uint4(parts[4 * i], parts[4 * i + 1], parts[4 * i + 2], parts[4 * i + 3]);
+  return 0;
+}
+
+// Adds 16 columns of a product of parts to `sums`, over STEPS times 16 steps. `load(into, part, step)` gives the right
+// operand. Tensor cores round towards zero, so products of like size are summed apart, and meet outside them.
+template <int STEPS, class Load>
+HELPER void add_product_of_parts(int* sums, const uint* left, Load load) {
+  int orders[3][8] = {};
+#pragma unroll
+  for (int i = 0; i < 3 * STEPS; ++i) {
+    uint right[4];
+    load(right, i % 3, i / 3);
+#pragma unroll
+    for (int order = i % 3; order < 3; ++order) {
+      const uint* fragment = left + ((order - i % 3) * STEPS + i / 3) * 4;
+      multiply<BFLOAT16>(orders[order], orders[order] + 2, fragment, right);
+      multiply<BFLOAT16>(orders[order] + 4, orders[order] + 6, fragment, right + 2);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float lesser = fma(__int_as_float(orders[2][i]), 0x1p-8f, __int_as_float(orders[1][i]));
+    sums[i] = __float_as_int(fma(lesser, 0x1p-8f, __int_as_float(orders[0][i])) + __int_as_float(sums[i]));
+  }
+}
+
+template <int DEPTH>
+HELPER int score_floats(int* scores, const uint* queries, const ushort* tiles) {
+  const uint lane = threadIdx.x % 32;
+  const ushort* row = tiles + (lane / 16 * 8 + lane % 8) * (DEPTH + 8) + lane / 8 % 2 * 8;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) scores[i] = 0;
+#pragma unroll
+  for (int j = 0; j < 2; ++j)
+    add_product_of_parts<DEPTH / 16>(scores + j * 8, queries, [&](uint (&keys)[4], int part, int k) {
+      load_fragments(keys, (const char*)(row + (part * 32 + j * 16) * (DEPTH + 8) + k * 16));
+    });
+  return 0;
+}
+
+template <int WIDTH>
+HELPER int attend_floats(int* sums, float* greatest, float* totals, const int* scores, const ushort* tiles) {
+  float wide[16];
+  weigh<32, WIDTH>(wide, sums, greatest, totals, scores, [](float x) { return exp(x); });
+  uint weights[24];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) split_pair(wide[2 * i], wide[2 * i + 1], weights + i, 8);
+  const ushort* row = tiles + threadIdx.x % 16 * (WIDTH + 8) + threadIdx.x / 16 % 2 * 8;
+#pragma unroll
+  for (int j = 0; j < WIDTH / 16; ++j)
+    add_product_of_parts<2>(sums + j * 8, weights, [&](uint (&values)[4], int part, int k) {
+      load_transposed(values, (const char*)(row + (part * 32 + k * 16) * (WIDTH + 8) + j * 16));
+    });
   return 0;
 }

@@ -1,28 +1,29 @@
-"""Flash attention on tensor cores, for halves with a band, or with open sizes, for each of which cuDNN would compile.
+"""Flash attention on tensor cores: in halves, and in float32 as three exact parts.
 
-A block has 64 queries of one head, and takes the keys 64 at a time with a running softmax, so no scores are stored.
-The threads' loads, the mask and the epilogue are written here; the products and the softmax are in attention.cuh.
+A block has 16 queries of one head for each warp, and takes the keys a tile at a time with a running softmax, so no
+scores are stored. The threads' loads, the mask and the epilogue are written here; the products and the softmax are in
+attention.cuh.
 """
 
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 from math import inf, prod
 
 from rabbet.backends.tvm.builder import both
-from rabbet.backends.tvm.elements import Elements
 from rabbet.backends.tvm.expr import Expr, literal, select
-from rabbet.backends.tvm.gpu.codegen.arithmetic import GpuArithmetic
 from rabbet.backends.tvm.gpu.codegen.threads import DeviceBuffer
 from rabbet.backends.tvm.gpu.codegen.writer import Writer
 from rabbet.backends.tvm.gpu.schedules import token_attention
-from rabbet.backends.tvm.index import Index, IndexLike, unflatten
+from rabbet.backends.tvm.index import ZERO, Index, IndexLike, unflatten
 from rabbet.frontend.nn.attention import AttentionOperands
-from rabbet.graph import DType, Node, Value, dims, dtypes
-from rabbet.graph.conditions import provably
+from rabbet.graph import Node, Value, dims, dtypes
+from rabbet.graph.conditions import possibly, provably
 from rabbet.lowering.sketches import Reads
 
-_TILE, _THREADS, _VECTOR = 64, 128, 8
-_DEEPEST = 128
+_WARPS, _VECTOR = 4, 8
+# By the bytes of an element: the keys in a tile, and the greatest depth whose tiles fit in shared memory.
+_KEYS, _DEEPEST = {2: 64, 4: 32}, {2: 128, 4: 112}
+_FEWEST_FLOAT_QUERIES = 16
 
 
 def reads(node: Node, position: int) -> Reads:
@@ -45,84 +46,93 @@ def write_attention(writer: Writer) -> None:
 
 def _flash_refusal(node: Node) -> str | None:
     (query, key, value, bias, band, sinks, softcap), dtype = AttentionOperands.of(node), node.output.dtype
-    if dtype not in dtypes.HALVES or key.dtype != dtype or value.dtype != dtype or (bias and bias.dtype.itemsize > 4):
-        return "it is not of halves"
+    is_alike = key.dtype == value.dtype == dtype and (bias is None or bias.dtype.itemsize <= 4)
+    if dtype not in (*dtypes.HALVES, dtypes.float32) or not is_alike:
+        return "it is not of halves or float32"
     if sinks or softcap:
         return "it has sinks or a cap"
-    if not (node.has_open_sizes or band) or dims.is_open(*query.shape[2:], *value.shape[2:]):
-        return "its batch and lengths are fixed, or its heads are not"
-    fits = all(0 < x.shape[3] <= _DEEPEST and x.shape[3] % _VECTOR == 0 for x in (query, value))
-    return None if fits else f"its depth is not a multiple of {_VECTOR} up to {_DEEPEST}"
+    if dtype == dtypes.float32 and (band or node.has_open_sizes or query.shape[1] < _FEWEST_FLOAT_QUERIES):
+        return "it is of float32, with a band, open sizes or few queries"
+    if dims.is_open(*query.shape[2:], *value.shape[2:]):
+        return "the number or the depth of its heads is open"
+    deepest = _DEEPEST[dtype.itemsize]
+    return None if all(0 < x.shape[3] <= deepest for x in (query, value)) else f"its depth is over {deepest}"
 
 
-class _Bits(GpuArithmetic):
-    """For elements that are only moved: halves stay as they are stored."""
+class _Tile:
+    """Rows of one head, on their way through a thread's registers to shared memory. Beyond their ends are zeros."""
 
-    def loaded(self, x: Expr, dtype: DType) -> Expr:
-        return x
+    def __init__(self, writer: Writer, x: Value, head: tuple[Index, Index], thread: Index, rows: int) -> None:
+        self._writer, self._x, self._head, self._rows = writer, x, head, rows
+        self.depth, self.parts = x.shape[3] + -x.shape[3] % 16, 3 if x.dtype == dtypes.float32 else 1
+        self.part_size = rows * (self.depth + _VECTOR)
+        self.size = self.parts * self.part_size
+        starts = range(0, rows * self.depth, writer.builder.threads * _VECTOR)
+        self._vectors = [
+            (*divmod(thread * _VECTOR + start, self.depth), writer.builder.allocate("uint32", 2 * x.dtype.itemsize))
+            for start in starts
+        ]
+
+    def fetch(self, first: Index, end: IndexLike) -> None:
+        for row, column, words in self._vectors:
+            found = [self._bits(row, first + row, end, column + step) for step in range(_VECTOR)]
+            if self.parts == 1:
+                found = [low | high << 16 for low, high in zip(found[::2], found[1::2], strict=True)]
+            for place, word in enumerate(found):
+                self._writer.builder.store(words, place, word)
+
+    def _bits(self, within: Index, row: Index, end: IndexLike, column: Index) -> Expr:
+        writer, x, (item, head) = self._writer, self._x, self._head
+        inside = both(*map(writer.builder.less, (within, row, column), (self._rows, end, x.shape[3])))
+        return writer.zero_unless(inside, x, partial(writer.bits, x, (item, row, head, column)), literal(0, "uint32"))
+
+    def share(self, memory: DeviceBuffer, start: int = 0) -> None:
+        builder = self._writer.builder
+        for row, column, words in self._vectors:
+            with builder.when(builder.less(row, self._rows)):
+                place = builder.address_of(memory, row * (self.depth + _VECTOR) + column + start)
+                builder.call(f"share_parts<{self.part_size}>" if self.parts > 1 else "share_halves", place, words)
 
 
 def _write_flash(writer: Writer) -> None:
     builder, node = writer.builder, writer.anchor
-    (query, key, value, bias, band, *_), dtype = AttentionOperands.of(node), node.output.dtype.name.upper()
+    (query, key, value, bias, band, *_), dtype = AttentionOperands.of(node), node.output.dtype
     (batch, queries, heads, _), (_, keys, shared_heads, width) = query.shape, value.shape
-    padded_depth, padded_width = (n + -n % 16 for n in (query.shape[3], width))
-    blocks = batch, heads, dims.ceil_divide(queries, _TILE)
-    block, thread = builder.grid(prod(blocks), _THREADS)
-    (item, head, tile), (warp, line, quarter) = unflatten(block, blocks), unflatten(thread, (4, 8, 4))
-    rows = [tile * _TILE + warp * 16 + half + line for half in (0, 8)]
-    key_tile, value_tile = (builder.shared("uint16", _TILE * (n + _VECTOR)) for n in (padded_depth, padded_width))
-    bits = Elements(writer.sketch, builder, _Bits(builder), writer.elements.buffer)
+    warps, span = (writer.choice or {}).get("warps", _WARPS), _KEYS[dtype.itemsize]
+    blocks = batch, heads, dims.ceil_divide(queries, 16 * warps)
+    block, thread = builder.grid(prod(blocks), 32 * warps)
+    (item, head, tile), (warp, line, quarter) = unflatten(block, blocks), unflatten(thread, (warps, 8, 4))
+    rows = [(tile * warps + warp) * 16 + half + line for half in (0, 8)]
+    source = head // (heads // shared_heads)
+    query_tile = _Tile(writer, query, (item, head), thread, 16 * warps)
+    key_tile, value_tile = (_Tile(writer, x, (item, source), thread, span) for x in (key, value))
+    memory = builder.shared("uint16", max(query_tile.size, key_tile.size + value_tile.size))
+    kind = "_floats<" if dtype == dtypes.float32 else f"<{dtype.name.upper()}, "
 
-    def stage(x: Value, head: Index, first: Index, end: IndexLike, target: DeviceBuffer) -> None:
-        """Bring 64 rows of one head to shared memory, with zeros beyond their ends."""
-        pitch = target.size // _TILE
-
-        def read(row: Index, column: Index) -> Expr:
-            element = bits.read(x, (item, row, head, column))
-            return writer.math.storable(element, x.dtype) if element.is_float else element
-
-        for start in range(0, _TILE * (pitch // _VECTOR - 1), _THREADS):
-            row, vector = divmod(thread + start, pitch // _VECTOR - 1)
-            for column in (vector * _VECTOR + step for step in range(_VECTOR)):
-                inside = both(builder.less(first + row, end), builder.less(column, x.shape[3]))
-                found = builder.choose(inside, partial(read, first + row, column), lambda: literal(0, "uint16"), 1)
-                builder.store(target, row * pitch + column, found)
-
-    own_queries, scores = builder.allocate("uint32", padded_depth // 4), builder.allocate("int32", _TILE // 2)
-    sums = builder.allocate("int32", padded_width // 2)
+    own_queries = builder.allocate("uint32", query_tile.parts * query_tile.depth // 4)
+    scores, sums = builder.allocate("int32", span // 2), builder.allocate("int32", value_tile.depth // 2)
     greatest, totals = builder.allocate("float32", 2), builder.allocate("float32", 2)
-    for buffer, count, start in ((sums, padded_width // 2, 0), (greatest, 2, -inf), (totals, 2, 0)):
+    for buffer, count, start in ((sums, value_tile.depth // 2, 0), (greatest, 2, -inf), (totals, 2, 0)):
         for place in range(count):
             builder.store(buffer, place, literal(start, buffer.dtype))
-    with builder.vectorized_stores():
-        stage(query, head, tile * _TILE, queries, key_tile)
+    query_tile.fetch(tile * 16 * warps, queries)
+    first, end = _keys_seen(writer, item, tile * 16 * warps, 16 * warps)
+    key_tile.fetch(first // span * span, end)
+    value_tile.fetch(first // span * span, end)
+    query_tile.share(memory)
     builder.barrier()
-    builder.call(f"take_queries<{padded_depth}>", own_queries, key_tile)
+    for part in range(query_tile.parts):
+        into = builder.address_of(own_queries, part * query_tile.depth // 4)
+        builder.call(f"take_queries<{query_tile.depth}>", into, builder.address_of(memory, part * query_tile.part_size))
     real_rows = [builder.clamp(row, 0, queries - 1) for row in rows]
+    bands = {row: _band(writer, item, row) for row in real_rows if band}
 
-    def seen(row: Index) -> list[Expr]:
-        assert band is not None
-        return [builder.let(writer.read(band, (item, row, Index(side))).astype(builder.index_dtype)) for side in (0, 1)]
-
-    first, end = Index(0), Index.of(keys)
-    if band is not None:
-        bands, ends = dict(zip(real_rows, map(seen, real_rows), strict=True)), [builder.size(keys), builder.size(0)]
-        least, most = (builder.cell(builder.index_dtype, 1, x) for x in ends)
-        with builder.loop(_TILE) as other:
-            own_low, own_high = seen(builder.clamp(tile * _TILE + other, 0, queries - 1))
-            least.set(least.get().at_most(own_low))
-            most.set(most.get().at_least(own_high))
-        first, end = (
-            builder.variable(builder.let(x.get().at_least(0)).at_most(ends[0]), 0, keys) for x in (least, most)
-        )
-    with builder.loop(first // _TILE, (end + _TILE - 1) // _TILE) as turn:
+    with builder.loop(first // span, (end + span - 1) // span) as turn:
         builder.barrier()
-        with builder.vectorized_stores():
-            stage(key, head // (heads // shared_heads), turn * _TILE, end, key_tile)
-            stage(value, head // (heads // shared_heads), turn * _TILE, end, value_tile)
-        owned = [(real_rows[half], turn * _TILE + quarter * 2 + group + step) for group, half, step in _owned(_TILE)]
-        # The mask is asked for now, and arrives while the scores are made. It also hides the keys past the last.
+        key_tile.share(memory)
+        value_tile.share(memory, key_tile.size)
+        owned = [(real_rows[half], turn * span + quarter * 2 + group + step) for group, half, step in _owned(span)]
+        # The mask and the next tiles arrive while the scores are made. The mask also hides the keys past the last.
         addends = [
             builder.choose(
                 builder.less(column, keys),
@@ -132,17 +142,23 @@ def _write_flash(writer: Writer) -> None:
             )
             for row, column in owned
         ]
-        if band is not None:
+        if band:
             places = [(builder.render(column), *bands[row]) for row, column in owned]
             addends = [
                 select((x >= low) & (x < high), y, -inf) for (x, low, high), y in zip(places, addends, strict=True)
             ]
+        if possibly(keys > span):
+            key_tile.fetch((turn + 1) * span, end)
+            value_tile.fetch((turn + 1) * span, end)
         builder.barrier()
-        builder.call(f"score<{dtype}, {padded_depth}>", scores, own_queries, key_tile)
+        builder.call(f"score{kind}{key_tile.depth}>", scores, own_queries, memory)
         for place, addend in enumerate(addends):
-            scaled = builder.load(scores, place).view("float32") * node.attrs.scale + addend
-            builder.store(scores, place, scaled.view("int32"))
-        builder.call(f"attend<{dtype}, {padded_width}>", sums, greatest, totals, scores, value_tile)
+            score = builder.load(scores, place).view("float32")
+            builder.store(
+                scores, place, writer.math.multiply_add(score, score.like(node.attrs.scale), addend).view("int32")
+            )
+        values = builder.address_of(memory, key_tile.size)
+        builder.call(f"attend{kind}{value_tile.depth}>", sums, greatest, totals, scores, values)
 
     for half, row in enumerate(rows):
         total = builder.load(totals, half)
@@ -151,11 +167,35 @@ def _write_flash(writer: Writer) -> None:
         # The weights are NaN if every key is hidden. A sum over no keys at all is 0.
         is_zero = (total > 0).negated() if node.attrs.nan_to_zero else builder.size(keys).equals(0)
         is_zero, factor = builder.let(is_zero), builder.let(1 / total)
-        with builder.below(row, queries) as row, builder.vectorized_stores():
-            for place, (group, own_half, step) in enumerate(_owned(width)):
-                if own_half == half:
-                    result = select(is_zero, literal(0, "float32"), builder.load(sums, place).view("float32") * factor)
-                    writer.write((item, row, head, quarter * 2 + group + step), result)
+        owned = [(i, quarter * 2 + group + step) for i, (group, own, step) in enumerate(_owned(width)) if own == half]
+        with builder.below(row, queries) as row:
+            for inside, some in groupby(owned, lambda x: builder.less(x[1], width)):
+                with builder.when(inside), builder.vectorized_stores():
+                    for place, column in some:
+                        result = builder.load(sums, place).view("float32") * factor
+                        writer.write((item, row, head, column), select(is_zero, literal(0, "float32"), result))
+
+
+def _band(writer: Writer, item: Index, row: Index) -> list[Expr]:
+    """The first key that a query sees, and the end of those."""
+    builder, band = writer.builder, AttentionOperands.of(writer.anchor).band
+    assert band is not None
+    return [builder.let(writer.read(band, (item, row, Index(side))).astype(builder.index_dtype)) for side in (0, 1)]
+
+
+def _keys_seen(writer: Writer, item: Index, top: Index, count: int) -> tuple[Index, Index]:
+    """The first key that any of a block's queries sees, and the end of those."""
+    builder, (query, key, _, _, band, *_) = writer.builder, AttentionOperands.of(writer.anchor)
+    if band is None:
+        return ZERO, Index.of(key.shape[1])
+    keys = builder.size(key.shape[1])
+    least, most = (builder.cell(builder.index_dtype, 1, x) for x in (keys, builder.size(0)))
+    with builder.loop(count) as row:
+        low, high = _band(writer, item, builder.clamp(top + row, 0, query.shape[1] - 1))
+        least.set(least.get().at_most(low))
+        most.set(most.get().at_least(high))
+    first, end = (builder.let(x.get().at_least(0)).at_most(keys) for x in (least, most))
+    return builder.variable(first, 0, key.shape[1]), builder.variable(end, 0, key.shape[1])
 
 
 def _owned(columns: int) -> list[tuple[int, int, int]]:

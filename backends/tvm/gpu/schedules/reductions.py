@@ -54,7 +54,7 @@ class Rows:
         teams = prod(self._kept) // width
         self._team = self._team_size(teams, vector)
         self._steps = ceil_divide(self.length, self._vector * self._team)
-        together = max(writer.target.block // self._team, 1 if self._along else 8)
+        together = max(writer.target.block // self._team, 1 if self._along else 8 if self._team <= 32 else 2)
         together = together if is_open(teams) else min(power_of_two(teams), together)
         together = min(together, writer.target.threads // self._team)
         threads = max(together * self._team, writer.target.warp)
@@ -76,6 +76,9 @@ class Rows:
         vectors = (self.writer.choice or {}).get("length", estimate(self.length)) // self._vector
         # A very large team spends longer meeting than reading, unless its row is very long.
         most = (256 if vectors <= 4096 else 1024) if self._along else 32
+        if not self._along and self.writer.target.warp > 1 and not self.x.type.is_open:
+            # A few long columns, as in the mean of a large image, would leave most of the device idle.
+            most = max(most, min(256, power_of_two(vectors) // 16))
         most = min(most, power_of_two(vectors), self.writer.target.threads)
         team = min(most, 8) if self._along else 1
         # An open number of contiguous rows may be large, and a few of them are soon done by teams of any size.

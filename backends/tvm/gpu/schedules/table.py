@@ -9,7 +9,8 @@ from typing import Any
 from rabbet.backends.tvm.fusing import Schedule, update_reads
 from rabbet.backends.tvm.gpu import streaming
 from rabbet.backends.tvm.gpu.schedules import tensor_cores
-from rabbet.backends.tvm.gpu.schedules.tilings import Problem, is_depthwise, is_tiled, tilings
+from rabbet.backends.tvm.gpu.schedules.mma import tilings as mma
+from rabbet.backends.tvm.gpu.schedules.tilings import Problem, is_depthwise, is_tiled, tilings, window_tiles
 from rabbet.backends.tvm.gpu.target import Function, Target
 from rabbet.backends.tvm.search import Nest
 from rabbet.frontend import composites as c
@@ -26,12 +27,24 @@ NARROW = 2**29
 they are found to be outside it."""
 
 
+TUNED = (*CONVOLUTIONS, *MATMULS, p.window_reduce, c.attention)
+"""The anchors whose kernels can be built in several ways."""
+
+
 def _views(node: Node, position: int) -> Reads:
     return Reads.STORED if tensor_cores.takes(node) else Reads.VIEW
 
 
 def on_tensor_cores(sketch: Sketch, target: Target) -> bool:
     return target.tensor_cores and sketch.anchor is not None and tensor_cores.takes(sketch.anchor)
+
+
+def takes_mma(sketch: Sketch, target: Target) -> bool:
+    return target.tensor_cores and sketch.anchor is not None and not sketch.graph.symbols and mma.takes(sketch.anchor)
+
+
+def mma_tiling(choice: Choice | None) -> mma.MmaTiling | None:
+    return mma.MmaTiling(**choice) if choice and "warp_rows" in choice else None
 
 
 def _window_reads(node: Node, position: int) -> Reads:
@@ -85,11 +98,16 @@ def write_function(
     from rabbet.backends.tvm.gpu.codegen.source import generate
     from rabbet.backends.tvm.gpu.codegen.writer import Writer
     from rabbet.backends.tvm.gpu.schedules.elementwise import write_elementwise
+    from rabbet.backends.tvm.gpu.schedules.mma import products as mma_products
 
     narrow = dims.upper_bound(reach(sketch)) < NARROW if narrow is None else narrow
     writer = Writer(sketch, target, choice or next(choices(sketch, target), None), "int32" if narrow else "int64")
     write = schedules()[sketch.anchor.op].write if sketch.anchor else write_elementwise
-    (tensor_cores.write if on_tensor_cores(sketch, target) else write)(writer)
+    if on_tensor_cores(sketch, target):
+        write = tensor_cores.write
+    elif mma_tiling(writer.choice):
+        write = mma_products.write
+    write(writer)
     return generate(writer)
 
 
@@ -98,13 +116,24 @@ def choices(sketch: Sketch, target: Target, results: int = 0) -> Iterator[Choice
 
     Where sizes are open, they are ranked for a call with about so many results.
     """
+    if sketch.anchor is not None and takes_mma(sketch, target):
+        yield from map(asdict, mma.tilings(mma.Gemm.of(sketch.anchor), target))
     if sketch.anchor is not None and is_tiled(sketch.anchor):
         ways = tensor_cores.warp_tilings if on_tensor_cores(sketch, target) else tilings
         yield from map(asdict, ways(Problem.within(sketch).typical(results), target))
+    elif sketch.anchor is not None and sketch.anchor.op in TUNED and not sketch.graph.symbols:
+        # The schedule's own rule comes first.
+        yield {}
+        if sketch.anchor.op is c.attention:
+            yield from ({"warps": count} for count in (2, 1, 8)[: 3 if sketch.anchor.output.dtype.itemsize == 2 else 2])
+        else:
+            yield from ({"tile": list(tile)} for tile in window_tiles(sketch.anchor.output.shape))
 
 
 def search_nest(sketch: Sketch, target: Target) -> Nest | None:
     """The loop nest that MetaSchedule could schedule in a sketch's kernel, if there is one."""
     if sketch.anchor is None or not is_tiled(sketch.anchor) or on_tensor_cores(sketch, target):
+        return None
+    if takes_mma(sketch, target):
         return None
     return Problem.of(sketch.anchor).nest(target)

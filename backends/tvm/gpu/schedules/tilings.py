@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
-from math import prod
+from math import log2, prod
 
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Target
 from rabbet.backends.tvm.search import Nest
-from rabbet.graph import Node, dtypes
+from rabbet.graph import Node, Shape, dtypes
 from rabbet.graph.dims import ceil_divide, estimate, is_open
 from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.sketches import Sketch
@@ -26,6 +26,17 @@ def is_depthwise(node: Node) -> bool:
 
 def is_tiled(node: Node) -> bool:
     return (product := Contraction.of(node)) is not None and not product.is_depthwise
+
+
+def window_tiles(shape: Shape) -> list[Shape]:
+    """The patches of pixels and vectors of channels that a thread could take in a pool or a depthwise convolution."""
+    sizes = [[1]] * len(shape)
+    for axis, some in zip(reversed(range(len(shape))), ((1, 2, 4, 8), range(1, 17), range(1, 5)), strict=False):
+        sizes[axis] = [size for size in some if shape[axis] % size == 0]
+    # What suits most layers is a few channels of a few pixels along a row.
+    usual = 16 if prod(shape) >= 2**21 else 4
+    found = [tile for tile in product(*sizes) if prod(tile) <= _MOST_SUMS]
+    return sorted(found, key=lambda tile: (abs(log2(prod(tile) / usual)) + (tile[-1:] == (1,)), tile))
 
 
 @dataclass(frozen=True)

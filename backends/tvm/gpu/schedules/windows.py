@@ -21,7 +21,7 @@ from rabbet.backends.tvm.index import Index, Position, unflatten
 from rabbet.graph import Shape
 from rabbet.graph.dims import estimate, is_open, known_divisor
 
-_MOST_UNROLLED_TAPS = 9
+_MOST_UNROLLED_TAPS, _LONGEST_UNROLLED_ROW = 9, 31
 _MOST_FUSED_NODES = 256
 """Each result has its own copy of the epilogue."""
 _BUSY = 256
@@ -50,7 +50,7 @@ def write_depthwise(writer: Writer) -> None:
 
 def _slide(writer: Writer, window: Shape, initial: Expr, step: Callable[[Expr, Position, Position], Expr]) -> None:
     builder, held = writer.builder, "uint8" if initial.dtype == "bool" else initial.dtype
-    result, tile = writer.anchor.output, _tile(writer, window)
+    result, tile = writer.anchor.output, tuple(writer.choice["tile"]) if writer.choice else _tile(writer, window)
     ragged = [axis for axis, size in enumerate(tile) if known_divisor(result.shape[axis]) % size]
     with writer.each_tile(result.shape, tile) as outputs:
         cells = [builder.cell(held, 1, initial.astype(held)) for _ in outputs]
@@ -67,10 +67,16 @@ def _slide(writer: Writer, window: Shape, initial: Expr, step: Callable[[Expr, P
                     writer.write(output, cell.get().astype(held_as(result.dtype)))
 
 
-def _taps(writer: Writer, window: Shape) -> Iterator[Sequence[Position]]:
-    """The taps along the window's last axes, within one loop over as many of the first as must stay rolled."""
+def _rolled_axes(window: Shape) -> int:
     counts = [prod(window[axis:]) for axis in range(len(window) + 1)]
     rolled = next(axis for axis, count in enumerate(counts) if not is_open(count) and count <= _MOST_UNROLLED_TAPS)
+    is_short_row = not is_open(*window) and len(window) > 0 and window[-1] <= _LONGEST_UNROLLED_ROW
+    return min(rolled, len(window) - 1) if is_short_row else rolled
+
+
+def _taps(writer: Writer, window: Shape) -> Iterator[Sequence[Position]]:
+    """The taps along the window's last axes, within one loop over as many of the first as must stay rolled."""
+    rolled = _rolled_axes(window)
     with writer.builder.loop(prod(window[:rolled])) as counter:
         outer = unflatten(counter, window[:rolled])
         yield [(*outer, *map(Index.of, inner)) for inner in np.ndindex(window[rolled:])]
@@ -87,7 +93,9 @@ def _tile(writer: Writer, window: Shape) -> Shape:
         return tuple(tile)
     # A convolution's attributes leave out the first axis and the last.
     outside = (1,) * ((output.ndim - len(window)) // 2)
-    spans, strides = ((*outside, *map(estimate, x), *outside) for x in (window, attrs.strides))
+    # Pixels share no loads along an axis whose taps are a loop.
+    unrolled = [1 if axis < _rolled_axes(window) else size for axis, size in enumerate(window)]
+    spans, strides = ((*outside, *map(estimate, x), *outside) for x in (unrolled, attrs.strides))
     widest = writer.vector_width(output.shape[last], output.size // 4)
     narrowest, pixels = (2, 16) if max(strides) == 1 else (4, 7)
     narrowest = min(widest, max(narrowest, 4 // writer.anchor.inputs[0].dtype.itemsize))
@@ -99,14 +107,15 @@ def _tile(writer: Writer, window: Shape) -> Shape:
         return prod(patch) == 1 or (results <= most and writer.fills_device(output.size // results, _BUSY))
 
     def loads(patch: Shape) -> float:
-        covered = prod((size - 1) * strides[axis] + spans[axis] for axis, size in zip(axes, patch, strict=True))
+        steps = [min(strides[axis], spans[axis]) for axis in axes]
+        covered = prod((size - 1) * step + spans[axis] for axis, size, step in zip(axes, patch, steps, strict=True))
         return (covered + prod(spans)) / prod(patch)
 
     def sizes(axis: int) -> Sequence[int]:
         """What is read for the pixels past the end of an open axis counts as padding, if windows span that axis."""
         if is_open(output.shape[axis]) and spans[axis] > 1:
             return 1, 2, 4
-        return [size for size in range(1, 8) if known_divisor(output.shape[axis]) % size == 0]
+        return [size for size in range(1, 2 * max(spans[axis], 4) + 1) if known_divisor(output.shape[axis]) % size == 0]
 
     patch = min(filter(fits, product(*map(sizes, axes))), key=lambda patch: (loads(patch), patch[::-1]))
     vector = widest
