@@ -140,10 +140,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     cases = list(product(options.precision, options.models, options.batches))
     rows, failures = list[Row](), dict[str, str]()
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as judges:
+    spawning = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.jobs, spawning) as judges, ThreadPoolExecutor(options.jobs) as pool:
         limits = judges.submit(gpu_engines.limits, options.precision)
         judged = {name: judges.submit(gpu_engines.judge, name, options.batches) for name in options.models}
-    with ThreadPoolExecutor(options.jobs) as pool:
 
         def measure(precision: str, name: str, batch: int) -> Row:
             return _measure(name, precision, batch, judged[name].result(), options)
@@ -161,7 +161,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 harness.save(options.json, rows, packages, limits=limits.result(), jobs=options.jobs, failures=failures)
     rows.sort(key=lambda row: cases.index((row.precision, row.model, row.batch)))
     console = Console(width=150, markup=False, highlight=False)
-    console.print(_table(rows, limits.result()), limits.result(), *_summaries(rows), sep="\n")
+    console.print(_table(rows, limits.result()), str(limits.result()), *_summaries(rows), sep="\n")
     for case, problem in failures.items():
         console.print(f"{case} FAILED: {problem}")
     return int(bool(failures))

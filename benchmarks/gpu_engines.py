@@ -1,4 +1,4 @@
-"""rabbet and torch.compile on a CUDA device. Each is given the same float32 or int64 arrays there, and gives float32."""
+"""rabbet and torch.compile on a CUDA device. Each takes the same float32 or int64 arrays there, and gives float32."""
 
 import os
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The models of the GPU's traffic benchmark: PyTorch modules with seeded random weights, their inputs, and their ONNX files."""
+"""The GPU traffic benchmark's models: PyTorch modules with seeded random weights, their inputs and ONNX files."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

@@ -46,7 +46,8 @@ HELPER float exact_sigmoid(float x) { return quick_inverse(fma(exp(-x), 0.25f, 0
 // The normal distribution function, within 1e-7: formula 26.2.17 of Abramowitz and Stegun.
 HELPER float quick_normal(float x) {
   const float t = quick_inverse(fma(fabsf(x), 0.2316419f, 1.0f));
-  const float series = fma(fma(fma(fma(1.330274429f, t, -1.821255978f), t, 1.781477937f), t, -0.356563782f), t, 0.31938153f);
+  const float highest = fma(fma(1.330274429f, t, -1.821255978f), t, 1.781477937f);
+  const float series = fma(fma(highest, t, -0.356563782f), t, 0.31938153f);
   const float tail = series * t * quick_exp2(fma(x * x, -0.72134752f, -1.325748065f));
   return x < 0 ? tail : 1 - tail;
 }
@@ -121,7 +122,7 @@ class TvmCuda(GpuBackend, CudaStack):
     def takes_whole(self, node: Node) -> bool:
         if node.op in (c.sigmoid, c.silu, c.gelu):
             dtype = node.output.dtype
-            return dtype in tensor_cores.HALVES or (dtype == dtypes.float32 and node.op is not c.gelu)
+            return dtype in dtypes.HALVES or (dtype == dtypes.float32 and node.op is not c.gelu)
         return super().takes_whole(node) or tensor_cores.is_plain_requantization(node)
 
     @cached_property

@@ -84,7 +84,7 @@ class GpuArithmetic(Arithmetic):
         return super().cast(x, source, target)
 
     def loaded(self, x: Expr, dtype: DType) -> Expr:
-        if dtype not in (dtypes.float16, dtypes.bfloat16):
+        if dtype not in dtypes.HALVES:
             return super().loaded(x, dtype)
         x = self.let(x)
         wide = self.let(call("from_half", "float32", x)) if dtype == dtypes.float16 else super().loaded(x, dtype)

@@ -167,12 +167,12 @@ def _write_flash(writer: Writer) -> None:
         # The weights are NaN if every key is hidden. A sum over no keys at all is 0.
         is_zero = (total > 0).negated() if node.attrs.nan_to_zero else builder.size(keys).equals(0)
         is_zero, factor = builder.let(is_zero), builder.let(1 / total)
-        owned = [(i, quarter * 2 + group + step) for i, (group, own, step) in enumerate(_owned(width)) if own == half]
+        results = [(i, quarter * 2 + group + step) for i, (group, own, step) in enumerate(_owned(width)) if own == half]
         with builder.below(row, queries) as row:
-            for inside, some in groupby(owned, lambda x: builder.less(x[1], width)):
+            for inside, some in groupby(results, lambda x: builder.less(x[1], width)):
                 with builder.when(inside), builder.vectorized_stores():
-                    for place, column in some:
-                        result = builder.load(sums, place).view("float32") * factor
+                    for number, column in some:
+                        result = builder.load(sums, number).view("float32") * factor
                         writer.write((item, row, head, column), select(is_zero, literal(0, "float32"), result))
 
 

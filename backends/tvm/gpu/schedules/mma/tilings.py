@@ -74,7 +74,7 @@ def takes(node: Node) -> bool:
     if w.size == 1:
         return False
     if x.dtype != dtypes.float32:
-        return x.dtype in (dtypes.float16, dtypes.bfloat16)
+        return x.dtype in dtypes.HALVES
     is_large = found.rows >= _FEWEST_ROWS and found.columns >= _FEWEST_COLUMNS and found.depth >= _SHALLOWEST
     return is_large and _is_moderate(w)
 
@@ -159,13 +159,13 @@ class MmaTiling:
         }
 
     def nanoseconds(self, gemm: Gemm, target: Target) -> float:
-        """A model of the time, fitted on an H200. What limits it overlaps in part, so the greatest limit counts most."""
+        """A model of the time, fitted on an H200. Its limits overlap in part, so the greatest counts most."""
         costs, (launch, limits) = self.costs(gemm, target), _WEIGHTS[gemm.parts, self.grouped]
         return launch + hypot(*(sum(costs[name] * weight for name, weight in limit.items()) for limit in limits))
 
 
-# By the number of parts, and whether warps work in groups: the nanoseconds of a launch, and what each kind of work adds to
-# five limits. Those are latency, instructions, the L1 cache, the L2 cache and memory.
+# By the number of parts, and whether warps work in groups: the nanoseconds of a launch, and what each kind of work adds
+# to five limits. Those are latency, instructions, the L1 cache, the L2 cache and memory.
 _WEIGHTS: dict[tuple[int, bool], tuple[float, list[dict[str, float]]]] = {
     (1, False): (848, [
         {"rounds": 124, "latency of products": 16.9, "latency of rows": 26.5},
