@@ -77,6 +77,8 @@ class GemmSpec:
     activation: Activation | None = None
     tf32: bool = False
     scale: float = 1.0
+    widens: bool = False
+    """Whether the addends and the result are float32, though the factors are halves."""
 
     @property
     def may_lose(self) -> float | None:

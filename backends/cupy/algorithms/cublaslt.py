@@ -132,7 +132,7 @@ def _layouts(spec: GemmSpec) -> tuple[_Descriptor, _Descriptor, _Descriptor]:
     return (
         _layout(spec.dtype, *y, batches, spec.batches[1] == 1),
         layout(spec.dtype, rows, spec.depth, batches, spec.batches[0] == 1),
-        layout(spec.dtype, rows, spec.columns, batches, batches == 1),
+        layout(dtypes.float32 if spec.widens else spec.dtype, rows, spec.columns, batches, batches == 1),
     )
 
 

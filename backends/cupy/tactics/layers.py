@@ -89,17 +89,17 @@ class ProductTactics:
 
     @property
     def _tf32(self) -> bool:
-        return self.precision == "tf32" and self.product.result.dtype == dtypes.float32
+        return self.precision == "tf32" and self.product.anchor.output.dtype == dtypes.float32
 
     @property
     def _lanes(self) -> int:
         """The multiple of channels that tensor cores want."""
-        dtype = self.product.result.dtype
+        dtype = self.product.anchor.output.dtype
         return ALIGNMENT // dtype.itemsize if dtype in HALVES else 1
 
     @property
     def _halves_were_asked_for(self) -> bool:
-        return self.product.result.dtype in HALVES and self.precision in ("float16", "bfloat16")
+        return self.product.anchor.output.dtype in HALVES and self.precision in ("float16", "bfloat16")
 
     @property
     def _gemm_activation(self) -> Activation | None:
@@ -157,7 +157,7 @@ class ProductTactics:
             yield from self._gemm(prefix, gemm, x, y, _RESERVE)
             return
         is_aligned = depth % self._lanes == columns % self._lanes == 0
-        if not (self.cudnn and x.dtype in HALVES and is_aligned and self.product.scale == 1):
+        if not (self.cudnn and x.dtype in HALVES and is_aligned and not self.product.needs_cublaslt):
             yield from self._gemm(prefix, gemm, x, y, _PRECOMPILED)
             return
         w = Layout.dense((1, *y.shape)).transposed(*((0, 2, 1) if transposed else (0, 1, 2)))
@@ -176,6 +176,7 @@ class ProductTactics:
         bias, residual = product.bias is not None, product.residual is not None
         activation = self._gemm_activation if fused else None
         spec = replace(gemm, bias=bias, residual=residual, activation=activation, scale=product.scale)
+        spec = replace(spec, widens=product.result.dtype != gemm.dtype)
         gives = product.result if fused else product.linear
         yield self._tactic(f"{prefix}cublaslt", spec, [x, y, *product.addends()], gives, timed)
         if spec != gemm:

@@ -44,7 +44,7 @@ class FusedProduct:
     residual: Value | None = None
     activation: Activation | None = None
     scale: float = 1.0
-    """What the product is multiplied by first. Only cuBLASLt is asked for that."""
+    """What the product is multiplied by first."""
 
     @classmethod
     def of(cls, group: Sequence[Node]) -> "FusedProduct":
@@ -54,7 +54,7 @@ class FusedProduct:
             if (longer := product._with(node)) is None:
                 break
             product = replace(longer, nodes=(*product.nodes, node))
-        return product
+        return product._added_to_float32(group[len(product.nodes) :]) or product
 
     @property
     def anchor(self) -> Node:
@@ -63,6 +63,26 @@ class FusedProduct:
     @property
     def result(self) -> Value:
         return self.nodes[-1].output
+
+    @property
+    def needs_cublaslt(self) -> bool:
+        return self.scale != 1 or self.result.dtype != self.anchor.output.dtype
+
+    @property
+    def _is_gemm(self) -> bool:
+        return self.anchor.op is p.matmul or (Convolution.of(self.anchor).is_pointwise and not is_stem(self.anchor))
+
+    def _added_to_float32(self, rest: Sequence[Node]) -> "FusedProduct | None":
+        """This product of halves, if all that is left is to add it to a float32 tensor, as to a residual stream."""
+        if [node.op for node in rest] != [p.cast, e.add] or self.residual or self.activation:
+            return None
+        wide, total = (node.output for node in rest)
+        is_widened = self.result.dtype in HALVES and wide.dtype == dtypes.float32 and not self.anchor.has_open_sizes
+        others = [x for x in rest[1].inputs if x is not wide and x.shape == total.shape]
+        if not (is_widened and others and self._is_gemm):
+            return None
+        bias = self.bias and p.cast(self.bias, dtype=wide.dtype)
+        return replace(self, nodes=(*self.nodes, *rest), linear=total, bias=bias, residual=others[0])
 
     def addends(self, pixels: int = 1) -> list[Value]:
         """The bias, for a result that holds so many pixels in its channels, and the residual; those that it has."""
@@ -81,11 +101,8 @@ class FusedProduct:
             return None
         (other,) = others
         if node.op is e.multiply and other.is_constant and other.size == 1 and self.nodes == (self.anchor,):
-            is_gemm = self.anchor.op is p.matmul or (
-                Convolution.of(self.anchor).is_pointwise and not is_stem(self.anchor)
-            )
             # With a factor of 0 the library would skip the product, and so lose its NaN.
-            if is_gemm and (scale := float(other.data.item())):
+            if self._is_gemm and (scale := float(other.data.item())):
                 return replace(self, scale=scale, linear=node.output)
         if node.op is e.add and self.activation is None:
             if self.bias is None and other.size == other.shape[-1] == node.output.shape[-1]:

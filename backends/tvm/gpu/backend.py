@@ -102,7 +102,8 @@ class GpuBackend(FusingBackend, DeviceStack):
             functions = [write_function(sketch, self.target, choice) for choice in some]
             for choice, built in zip(some, self._compiled(functions, 1), strict=True):
                 yield choice, self._kernel(sketch, [built], sketch, choice)
-        if TRIALS[trials.level] and (nest := search_nest(sketch, self.target)):
+        # MetaSchedule's loops are of plain sums, which are no match for tensor cores.
+        if TRIALS[trials.level] and not mma_tiling(ranked[0]) and (nest := search_nest(sketch, self.target)):
             from rabbet.backends.tvm.search.space import search
 
             for decisions in search(nest, TRIALS[trials.level], lambda: trials.latest):

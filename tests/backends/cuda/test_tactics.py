@@ -5,6 +5,7 @@ import pytest
 
 from rabbet import nn, xp
 from rabbet.backends.base import Resources
+from rabbet.backends.cuda.devices import Device
 from rabbet.backends.cupy import Cupy
 from rabbet.backends.cupy.algorithms.picker import choice_of, chosen_by
 from rabbet.backends.cupy.specs import GELU_TANH, RELU, Activation, CudnnSpec, ElementwiseSpec, GemmSpec, OpType
@@ -28,6 +29,7 @@ def half(*shape):
 
 def backend(precision="float32", cudnn=True):
     cupy = Cupy(Resources(Options(precision), cache=None))
+    cupy.device = Device(0, "a card on which no generated kernel rivals the libraries", 75, 40)
     cupy.capabilities = Capabilities(precision, capability=90, cudnn=cudnn)
     return cupy
 
@@ -185,3 +187,11 @@ def test_tuning_records_of_the_first_release_still_name_a_layer_and_its_tactics(
     found = tactics(*layer, precision="float16")
     assert chosen_by({"recipe": "folded by 2 cudnn unfused", "plan": 3}, found) == [(found[3], 3)]
     assert choice_of(found[4], 1) == {"recipe": "padded cudnn", "plan": 1}
+
+
+@pytest.mark.parametrize(("rest", "taken"), [(lambda y: y, 4), (xp.exp, 2)], ids=["last", "before more"])
+def test_a_product_of_halves_is_added_to_float32_in_the_same_call_if_that_ends_the_group(rest, taken):
+    def function(x, stream):
+        return rest(stream + xp.astype(nn.linear(x, half(16, 8), half(8)), xp.float32))
+
+    assert claim(function, half(5, 16), random(5, 8)).nodes == taken

@@ -96,7 +96,7 @@ def test_sigmoid_in_float32_is_within_a_few_steps():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("queries", "keys", "depth", "width"), [(49, 49, 32, 32), (70, 130, 30, 30), (5, 64, 16, 7), (129, 3, 128, 24)]
+    ("queries", "keys", "depth", "width"), [(49, 49, 32, 32), (70, 130, 30, 36), (5, 64, 16, 7), (129, 3, 128, 24)]
 )
 def test_attention_of_fixed_sizes_and_any_depth(queries, keys, depth, width):
     shapes = (queries, 4, depth), (keys, 2, depth), (keys, 2, width)

@@ -8,6 +8,7 @@ attention.cuh.
 from functools import partial
 from itertools import groupby, product
 from math import inf, prod
+from operator import itemgetter
 
 from rabbet.backends.tvm.builder import both
 from rabbet.backends.tvm.expr import Expr, literal, select
@@ -169,9 +170,9 @@ def _write_flash(writer: Writer) -> None:
         is_zero, factor = builder.let(is_zero), builder.let(1 / total)
         results = [(i, quarter * 2 + group + step) for i, (group, own, step) in enumerate(_owned(width)) if own == half]
         with builder.below(row, queries) as row:
-            for inside, some in groupby(results, lambda x: builder.less(x[1], width)):
+            for inside, some in groupby([(builder.less(x, width), i, x) for i, x in results], itemgetter(0)):
                 with builder.when(inside), builder.vectorized_stores():
-                    for number, column in some:
+                    for _, number, column in some:
                         result = builder.load(sums, number).view("float32") * factor
                         writer.write((item, row, head, column), select(is_zero, literal(0, "float32"), result))
 

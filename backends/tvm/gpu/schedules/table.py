@@ -134,6 +134,4 @@ def search_nest(sketch: Sketch, target: Target) -> Nest | None:
     """The loop nest that MetaSchedule could schedule in a sketch's kernel, if there is one."""
     if sketch.anchor is None or not is_tiled(sketch.anchor) or on_tensor_cores(sketch, target):
         return None
-    if takes_mma(sketch, target):
-        return None
     return Problem.of(sketch.anchor).nest(target)
