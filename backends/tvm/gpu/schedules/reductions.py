@@ -78,8 +78,7 @@ class Rows:
         most = (256 if vectors <= 4096 else 1024) if self._along else 32
         if not self._along and self.writer.target.warp > 1 and not self.x.type.is_open:
             # A few long columns, as in the mean of a large image, would leave most of the device idle.
-            filling = power_of_two(self.writer.target.units * 512 // max(teams, 1))
-            most = max(most, min(256, power_of_two(vectors) // 4, filling))
+            most = max(most, min(256, power_of_two(vectors) // 16))
         most = min(most, power_of_two(vectors), self.writer.target.threads)
         team = min(most, 8) if self._along else 1
         # An open number of contiguous rows may be large, and a few of them are soon done by teams of any size.
