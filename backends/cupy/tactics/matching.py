@@ -100,16 +100,16 @@ class FusedProduct:
         if len(others) != 1:
             return None
         (other,) = others
-        if node.op is e.multiply and other.is_constant and other.size == 1 and self.nodes == (self.anchor,):
+        is_number = other.is_constant and other.size == 1
+        if node.op is e.multiply and is_number and len(self.nodes) == 1 and self._is_gemm:
             # With a factor of 0 the library would skip the product, and so lose its NaN.
-            if self._is_gemm and (scale := float(other.data.item())):
-                return replace(self, scale=scale, linear=node.output)
+            return replace(self, scale=scale, linear=node.output) if (scale := float(other.data.item())) else None
         if node.op is e.add and self.activation is None:
             if self.bias is None and other.size == other.shape[-1] == node.output.shape[-1]:
                 return replace(self, bias=other, linear=node.output)
             if self.residual is None and other.shape == node.output.shape:
                 return replace(self, residual=other, linear=node.output)
-        if node.op in (e.maximum, e.minimum) and other.is_constant and other.size == 1:
+        if node.op in (e.maximum, e.minimum) and is_number:
             clip, bound = self.activation or Activation(OpType.CLIP), float(other.data.item())
             if clip.type is OpType.CLIP and clip.low < bound < clip.high:
                 clip = replace(clip, low=bound) if node.op is e.maximum else replace(clip, high=bound)

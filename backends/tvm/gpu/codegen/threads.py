@@ -154,7 +154,7 @@ class ThreadBuilder(Builder):
         return self.let(select(condition, first, second))
 
     def masked(self, condition: Expr | bool, load: Callable[[], Expr], zero: Expr) -> Expr:
-        """`choose` between something that is only loaded and `zero`. It needs no select, which would wait for the load."""
+        """`choose` between what is only loaded and `zero`, without the select that would wait for the load."""
         if isinstance(condition, bool):
             return load() if condition else zero
         # Nothing that was loaded without this guard may stand in.
