@@ -15,7 +15,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
@@ -154,10 +154,12 @@ def compare(
     rounds: int = 10,
     seconds: float = 0.2,
     cores: int | None = None,
+    timing: AbstractContextManager[object] | None = None,
 ) -> dict[str, Result]:
     """Time the engines in interleaved rounds of so many seconds each, on so many cores.
 
     First `check` gets each engine's name and outputs. If it says what is wrong, `Disagreement` is raised.
+    The rounds, and nothing else, run within `timing`.
     """
     with ExitStack() as stack:
         calls = {}
@@ -167,10 +169,11 @@ def compare(
                 raise Disagreement(f"{name}: {problem}")
         names = list(engines)
         times: dict[str, list[float]] = {name: [] for name in names}
-        for _ in range(rounds):
-            for name in names:
-                times[name].append(calls[name]("turn", seconds))
-            names.append(names.pop(0))
+        with timing or nullcontext():
+            for _ in range(rounds):
+                for name in names:
+                    times[name].append(calls[name]("turn", seconds))
+                names.append(names.pop(0))
         return {name: call("finish", times[name]) for name, call in calls.items()}
 
 

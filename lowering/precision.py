@@ -5,6 +5,7 @@ its constants fit, and its result is about as large as its operands. So masks, e
 """
 
 from collections.abc import Sequence
+from math import prod
 
 import ml_dtypes
 import numpy as np
@@ -31,6 +32,7 @@ _TAME = frozenset(
     }
 )  # fmt: skip
 
+_LIFT = 2.0**14
 _MOST_PEAKS = 4096
 _peaks: dict[str, float] = {}
 
@@ -106,6 +108,9 @@ class _Narrowing:
         return Graph(self._graph.inputs, tuple(outputs))
 
     def _convert(self, node: Node) -> None:
+        if (result := self._faint_product(node) or self._average_pool(node)) is not None:
+            self._narrow[node.output], result.name = result, node.output.name
+            return
         floats = [x for x in node.inputs if x.dtype == dtypes.float32]
         if self._is_product(node):
             narrowed = {*node.inputs[: _FACTORS[node.op]], *(x for x in floats if x in self._narrow)}
@@ -118,6 +123,41 @@ class _Narrowing:
         for old, new in zip(node.outputs, outputs, strict=True):
             (self._wide if new.dtype == old.dtype else self._narrow)[old] = new
             new.name = new.name or old.name
+
+    def _faint_product(self, node: Node) -> Value | None:
+        """A product whose weights are too small for the type, but only adjust a narrow tensor, as after a layer scale.
+
+        The weights are scaled up, and the result down again. What that loses, the sum would lose anyway.
+        """
+        if node.op not in (p.conv, p.matmul) or node.output.dtype != dtypes.float32 or not node.inputs[1].is_constant:
+            return None
+        (x, w), result = node.inputs, node.output
+        if x not in self._narrow or self._fits(w, node) or not self._is_added_to_narrow(result):
+            return None
+        if not self._allows(node, [lifted := (Array(w) * _LIFT).value]):
+            return None
+        (product,) = node.rebuild([self._narrow[x], self._narrowed(lifted)])
+        return (Array(product) * (1 / _LIFT)).value
+
+    def _is_added_to_narrow(self, value: Value) -> bool:
+        """Whether a value's only use, after any bias, is in a sum with a tensor in halves."""
+        readers = self._graph.readers.get(value, ())
+        if value in self._graph.outputs or len(readers) != 1 or readers[0].op is not e.add:
+            return False
+        other = next((x for x in readers[0].inputs if x is not value), value)
+        if other.is_constant:
+            return self._is_added_to_narrow(readers[0].output)
+        return other in self._narrow and other not in self._wide
+
+    def _average_pool(self, node: Node) -> Value | None:
+        """The division that ends an average pool of halves: its sums stay in float32, but their mean fits again."""
+        pool = node.inputs[0].made_by(p.window_reduce) if node.op is e.divide and node.inputs[1].is_constant else None
+        if pool is None or pool.attrs.reducer != "sum" or pool.inputs[0] not in self._narrow:
+            return None
+        is_mean = node.inputs[1].size == 1 and node.inputs[1].data.item() == prod(pool.attrs.window)
+        if not is_mean or pool.inputs[0].node is None or not self._allows(node, ()):
+            return None
+        return p.cast(node.rebuild([*map(self._widened, node.inputs)])[0], dtype=self._half)
 
     def _is_product(self, node: Node) -> bool:
         factors = node.inputs[: _FACTORS.get(node.op, 0)]

@@ -14,6 +14,7 @@ from rabbet.lowering.rewrites import (
     normalization,
     qdq,
     reshapes,
+    shifted_windows,
     slices,
     sums,
     tables,
@@ -24,7 +25,7 @@ from rabbet.lowering.rewrites.driver import Log, Phase, Step, run
 __all__ = ["Log", "Step", "optimize", "simplify"]
 
 _TIDY = (*movement.RULES, *arithmetic.RULES, *control.RULES)
-_RECOGNIZE = (*normalization.RULES, *activations.RULES, *attention.RULES)
+_RECOGNIZE = (*normalization.RULES, *activations.RULES, *attention.RULES, *shifted_windows.RULES)
 _QUANTIZED = qdq.RULES
 
 _SIMPLIFY = [Phase(*_TIDY, *sums.RULES)]

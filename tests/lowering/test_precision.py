@@ -83,6 +83,27 @@ def test_what_would_leave_the_range_of_halves_is_done_in_float32(function):
     assert relative_error(got, want) < 1e-2
 
 
+@pytest.mark.parametrize(("is_residual", "dtype"), [(True, "float16"), (False, "float32")])
+def test_faint_weights_are_scaled_into_halves_only_where_they_adjust_a_tensor_in_halves(is_residual, dtype):
+    def function(x):
+        y = x @ W
+        faint = nn.linear(y * 4096, W * np.float32(1e-6), random(16) * np.float32(1e-6))
+        return y + faint if is_residual else faint
+
+    x = random(4, 16)
+    assert [found for op, found in dtypes_by_op(function, x) if op == "matmul"] == ["float16", dtype]
+    assert relative_error(run(function, x, precision="float16"), run(function, x)) < 1e-3
+
+
+def test_an_average_pool_sums_in_float32_and_gives_halves():
+    def function(x):
+        return nn.relu(nn.avg_pool(nn.conv2d(x, np.eye(16, dtype=np.float32)[None, None]), 2))
+
+    x = np.full((1, 2, 2, 16), 60000, np.float32)
+    assert {("window_reduce", "float32"), ("relu", "float16")} <= set(dtypes_by_op(function, x))
+    assert (run(function, x, precision="float16") == 60000).all()
+
+
 def test_weights_that_halves_cannot_hold_keep_their_layer_in_float32():
     x = random(4, 16)
     np.testing.assert_array_equal(run(lambda x: x @ (W * 1e6), x, precision="float16"), run(lambda x: x @ (W * 1e6), x))
