@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from rabbet.backends.cupy.specs import GELU, GELU_TANH, RELU, Activation, OpType
+from rabbet.backends.cupy.tactics.layouts import Convolution
 from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Node, Op, Value, dtypes
 from rabbet.graph import primitives as p
@@ -42,6 +43,8 @@ class FusedProduct:
     bias: Value | None = None
     residual: Value | None = None
     activation: Activation | None = None
+    scale: float = 1.0
+    """What the product is multiplied by first."""
 
     @classmethod
     def of(cls, group: Sequence[Node]) -> "FusedProduct":
@@ -51,7 +54,7 @@ class FusedProduct:
             if (longer := product._with(node)) is None:
                 break
             product = replace(longer, nodes=(*product.nodes, node))
-        return product
+        return product._added_to_float32(group[len(product.nodes) :]) or product
 
     @property
     def anchor(self) -> Node:
@@ -60,6 +63,26 @@ class FusedProduct:
     @property
     def result(self) -> Value:
         return self.nodes[-1].output
+
+    @property
+    def needs_cublaslt(self) -> bool:
+        return self.scale != 1 or self.result.dtype != self.anchor.output.dtype
+
+    @property
+    def _is_gemm(self) -> bool:
+        return self.anchor.op is p.matmul or (Convolution.of(self.anchor).is_pointwise and not is_stem(self.anchor))
+
+    def _added_to_float32(self, rest: Sequence[Node]) -> "FusedProduct | None":
+        """This product of halves, if all that is left is to add it to a float32 tensor, as to a residual stream."""
+        if [node.op for node in rest] != [p.cast, e.add] or self.residual or self.activation:
+            return None
+        wide, total = (node.output for node in rest)
+        is_widened = self.result.dtype in HALVES and wide.dtype == dtypes.float32 and not self.anchor.has_open_sizes
+        others = [x for x in rest[1].inputs if x is not wide and x.shape == total.shape]
+        if not (is_widened and others and self._is_gemm):
+            return None
+        bias = self.bias and p.cast(self.bias, dtype=wide.dtype)
+        return replace(self, nodes=(*self.nodes, *rest), linear=total, bias=bias, residual=others[0])
 
     def addends(self, pixels: int = 1) -> list[Value]:
         """The bias, for a result that holds so many pixels in its channels, and the residual; those that it has."""
@@ -77,12 +100,16 @@ class FusedProduct:
         if len(others) != 1:
             return None
         (other,) = others
+        is_number = other.is_constant and other.size == 1
+        if node.op is e.multiply and is_number and len(self.nodes) == 1 and self._is_gemm:
+            # With a factor of 0 the library would skip the product, and so lose its NaN.
+            return replace(self, scale=scale, linear=node.output) if (scale := float(other.data.item())) else None
         if node.op is e.add and self.activation is None:
             if self.bias is None and other.size == other.shape[-1] == node.output.shape[-1]:
                 return replace(self, bias=other, linear=node.output)
             if self.residual is None and other.shape == node.output.shape:
                 return replace(self, residual=other, linear=node.output)
-        if node.op in (e.maximum, e.minimum) and other.is_constant and other.size == 1:
+        if node.op in (e.maximum, e.minimum) and is_number:
             clip, bound = self.activation or Activation(OpType.CLIP), float(other.data.item())
             if clip.type is OpType.CLIP and clip.low < bound < clip.high:
                 clip = replace(clip, low=bound) if node.op is e.maximum else replace(clip, high=bound)
