@@ -22,6 +22,7 @@ def execute(args: Namespace) -> Result:
             "default": entry.name in defaults,
             "memory": entry.stack and entry.stack.space_name,
             "detail": entry.status.detail,
+            "features": list(entry.status.features),
         }
         for entry in registry.entries()
     ]
@@ -34,5 +35,6 @@ def execute(args: Namespace) -> Result:
         )
         for x in found
     ]
-    text = f"{table(['backend', 'usable', 'memory', 'detail'], rows)}\n\n{_OUT_OF_SCOPE}"
+    features = [f"{x.name} uses {', '.join(x.status.features)}." for x in registry.entries() if x.status.features]
+    text = "\n".join([table(["backend", "usable", "memory", "detail"], rows), "", *features, _OUT_OF_SCOPE])
     return Result(text, {"backends": found, "protected_memory": False, "dma_buf": False})

@@ -1,13 +1,13 @@
 """The `tvm-cpu` backend: fused sketches, with register-blocked schedules on packed weights, compiled by TVM's LLVM."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from rabbet.backends.base import Addresses, Native, Status
 from rabbet.backends.space import Stream
-from rabbet.backends.tvm.cpu.machine import host_machine
+from rabbet.backends.tvm.cpu.machine import Machine, host_machine
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
 from rabbet.frontend import composites as c
 from rabbet.graph import Node, Op
@@ -17,6 +17,7 @@ from rabbet.lowering.sketches import Sketch
 
 if TYPE_CHECKING:
     from rabbet.backends.tvm.cpu.compiler import KernelCompiler
+    from rabbet.backends.tvm.cpu.native.thread_pool import Driver
 
 
 class TvmCpu(FusingBackend):
@@ -29,11 +30,16 @@ class TvmCpu(FusingBackend):
         machine = host_machine()
         if "linux" not in machine.triple or not machine.triple.startswith(("x86_64", "aarch64")):
             return Status(False, f"it writes kernels for Linux on x86-64 and AArch64, not for {machine.triple}")
-        return Status(True, f"TVM {version('apache-tvm')}, {machine.cpu} with {machine.vector_bytes * 8}-bit vectors")
+        detail = f"TVM {version('apache-tvm')}, {machine.cpu} with {machine.vector_bytes * 8}-bit vectors"
+        return Status(True, detail, features=tuple(sorted(machine.features)))
+
+    @property
+    def machine(self) -> Machine:
+        return host_machine()
 
     @property
     def fingerprint(self) -> str:
-        return f"{version('apache-tvm')} {host_machine()}"
+        return f"{version('apache-tvm')} {self.machine}"
 
     @property
     def schedules(self) -> Mapping[Op, Schedule[Any]]:
@@ -50,7 +56,11 @@ class TvmCpu(FusingBackend):
     def _compiler(self) -> "KernelCompiler":
         from rabbet.backends.tvm.cpu.compiler import KernelCompiler
 
-        return KernelCompiler(self.resources, host_machine())
+        return KernelCompiler(self.resources, self.machine)
+
+    @property
+    def driver(self) -> "Driver":
+        return self._compiler.driver
 
     def kernels(self, sketches: Sequence[Sketch]) -> Sequence[Kernel]:
         return self._compiler.kernels(sketches)
@@ -67,4 +77,4 @@ class TvmCpu(FusingBackend):
     def assemble(self, steps: Sequence[Step], addresses: Addresses, stream: Stream) -> Callable[[], Native]:
         from rabbet.backends.tvm.cpu.native.code import Assembler
 
-        return Assembler(steps, addresses, stream).finish
+        return partial(Assembler(steps, addresses).finish, stream)

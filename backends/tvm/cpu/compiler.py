@@ -27,7 +27,7 @@ from rabbet.lowering.sketches import Sketch
 class KernelCompiler:
     def __init__(self, resources: Resources, machine: Machine) -> None:
         self._resources, self._machine, self._threads = resources, machine, resources.options.threads
-        self._driver = _driver(machine, resources.cache)
+        self.driver = _driver(machine, resources.cache)
         self._cache = KernelCache(self._write)
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
@@ -88,7 +88,7 @@ class KernelCompiler:
         # The kernel takes it that its output has elements.
         wanted = dims.minimum(*sketch.output.shape, 1)
         invocations = [x._replace(items=x.items * wanted) for x in template.invocations(sizes)]
-        code = CpuCode(invocations, weights, self._driver, self._threads)
+        code = CpuCode(invocations, weights, self.driver, self._threads)
         tuning_key = self._key(general) if template.has_knobs else None
         scratch = dims.maximum(dims.substitute(template.scratch, sizes), 0)
         return Kernel(sketch.name, sketch.graph, code, scratch, tuning_key, updated_in_place(sketch))
@@ -106,4 +106,5 @@ def _driver_functions(machine: Machine) -> tuple[str, dict[str, Any]]:
 
 
 def _driver(machine: Machine, cache: CodeCache) -> Driver:
-    return load_driver(llvm.cached_object_code(*_driver_functions(machine), machine, cache))
+    code = llvm.cached_object_code(*_driver_functions(machine), machine, cache)
+    return Driver(code) if machine.is_exported else load_driver(code)

@@ -1,7 +1,11 @@
 """The processor that kernels are written for."""
 
+import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+
+MOST_EXPORTED_THREADS = 64
 
 
 @dataclass(frozen=True)
@@ -11,6 +15,8 @@ class Machine:
     triple: str
     cpu: str
     features: frozenset[str]
+    is_exported: bool = False
+    """Whether the kernels go into a library. They are then not loaded here, and any number of threads may run them."""
 
     @property
     def is_x86(self) -> bool:
@@ -24,6 +30,10 @@ class Machine:
     def registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
+    def most_threads(self, planned: int) -> int:
+        """How many may run a kernel whose work was divided for `planned`."""
+        return MOST_EXPORTED_THREADS if self.is_exported else planned
+
     def __repr__(self) -> str:
         return f"{self.triple} {self.cpu} {','.join(sorted(self.features))}"
 
@@ -32,18 +42,47 @@ class Machine:
 _X86_FEATURES = frozenset({"ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "avxvnni"}).union(
     f"avx512{name}" for name in ("f", "bw", "dq", "vl", "vbmi", "vnni", "bf16")
 )
-_ARM_FEATURES = frozenset({"neon", "dotprod", "fullfp16"})
+ARM_FEATURES = {
+    "neon": (16, 1),
+    "lse": (16, 8),
+    "fullfp16": (16, 10),
+    "rdm": (16, 12),
+    "dotprod": (16, 20),
+    "fp16fml": (16, 23),
+    "i8mm": (26, 13),
+}
+"""Each with where Linux tells of it: an entry of the auxiliary vector (`AT_HWCAP` or `AT_HWCAP2`), and a bit there."""
+
+# LLVM would use these unasked on a core that is known to have them, though a kernel or a hypervisor may turn them off.
+_ARM_UNUSED = frozenset(
+    {"sve", "sme", "sha3", "bf16", "complxnum", "fptoint", "faminmax", "cssc", "mops", "rcpc", "lse2", "flagm", "pauth"}
+)
+
+
+def usable_features(triple: str) -> frozenset[str]:
+    return _X86_FEATURES if triple.startswith("x86_64") else frozenset(ARM_FEATURES)
 
 
 @cache
 def host_machine() -> Machine:
     from llvmlite import binding
 
-    present = {name for name, enabled in binding.get_host_cpu_features().items() if enabled}
-    return Machine(binding.get_process_triple(), binding.get_host_cpu_name(), (_X86_FEATURES | _ARM_FEATURES) & present)
+    triple = binding.get_process_triple()
+    if triple.startswith("aarch64") and "linux" in triple:
+        # LLVM reads /proc/cpuinfo there, and knows few of its words.
+        getauxval = ctypes.CDLL(None).getauxval
+        getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+        present = arm_features(getauxval)
+    else:
+        present = frozenset(name for name, enabled in binding.get_host_cpu_features().items() if enabled)
+    return Machine(triple, binding.get_host_cpu_name(), usable_features(triple) & present)
+
+
+def arm_features(getauxval: Callable[[int], int]) -> frozenset[str]:
+    return frozenset(name for name, (entry, bit) in ARM_FEATURES.items() if getauxval(entry) >> bit & 1)
 
 
 def feature_flags(machine: Machine) -> list[str]:
-    """For LLVM. A virtual machine may hide what the processor's name implies, so absent x86 features are turned off."""
-    absent = _X86_FEATURES - machine.features if machine.is_x86 else frozenset()
+    """For LLVM. A virtual machine may hide what the processor's name implies, so absent features are turned off."""
+    absent = (usable_features(machine.triple) - machine.features) | (frozenset() if machine.is_x86 else _ARM_UNUSED)
     return [*(f"+{name}" for name in sorted(machine.features)), *(f"-{name}" for name in sorted(absent))]

@@ -11,7 +11,7 @@ from typing import Any
 from rabbet.backends.base import CodeCache
 from rabbet.backends.threads import parallel_map
 from rabbet.backends.tvm.cpu.machine import Machine, feature_flags
-from rabbet.backends.tvm.cpu.native.library import ENTRY, Routine, load_routine, loaded_routine
+from rabbet.backends.tvm.cpu.native.library import Routine, load_routine, loaded_routine, symbol_of
 from rabbet.backends.tvm.stack import ir, tvm, tvm_ffi
 from rabbet.graph import fingerprint
 
@@ -76,7 +76,8 @@ def routines(functions: Sequence[Any], machine: Machine, cache: CodeCache) -> li
 
     def build(key: str) -> Routine:
         function, form = missing[key]
-        return load_routine(key, cached_object_code(key, {ENTRY: function}, machine, cache), form)
+        code = cached_object_code(symbol_of(key), {symbol_of(key): function}, machine, cache)
+        return Routine(key, code, form) if machine.is_exported else load_routine(key, code, form)
 
     forms = [_serialized(_Function(function)) for function in functions]
     keys = [code_key([form], machine) for form in forms]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rabbet.backends.base import Addresses, Native, Weight
 from rabbet.backends.host import HOST
-from rabbet.backends.tvm.cpu.native.job import Address, Job, Op
+from rabbet.backends.tvm.cpu.native.job import Address, Argument, InWeight, Job, Op
 from rabbet.backends.tvm.cpu.native.library import Routine
 from rabbet.backends.tvm.cpu.native.thread_pool import WORK_A_SHARE, Driver, ThreadPool, pool_of
 from rabbet.graph import dims
@@ -18,7 +18,7 @@ from rabbet.lowering.registers import Registers
 
 _LARGE_WEIGHT_BYTES = 32 << 10
 
-_Launch = tuple[int, int, int, list[int | Address]]
+_Launch = tuple[Routine, int, int, list[Argument]]
 
 
 class Pointer(NamedTuple):
@@ -63,10 +63,13 @@ class CpuCode(Fills, Open):
     def at(self, sizes: Mapping[Symbol, int]) -> "CpuCode":
         return replace(self, invocations=[x.with_sizes(sizes) for x in self.invocations])
 
+    @property
+    def may_share(self) -> bool:
+        """Whether it ever has work enough for two threads."""
+        return any(dims.upper_bound(x.work) >= 2 * WORK_A_SHARE for x in self.invocations)
+
     def pool(self, stream: Any) -> ThreadPool | None:
-        """None if it never has work enough to share."""
-        is_shared = self.threads > 1 and any(dims.upper_bound(x.work) >= 2 * WORK_A_SHARE for x in self.invocations)
-        return pool_of(stream, self.driver, self.threads) if is_shared else None
+        return pool_of(stream, self.driver, self.threads) if self.threads > 1 and self.may_share else None
 
     def bind(self, inputs: Sequence[Handle], outputs: Sequence[Handle], scratch: Handle, stream: Any) -> Native:
         handles, registers, job = (*inputs, *outputs, scratch), Registers(), Job()
@@ -81,15 +84,15 @@ class CpuCode(Fills, Open):
     def launches(self, registers: Registers, address: Callable[[int, int], Address], count: int) -> list[_Launch]:
         """What `Job.launch` takes, for each invocation. `address` knows the first `count` operands."""
 
-        def argument(x: int | Pointer) -> int | Address:
+        def argument(x: int | Pointer) -> Argument:
             if not isinstance(x, Pointer):
                 return (registers.of(x), registers.of(0)) if dims.is_open(x) else x
             if x.operand < count:
                 return address(*x)
-            return HOST.address(self.weights[x.operand - count].handle) + x.offset
+            return InWeight(self.weights[x.operand - count], x.offset)
 
         return [
-            (routine.entry, registers.of(items), registers.of(work), list(map(argument, arguments)))
+            (routine, registers.of(items), registers.of(work), list(map(argument, arguments)))
             for routine, items, work, arguments in self.invocations
         ]
 
@@ -100,17 +103,19 @@ class CpuCode(Fills, Open):
 class Assembler:
     """Asks for all the registers of some steps at once, and writes their job when no other will be added."""
 
-    def __init__(self, steps: Sequence[Step], addresses: Addresses, stream: Any) -> None:
-        self._addresses, self._stream, self._job = addresses, stream, Job()
-        self._pool: ThreadPool | None = None
+    def __init__(self, steps: Sequence[Step], addresses: Addresses) -> None:
+        self._addresses, self._job, self._code = addresses, Job(), list[CpuCode]()
         self._writers = self._prepare(False, steps)
 
-    def finish(self) -> Native:
+    def job(self) -> Job:
         _call_all(self._writers)
         self._writers.clear()
-        plan = self._addresses.plan
+        return self._job
+
+    def finish(self, stream: Any) -> Native:
+        plan, pool = self._addresses.plan, next(filter(None, (code.pool(stream) for code in self._code)), None)
         driver = next(code.driver for code in plan.code if isinstance(code, CpuCode))
-        return self._job.finish(self._addresses.registers, driver, self._pool, plan)
+        return self.job().finish(self._addresses.registers, driver, pool, plan)
 
     def _prepare(self, in_loop: bool, steps: Sequence[Step]) -> list[Callable[[], object]]:
         addresses, writers = self._addresses, list[Callable[[], object]]()
@@ -141,7 +146,7 @@ class Assembler:
         addresses, tensors = self._addresses, (*step.inputs, *step.outputs, step.scratch or step.outputs[0])
         code = addresses.plan.code[step.code]
         assert isinstance(code, CpuCode)
-        self._pool = self._pool or code.pool(self._stream)
+        self._code.append(code)
         return code.launches(addresses.registers, lambda n, offset: addresses.address(tensors[n], offset), len(tensors))
 
     def _write_bind(self, bind: Bind, sources: Sequence[Address], halt: int) -> None:

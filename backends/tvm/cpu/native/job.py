@@ -8,12 +8,26 @@ from array import array
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
+from typing import NamedTuple
 
+from rabbet.backends.base import Weight
+from rabbet.backends.host import HOST
+from rabbet.backends.tvm.cpu.native.library import Routine
 from rabbet.backends.tvm.cpu.native.thread_pool import Driver, ThreadPool
 from rabbet.lowering.registers import Registers
 
 Address = tuple[int, int]
 """Two registers, whose sum it is."""
+
+
+class InWeight(NamedTuple):
+    """An argument that is the address of some bytes into a weight."""
+
+    weight: Weight
+    offset: int
+
+
+Argument = int | Address | InWeight
 
 
 class Op(IntEnum):
@@ -51,6 +65,8 @@ class Word(IntEnum):
 class Job:
     def __init__(self) -> None:
         self.words = array("q")
+        self.relocations: dict[int, Routine | Weight] = {}
+        """By a word's place, what it is an offset into. `finish` adds the addresses, or else an export's linker."""
 
     def emit(self, *words: int) -> int:
         """Gives the place of the instruction's first operand."""
@@ -62,12 +78,14 @@ class Job:
         self.words[jump] = len(self.words)
 
     def launch(
-        self, routine: int, items: int, work: int, arguments: Sequence[int | Address], zigzags: bool = False
+        self, routine: Routine, items: int, work: int, arguments: Sequence[Argument], zigzags: bool = False
     ) -> None:
-        """An argument is a number, or what two registers add up to."""
-        patches = [(number, *x) for number, x in enumerate(arguments) if isinstance(x, tuple)]
-        self.emit(Op.LAUNCH, routine, items, work, len(arguments), len(patches), zigzags)
-        self.words.extend([0 if isinstance(x, tuple) else x for x in arguments])
+        patches = [(number, *x) for number, x in enumerate(arguments) if type(x) is tuple]
+        self.relocations[self.emit(Op.LAUNCH, 0, items, work, len(arguments), len(patches), zigzags)] = routine
+        for x in arguments:
+            if isinstance(x, InWeight):
+                self.relocations[len(self.words)] = x.weight
+            self.words.append(x.offset if isinstance(x, InWeight) else 0 if isinstance(x, tuple) else x)
         self.words.extend([word for patch in patches for word in patch])
 
     def finish(
@@ -75,6 +93,8 @@ class Job:
     ) -> Callable[[], object]:
         """`held` is all that the job points to."""
         self.emit(Op.END)
+        for place, x in self.relocations.items():
+            self.words[place] += x.entry if isinstance(x, Routine) else HOST.address(x.handle)
         # While these live, the arrays cannot grow, and so cannot move.
         job, values = (ctypes.byref(ctypes.c_char.from_buffer(x)) for x in (self.words, registers.values))
         run = partial(driver.run, None if pool is None else ctypes.c_void_p(pool.address), job, values)

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import count
 from threading import Lock
-from typing import Any
+from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from llvmlite import binding
-
-ENTRY = "kernel"
 
 _numbers = count()
 
@@ -31,18 +29,30 @@ class Library:
         builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             builder.export_symbol(name)
-        self.code, self._linked = code, builder.link(_linker(), f"rabbet-{next(_numbers)}")
+        self._linked = builder.link(_linker(), f"rabbet-{next(_numbers)}")
         self.addresses: list[int] = [self._linked[name] for name in names]
 
 
-class Routine(Library):
+def symbol_of(key: str) -> str:
+    """The name of a routine's function. Each has its own, so that any of them can be linked into one library."""
+    return f"kernel_{key}"
+
+
+class Routine:
     """One phase of a kernel: `void kernel(const int64 *arguments, int64 first_item, int64 end_item, int64 thread)`."""
 
+    entry: int
+    """Its address, once it is loaded."""
+
     def __init__(self, key: str, code: bytes, function: bytes) -> None:
-        super().__init__(code, [ENTRY])
-        self.key, self.entry = key, self.addresses[0]
+        self.key, self.code = key, code
         self.function = function
         """What it was compiled from: TVM's JSON, compressed."""
+
+    def load(self) -> Self:
+        self._library = Library(self.code, [symbol_of(self.key)])
+        (self.entry,) = self._library.addresses
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_routine, (self.key, self.code, self.function)
@@ -66,6 +76,6 @@ def loaded_routine(key: str) -> Routine | None:
 def load_routine(key: str, code: bytes, function: bytes) -> Routine:
     with _lock:
         if (routine := _routines.get(key)) is None:
-            _routines[key] = routine = Routine(key, code, function)
+            _routines[key] = routine = Routine(key, code, function).load()
             _latest.append(routine)
         return routine

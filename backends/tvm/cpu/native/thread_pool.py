@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from enum import IntEnum
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -46,31 +46,39 @@ class State(IntEnum):
     """For each share, the value that `DONE` has after the latest launch in which it was claimed."""
 
 
+def state_words(threads: int) -> int:
+    return State.CLAIMS + LINE * SHARES_A_THREAD * threads
+
+
 class Driver:
     """The native functions that `driver.py` writes."""
 
     def __init__(self, code: bytes) -> None:
-        self._library = Library(code, ["run", "serve"])
+        self.code = code
+
+    def load(self) -> Self:
+        self._library = Library(self.code, ["run", "serve"])
         run, serve = self._library.addresses
         self.run = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(run)
         self.serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(serve)
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load_driver, (self._library.code,)
+        return load_driver, (self.code,)
 
 
 _drivers: dict[bytes, Driver] = {}
 
 
 def load_driver(code: bytes) -> Driver:
-    return _drivers.get(code) or _drivers.setdefault(code, Driver(code))
+    return _drivers.get(code) or _drivers.setdefault(code, Driver(code).load())
 
 
 class ThreadPool:
     """Workers that spin for a moment after a job, and then sleep. They end when the pool is dropped."""
 
     def __init__(self, driver: Driver, threads: int) -> None:
-        state = HOST.store(np.zeros(State.CLAIMS + LINE * SHARES_A_THREAD * threads, np.int64))
+        state = HOST.store(np.zeros(state_words(threads), np.int64))
         state[State.THREADS] = threads
         _LIBC.sem_init(_semaphore(state), 0, 0)
         self.address = HOST.address(state)
