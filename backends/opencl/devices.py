@@ -8,6 +8,8 @@ from typing import Any
 
 from rabbet.graph import BackendUnavailableError
 
+ARM, NVIDIA = 0x13B5, 0x10DE
+
 
 @dataclass(frozen=True)
 class Device:
@@ -19,8 +21,10 @@ class Device:
     identity: str
     """All that changes what its compiler makes."""
     is_cpu: bool
-    shares_host: bool
-    """Whether its kernels can work in the host's memory."""
+    vendor: int
+    """Its maker's PCI number."""
+    is_unified: bool
+    """Whether its memory is the host's."""
     rounds_division: bool
     """Whether it can round float32 quotients and square roots correctly."""
     extensions: frozenset[str]
@@ -35,6 +39,11 @@ class Device:
     """pyopencl's device."""
     process: int
     """The process that listed it. That starts the driver's threads, which a forked one would wait for in vain."""
+
+    @property
+    def shares_host(self) -> bool:
+        """Whether its kernels can work in the caller's own arrays. Mali's driver accepts them, and copies them."""
+        return self.is_unified and self.vendor != ARM and "mali" not in self.name.lower()
 
 
 @cache
@@ -61,7 +70,8 @@ def describe(address: str, device: Any) -> Device:
         name=device.name.strip(),
         identity=f"{device.name}, {device.platform.version}, driver {device.driver_version}",
         is_cpu=bool(device.type & cl.device_type.CPU),
-        shares_host=bool(device.host_unified_memory),
+        vendor=device.vendor_id,
+        is_unified=bool(device.host_unified_memory),
         rounds_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         extensions=frozenset(device.extensions.split()),
         units=device.max_compute_units,

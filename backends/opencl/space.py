@@ -118,6 +118,8 @@ class OpenClSpace(Space):
     def _buffer(self, nbytes: int, data: NDArray | None = None) -> Any:
         self.check_size(nbytes)
         flags = cl.mem_flags.READ_WRITE | (0 if data is None else cl.mem_flags.COPY_HOST_PTR)
+        # Only such a buffer is sure to be mapped without a copy.
+        flags |= cl.mem_flags.ALLOC_HOST_PTR if self.device.is_unified else 0
         try:
             return cl.Buffer(self.context, flags, max(nbytes, 1), data)
         except cl.Error as error:

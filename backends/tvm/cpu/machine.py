@@ -30,6 +30,11 @@ class Machine:
     def registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
+    @property
+    def is_in_order(self) -> bool:
+        """Whether it is one of Arm's small cores, on which a load of two vectors holds up all that follows."""
+        return self.cpu in ("cortex-a35", "cortex-a53", "cortex-a55")
+
     def most_threads(self, planned: int) -> int:
         """How many may run a kernel whose work was divided for `planned`."""
         return MOST_EXPORTED_THREADS if self.is_exported else planned
@@ -85,4 +90,5 @@ def arm_features(getauxval: Callable[[int], int]) -> frozenset[str]:
 def feature_flags(machine: Machine) -> list[str]:
     """For LLVM. A virtual machine may hide what the processor's name implies, so absent features are turned off."""
     absent = (usable_features(machine.triple) - machine.features) | (frozenset() if machine.is_x86 else _ARM_UNUSED)
-    return [*(f"+{name}" for name in sorted(machine.features)), *(f"-{name}" for name in sorted(absent))]
+    present = machine.features | ({"disable-ldp"} if machine.is_in_order else set())
+    return [*(f"+{name}" for name in sorted(present)), *(f"-{name}" for name in sorted(absent))]

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from rabbet.backends.opencl.binaries import Binary
     from rabbet.backends.opencl.space import OpenClSpace
 
-# A product is rounded before it is added to, unless the kernel asks for `fma`.
+# A product is rounded before it is added to, unless the kernel asks for `multiply_add`. float16 is only loaded and
+# stored, which needs no extension.
 PRELUDE = """\
 #pragma OPENCL FP_CONTRACT OFF
 #define uint2(x, y) (uint2)(x, y)
@@ -42,8 +43,6 @@ ushort half_from_float32(float x) { ushort y; vstore_half_rte(x, 0, (half*)&y); 
 ushort half_from_float64(double x) { ushort y; vstore_half_rte(x, 0, (half*)&y); return y; }
 #endif
 """
-
-_EXTENSIONS = {dtypes.float16: "cl_khr_fp16", dtypes.float64: "cl_khr_fp64"}
 
 # Drivers allow a kernel that needs many registers fewer threads than the device's limit, but hardly fewer than these.
 _MOST_THREADS = 256
@@ -101,9 +100,9 @@ class TvmOpenCL(GpuBackend):
         return Target("opencl", device.units, threads, min(device.local_bytes, _MOST_SHARED_BYTES))
 
     def refusal(self, node: Node) -> str | None:
-        for value in (*node.inputs, *node.outputs):
-            if (extension := _EXTENSIONS.get(value.dtype)) and extension not in self.device.extensions:
-                return f"{self.device.name} has no {value.dtype.name} ({extension})"
+        is_double = any(value.dtype == dtypes.float64 for value in (*node.inputs, *node.outputs))
+        if is_double and "cl_khr_fp64" not in self.device.extensions:
+            return f"{self.device.name} has no float64 (cl_khr_fp64)"
         return super().refusal(node)
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
@@ -119,5 +118,7 @@ class TvmOpenCL(GpuBackend):
     def build(self, functions: Sequence[Function]) -> OpenClModule:
         from rabbet.backends.opencl.binaries import compile_binary
 
-        source = "\n".join([PRELUDE, *(function.text for function in functions)])
+        # A device that cannot fuse has to emulate `fma`, slowly. `mad` leaves the choice to it.
+        fusing = f"#define multiply_add {'fma' if self.device.vendor == devices.NVIDIA else 'mad'}"
+        source = "\n".join([PRELUDE, fusing, *(function.text for function in functions)])
         return OpenClModule(compile_binary(source, self.space, self.resources.cache))

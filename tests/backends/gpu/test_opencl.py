@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import rabbet as rb
@@ -65,11 +66,32 @@ def test_a_forked_process_gets_an_error_and_does_not_hang(monkeypatch):
         doubler()
 
 
-def test_float16_is_refused_where_the_device_lacks_it(device, monkeypatch):
+def test_float16_needs_no_extension_and_float64_does(device, monkeypatch):
     monkeypatch.setattr(devices, "devices", lambda: (replace(device, extensions=frozenset()),))
     model = rb.compile(rb.trace(lambda x: x @ random(7, 5)), backends=["tvm-opencl"], precision="float16")
-    with pytest.raises(rb.UnsupportedError, match="has no float16"):
-        model(random(3, 7))
+    assert 1e-5 < relative_error(model(random(3, 7)), random(3, 7) @ random(7, 5)) < 2e-3
+    with pytest.raises(rb.UnsupportedError, match="has no float64"):
+        doubler()(random(3, dtype="float64"))
+
+
+def test_sums_of_products_do_not_insist_on_fma():
+    source = rb.compile(rb.trace(lambda x: x @ random(7, 5)), ["tvm-opencl"]).explain({"x": random(3, 7)}).sources()
+    assert "multiply_add(" in source and "fma(" not in source
+
+
+def test_mali_is_not_lent_arrays_that_its_driver_would_copy(device):
+    assert replace(device, is_unified=True, vendor=0x8086, name="Iris").shares_host
+    assert not replace(device, is_unified=True, vendor=devices.ARM, name="Mali-G610").shares_host
+
+
+def test_a_mapped_array_is_the_host_s_memory_where_the_device_has_none_of_its_own(device):
+    x, y = (rb.empty(16, "float32", device="opencl") for _ in range(2))
+    assert bool(x.base_data.flags & cl.mem_flags.ALLOC_HOST_PTR) == device.is_unified
+    with (view := x.map_to_host()).base:
+        view[:] = random(16)
+    doubler().run({"x": x}, out={"y": y}, memory="import")
+    with (view := y.map_to_host()).base:
+        np.testing.assert_array_equal(view, 2 * random(16))
 
 
 def test_device_inputs_give_device_outputs():

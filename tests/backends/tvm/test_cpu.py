@@ -14,7 +14,7 @@ from rabbet.backends.testing.case import Case, sample
 from rabbet.backends.tvm import cpu
 from rabbet.backends.tvm.cpu.codegen import llvm
 from rabbet.backends.tvm.cpu.codegen.driver import driver_functions
-from rabbet.backends.tvm.cpu.machine import Machine, host_machine
+from rabbet.backends.tvm.cpu.machine import Machine, arm_features, host_machine
 from rabbet.backends.tvm.cpu.schedules.table import write_kernel
 from rabbet.lowering.sketches import Sketch
 from rabbet.runtime.inspecting.stepper import Stepper
@@ -96,8 +96,15 @@ def test_kernels_cross_compile_for_neon(name, instruction):
     assert any(instruction in llvm.build_module({"kernel": x.function}, NEON).inspect_source("asm") for x in phases)
 
 
+def test_arm_s_features_come_from_the_kernel_s_bits():
+    # AT_HWCAP and AT_HWCAP2 as Linux sets them for a Cortex-A72, a Cortex-A76 and a Neoverse V1.
+    assert arm_features({16: 0x887, 26: 0}.get) == {"neon"}
+    assert arm_features({16: 0x10119FFF, 26: 0}.get) == {"neon", "lse", "rdm", "dotprod", "fullfp16"}
+    assert arm_features({16: 0xDFFFFFFF, 26: 0x1F201}.get) >= {"dotprod", "fp16fml", "i8mm"}
+
+
 def test_the_driver_cross_compiles_for_neon():
-    assert "yield" in llvm.build_module(driver_functions(NEON), NEON).inspect_source("asm")
+    assert "isb" in llvm.build_module(driver_functions(NEON), NEON).inspect_source("asm")
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,8 @@ class _Function:
 
     def wait(self, spins: Expr) -> None:
         def pause() -> None:
-            hint = ("llvm.x86.sse2.pause",) if self.machine.is_x86 else ("llvm.aarch64.hint", literal(1, "int32").tir)
+            # Most Arm cores take `yield` for no instruction at all. `isb` waits about as long as `pause`.
+            hint = ("llvm.x86.sse2.pause",) if self.machine.is_x86 else ("llvm.aarch64.isb", literal(15, "int32").tir)
             self.builder.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", *hint)))
 
         self.builder.branch(spins < _SPINS_BEFORE_YIELD, pause, lambda: self.call("sched_yield"))

@@ -34,6 +34,15 @@ class Dot:
     total: str
     depth = 1
     """How many consecutive products one step adds to each lane."""
+    rows = 1
+    """How many rows one instruction takes."""
+    is_searchable = True
+    """Whether `step` is all that a loop nest needs of it, so that MetaSchedule may write one."""
+
+    @property
+    def steps_a_load(self) -> int:
+        """For how many steps a row's elements of the left operand are loaded at once."""
+        return 1
 
     def takes_as_stored(self, node: Node) -> bool:
         """Whether it reads the left operand as it lies in memory."""
@@ -46,6 +55,10 @@ class Dot:
     def pack_right(self, w: NDArray, *zero: NDArray) -> NDArray:
         w = w.astype(self.right, copy=False)
         return w - zero[0].astype(self.right) if zero else w
+
+    def spread_each(self, phase: Phase, left: Expr, lanes: int) -> list[Expr]:
+        """`spread`, for each of several steps' elements."""
+        return [left.pick([step]).spread(lanes) for step in range(left.lanes)]
 
     def spread(self, phase: Phase, left: Expr, lanes: int) -> Expr:
         """`depth` elements of the left operand, repeated for each lane."""
@@ -67,6 +80,33 @@ class WideningDot(Dot):
     def step(self, phase: Phase, total: Expr, left: Expr, right: Expr) -> Expr:
         half = dtypes.float16 if right.is_float else dtypes.bfloat16
         return multiply_add(left, phase.math.loaded(right, half), total)
+
+
+@dataclass(frozen=True)
+class LaneDot(Dot):
+    """On NEON, whose multiply-adds take one factor from any lane of a register. So one load serves several steps."""
+
+    @property
+    def steps_a_load(self) -> int:
+        return min(4, 128 // bits(self.left))
+
+
+@dataclass(frozen=True)
+class LongDot(LaneDot):
+    """16-bit integers into 32-bit sums, on NEON without its dot product."""
+
+    def spread(self, phase: Phase, left: Expr, lanes: int) -> Expr:
+        return left.spread(lanes)
+
+    def step(self, phase: Phase, total: Expr, left: Expr, right: Expr) -> Expr:
+        return phase.math.add(total, intrinsic("aarch64.neon.smull", total, right, left))
+
+
+@dataclass(frozen=True)
+class HalfDot(LaneDot):
+    """NEON's float16 arithmetic, which has twice the lanes. Its tile moves the sums to float32 while they are short."""
+
+    is_searchable = False
 
 
 @dataclass(frozen=True)
@@ -117,6 +157,10 @@ class ByteDot(Dot):
     def left_shift(self) -> int:
         return (128 if self.left == "int8" else 0) if self.is_vnni else (-128 if self.left == "uint8" else 0)
 
+    @property
+    def steps_a_load(self) -> int:
+        return 1 if self.is_vnni else 4
+
     def takes_as_stored(self, node: Node) -> bool:
         return True
 
@@ -127,35 +171,72 @@ class ByteDot(Dot):
         return w if w.dtype == dtypes.int8 else (w ^ 0x80).view(np.int8)
 
     def spread(self, phase: Phase, left: Expr, lanes: int) -> Expr:
-        fours = super().spread(phase, left, lanes)
+        return self._flipped(phase, super().spread(phase, left, lanes))
+
+    def spread_each(self, phase: Phase, left: Expr, lanes: int) -> list[Expr]:
+        return super().spread_each(phase, phase.builder.let(self._flipped(phase, left.view("int32"))), lanes)
+
+    def _flipped(self, phase: Phase, fours: Expr) -> Expr:
         # Given the mask as a literal, LLVM flips the bits before the broadcast, which is slower, and may not terminate.
-        return fours ^ phase.hidden(np.full(4 * lanes, 0x80, np.uint8).view(np.int32)) if self.left_shift else fours
+        mask = np.full(4 * fours.lanes, 0x80, np.uint8).view(np.int32)
+        return fours ^ phase.hidden(mask) if self.left_shift else fours
 
     def step(self, phase: Phase, total: Expr, left: Expr, right: Expr) -> Expr:
-        name = f"x86.avx512.vpdpbusd.{total.lanes * 32}" if self.is_vnni else "aarch64.neon.sdot"
-        return intrinsic(name, total, total, left.view("int8"), right)
+        if self.is_vnni:
+            return intrinsic(f"x86.avx512.vpdpbusd.{total.lanes * 32}", total, total, left.view("int8"), right)
+        # Only the last operand can be a lane.
+        return intrinsic("aarch64.neon.sdot", total, total, right, left.view("int8"))
+
+
+@dataclass(frozen=True)
+class MatrixDot(ByteDot):
+    """NEON's product of 2 by 8 bytes with 8 by 2 (`i8mm`), which does twice the work of its dot product.
+
+    `left` has two rows, `right` two columns, and `total` their four sums. The left bytes may be of either kind.
+    """
+
+    depth = 8
+    rows = 2
+    is_searchable = False
+
+    @property
+    def left_shift(self) -> int:
+        return 0
+
+    @property
+    def steps_a_load(self) -> int:
+        return 1
+
+    def step(self, phase: Phase, total: Expr, left: Expr, right: Expr) -> Expr:
+        name = "smmla" if self.left == "int8" else "usmmla"
+        return intrinsic(f"aarch64.neon.{name}", total, total, left.view("int8"), right)
 
 
 def choose_dot(node: Node, machine: Machine) -> Dot:
-    x, w, *zeros = node.inputs
+    (x, w, *zeros), plain = node.inputs, Dot if machine.is_x86 else LaneDot
     if not zeros:
         # An odd row would end in a step that multiplies a neighbour, which may be NaN, by zero.
         is_even = w.is_constant and w.shape[-2] % 2 == 0
         if x.dtype == dtypes.bfloat16 and is_even and "avx512bf16" in machine.features:
             return Bfloat16Dot("uint16", "uint16", "float32")
+        if x.dtype == w.dtype == dtypes.float16 and w.is_constant and "fullfp16" in machine.features:
+            return HalfDot("float16", "float16", "float16")
         converts = w.dtype == dtypes.bfloat16 or "f16c" in machine.features or not machine.is_x86
         if w.is_constant and w.dtype in dtypes.HALVES and converts and node.op is not p.conv:
             return WideningDot("float32", stored_as(w.dtype), "float32")
-        return Dot(*[held_as(x.dtype)] * 3)
+        return plain(*[held_as(x.dtype)] * 3)
     are_bytes = bits(x.dtype.name) == bits(w.dtype.name) == 8
+    # A short row would be mostly padding.
+    if are_bytes and "i8mm" in machine.features and (w.shape[-2] % 8 == 0 or w.shape[-2] > 32):
+        return MatrixDot(x.dtype.name, "int8", "int32", is_vnni=False)
     if are_bytes and machine.features & {*_VNNI, "dotprod"}:
         return ByteDot(x.dtype.name, "int8", "int32", is_vnni=machine.is_x86)
     symmetric_words = (
         x.dtype == dtypes.int16 and w.dtype.itemsize == 1 and zeros[0].is_constant and not zeros[0].data.any()
     )
-    if machine.is_x86 and (are_bytes or symmetric_words):
-        return WordDot("int16", "int16", "int32")
-    return Dot("int32", "int32", "int32")
+    if are_bytes or symmetric_words:
+        return (WordDot if machine.is_x86 else LongDot)("int16", "int16", "int32")
+    return plain("int32", "int32", "int32")
 
 
 def integer_refusal(node: Node) -> str | None:
