@@ -39,7 +39,9 @@ _CPUID = {
     (7, 0, _EBX, _ZMM): {
         "avx512f": 16, "avx512dq": 17, "avx512ifma": 21, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31
     },
-    (7, 0, _ECX, _ZMM): {"avx512vbmi": 1, "avx512vbmi2": 6, "avx512vnni": 11, "avx512bitalg": 12, "avx512vpopcntdq": 14},
+    (7, 0, _ECX, _ZMM): {
+        "avx512vbmi": 1, "avx512vbmi2": 6, "avx512vnni": 11, "avx512bitalg": 12, "avx512vpopcntdq": 14
+    },
     (7, 0, _EDX, _ZMM): {"avx512fp16": 23},
     (7, 1, _EAX, _ZMM): {"avx512bf16": 5},
     (7, 1, _EDX, _ZMM): {"avx10.1": 19},

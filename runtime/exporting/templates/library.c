@@ -79,10 +79,11 @@ static const feature *missing_feature(void) {
     return NULL;
 }
 
-/* Memory. Blocks are mapped, so they start as zeros, and what no kernel touches takes no room. */
+/* Memory. Blocks are mapped, so they start as zeros, and what no kernel touches takes no room. Even an
+ * empty one has an address. */
 
 static void release(block *x) {
-    if (x->data) munmap(x->data, x->bytes);
+    if (x->data) munmap(x->data, x->bytes + 1);
     *x = (block){NULL, 0};
 }
 
@@ -92,7 +93,7 @@ static int reserve(block *x, size_t bytes, size_t growth) {
     if (x->data && bytes <= x->bytes) return 1;
     size_t ample = x->bytes / 2 * growth;
     if (ample > bytes) bytes = ample - bytes < MOST_SPARE ? ample : bytes + MOST_SPARE;
-    void *data = mmap(NULL, bytes += !bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *data = mmap(NULL, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (data == MAP_FAILED) return 0;
     if (bytes >= HUGE_PAGES_FROM) madvise(data, bytes, MADV_HUGEPAGE);
     release(x);

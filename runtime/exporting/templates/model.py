@@ -104,9 +104,9 @@ _FIXED = [x.shape is not None and all(isinstance(n, int) for n in x.shape) for x
 _INPUT_ERRORS = (1, 2, 3)
 
 
-def _address(x: np.ndarray[Any, Any]) -> int:
+def _address(x: Any) -> int:
     """The first way takes a third of the time, and is only for an array that could be written."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(x)) if x.flags.writeable and x.size else x.ctypes.data
+    return ctypes.addressof(ctypes.c_char.from_buffer(x)) if x.flags.writeable and x.size else int(x.ctypes.data)
 
 
 def _as_array(spec: Spec, given: Any) -> np.ndarray[Any, Any]:
@@ -144,8 +144,8 @@ class Context:
             held, results = self._describe(inputs), {}
             for number, spec in enumerate(outputs):
                 if _FIXED[number]:
-                    results[spec.name] = y = np.empty(spec.shape, spec.dtype)  # type: ignore[arg-type]
-                    self._buffers[2 * number : 2 * number + 2] = _address(y), y.nbytes
+                    results[spec.name] = y = np.empty(spec.shape, spec.dtype)  # type: ignore[type-var]
+                    self._buffers[2 * number : 2 * number + 2] = [_address(y), y.nbytes]
             if status := _run(self._handle, self._inputs, self._outputs, self._buffers):
                 self._check(status)
             del held
@@ -187,7 +187,7 @@ class Context:
                 continue
             if type(x) is not np.ndarray or x.dtype != spec.dtype or not x.flags.c_contiguous:
                 x = _as_array(spec, x)
-            words = (_address(x), x.nbytes, x.ndim, *x.shape)[:_WORDS]
+            words: list[Any] = [_address(x), x.nbytes, x.ndim, *x.shape][:_WORDS]
             self._inputs[start : start + len(words)] = words
             arrays.append(x)
         return arrays

@@ -27,9 +27,10 @@ def tile_shapes(
 ) -> list[list[int]]:
     """Tiles as [rows, vectors], best first, for a result of `rows` by `columns` vectors.
 
-    A tile needs a register for each sum, for each vector of the right operand, and for one element of the left.
-    If `dot` loads several steps' elements at once, or takes two rows, those of all the rows are held. `spare` more sums are kept for each row. The first tile's width does not depend on `rows`, so that weights which
-    were packed for one length or batch size serve all.
+    A tile needs a register for each sum, for each vector of the right operand, and for one element of the left; or,
+    if `dot` takes several steps or rows at once, for each row's elements and for a few vectors. `spare` more sums are
+    kept for each row. The first tile's width does not depend on `rows`, so that weights which were packed for one
+    length or batch size serve all.
     """
     steps_a_load, together = (dot.steps_a_load, dot.rows) if dot else (1, 1)
 
@@ -112,10 +113,10 @@ class Tile:
         if steps > 1:
             self.phase.keep_rolled()
             rows = [self.dot.spread_each(self.phase, left(row), self.lanes) for row in range(self.rows)]
-            for step, vector in product(range(steps), range(self.vectors)):
-                factor = right(step * self.vectors + vector)
+            for step, column in product(range(steps), range(self.vectors)):
+                factor = right(step * self.vectors + column)
                 for sums, elements in zip(self._sums, rows, strict=True):
-                    sums[vector].set(self.dot.step(self.phase, sums[vector].get(), elements[step], factor))
+                    sums[column].set(self.dot.step(self.phase, sums[column].get(), elements[step], factor))
             return
         if self.vectors == 1 and self.phase.writer.machine.registers <= _FEW_REGISTERS:
             # Unrolled, the broadcasts of two steps are live at once, and sums are spilled.
