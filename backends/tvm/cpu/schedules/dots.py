@@ -99,7 +99,7 @@ class LongDot(LaneDot):
         return left.spread(lanes)
 
     def step(self, phase: Phase, total: Expr, left: Expr, right: Expr) -> Expr:
-        return phase.math.add(total, intrinsic("aarch64.neon.smull", total, right, left))
+        return phase.math.add(total, right.astype("int32") * left.astype("int32"))
 
 
 @dataclass(frozen=True)
