@@ -7,11 +7,13 @@ rabbet export encoder.onnx -o build --dim batch_size=1 --dim sequence_length=1..
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, get_args
 
 import rabbet as rb
 from rabbet.cli import inputs, job
 from rabbet.cli.terminal import Result, working
+from rabbet.graph import NDArray
 from rabbet.lowering.options import Precision
 from rabbet.runtime.inspecting.report.text import printable_lines
 
@@ -23,7 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, metavar="FOLDER", help="for libmodel.so, model.h and model.py")
     add("--target", default="host", help="host, x86-64-v2 to -v4, or an Arm core such as cortex-a76; default: host")
     add("--name", default="model", help='what stands for "model" in the names of files and functions')
-    inputs.add_sizes(parser.add_argument_group("sizes").add_argument)
+    inputs.add_sizes(add := parser.add_argument_group("sizes").add_argument)
+    add("--example", action="append", default=[], metavar="FILE", help="a call that must have a plan; repeatable")
     add = parser.add_argument_group("compiling").add_argument
     add("--precision", choices=get_args(Precision), default="float32", help="default: float32")
     add("--float32-layer", action="append", default=[], metavar="LAYER", help="keep this layer in float32; repeatable")
@@ -43,6 +46,7 @@ def execute(args: Namespace) -> Result:
             target=args.target,
             name=args.name,
             shapes=shapes | dict(args.dim),
+            examples=[_example(network, file) for file in args.example],
             precision=args.precision,
             threads=args.threads,
             float32_layers=args.float32_layer,
@@ -51,7 +55,13 @@ def execute(args: Namespace) -> Result:
     lines = [
         *(f"wrote {path} ({size:,} bytes)" for path, size in sizes.items()),
         f"for {result.processor}, needing {', '.join(result.features) or 'no further instructions'}",
-        *(f"plan {n} serves {', '.join(x) or 'every call'}" for n, x in enumerate(result.plans, 1)),
+        *(f"plan {n} serves {shorten(', '.join(x), 200) or 'any sizes'}" for n, x in enumerate(result.plans, 1)),
     ]
     data = {name: getattr(result, name) for name in ("processor", "features", "weight_bytes", "plans")}
     return Result(printable_lines("\n".join(lines)), {"files": sizes, **data})
+
+
+def _example(network: rb.Network, file: str) -> dict[str, NDArray]:
+    """Read as the other commands read an input."""
+    inputs.add_arguments(parser := ArgumentParser())
+    return inputs.gather(network, parser.parse_args(["--", file]))[0]

@@ -39,6 +39,7 @@ def export(
     target: str = "host",
     name: str = "model",
     shapes: Mapping[str, Any] | None = None,
+    examples: Iterable[Mapping[str, Any]] = (),
     precision: Precision = "float32",
     threads: int | None = None,
     float32_layers: Iterable[str] = (),
@@ -49,6 +50,7 @@ def export(
         target: "host", an x86-64 level such as "x86-64-v3", or an Arm core by LLVM's name, such as "cortex-a76".
         name: What stands for "model" in the names of the files and of the C functions.
         shapes: As for `rb.compile`. An example array gives an input its shape and its dtype.
+        examples: Calls, as dicts of inputs, for which the library must have plans, besides those that a search finds.
         precision: As for `rb.compile`, and so is `float32_layers`.
         threads: How many the work is divided for, and a context has by default; a caller may ask for any other number.
             By default, this machine's cores for the host, and 4 for another target.
@@ -71,7 +73,7 @@ def export(
     layers = names("float32_layers", float32_layers)
     # `make_plans` puts the target's backend in place of this one, which every machine has.
     settings = Settings(("reference",), precision, threads, None, layers, True, (), {}, True)
-    made = make_plans(network, {} if shapes is None else shapes, settings, chosen.machine)
+    made = make_plans(network, {} if shapes is None else shapes, examples, settings, chosen.machine)
     interface = Interface.of(made)
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,9 +1,12 @@
 """The plans that go into a library. It cannot compile another when a guard fails, so all are made now."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from rabbet.backends.base import Resources
 from rabbet.backends.tvm.cpu import TvmCpu
@@ -12,14 +15,18 @@ from rabbet.frontend.archive.probes import guesses
 from rabbet.frontend.archive.tracing import Purpose, programs_of
 from rabbet.frontend.guards import NeedsValues, Restart
 from rabbet.frontend.network import Network
-from rabbet.frontend.specializing import Request, Tracer
-from rabbet.graph import Error, InputError, Program, UnsupportedError, dims
+from rabbet.frontend.specializing import Request, Tracer, specialize
+from rabbet.graph import Error, InputError, Program, UnsupportedError, dims, fingerprint
+from rabbet.graph import primitives as p
 from rabbet.graph.program import Caution
 from rabbet.lowering.plan import Plan
 from rabbet.runtime.compiling.compiler import Compiler
 from rabbet.runtime.compiling.settings import Settings
+from rabbet.runtime.memory.arrays import type_of
 
-_EXPORTING = Purpose("exported", "rb.export(network, folder, shapes={})", "run it with rb.compile")
+_EXPORTING = Purpose(
+    "exported", "rb.export(network, folder, shapes={}), or with --shape or --dim", "run it with rb.compile"
+)
 
 
 class CrossCpu(TvmCpu):
@@ -56,17 +63,44 @@ class Plans:
         return tuple(tuple(of(plan)) for plan in self.plans)
 
 
-def make_plans(network: Network, shapes: Mapping[str, Any], settings: Settings, machine: Machine) -> Plans:
+def make_plans(
+    network: Network,
+    shapes: Mapping[str, Any],
+    examples: Iterable[Mapping[str, Any]],
+    settings: Settings,
+    machine: Machine,
+) -> Plans:
     network, programs = programs_of(network.for_model(), shapes, _EXPORTING)
+    programs += [_for_example(network, x) for x in examples]
     if unknown := set(settings.float32_layers) - {x.name for program in programs for x in program.graph.layers}:
         raise InputError(f"float32_layers names {min(unknown)!r}, and the network runs no such layer")
     compiler = Compiler(settings)
     backend = CrossCpu(compiler.resources, machine)
     compiler.backends = {backend.name: backend}
-    plans = [_compile(compiler, program) for program in programs]
+    plans = [_compile(compiler, program) for program in {_domain(x): x for x in programs}.values()]
     if any(bind.guards and bind not in plan.steps for plan in plans for bind in plan.binds[1:]):
         plans += [_compile(compiler, program) for program in _clamped(network)]
     return Plans(network, plans, compiler, backend)
+
+
+def _for_example(network: Network, example: Mapping[str, Any]) -> Program:
+    """The program that a call on these inputs has in process."""
+    if not isinstance(example, Mapping):
+        raise InputError(f"examples takes a list of dicts of arrays by input name, not of {type(example).__name__}")
+    arrays = {name: np.asarray(x) for name, x in {**network.defaults, **example}.items()}
+    network.check_inputs(types := {name: type_of(x) for name, x in arrays.items()})
+    if differing := types.keys() ^ network.declared.keys():
+        raise InputError(f"input {min(differing)!r} is in only one of an example and shapes=; give it in both")
+    values = {**network.initial_state, **arrays}.__getitem__
+    return specialize(network, Request({name: types[name] for name in network.declared}, True, values))
+
+
+def _domain(program: Program) -> str:
+    """Tells which calls a program is for."""
+    binds = (node.attrs.guards for node in program.graph.nodes if node.op is p.bind)
+    guards = {dims.describe(x.condition) for x in chain(program.guards, *binds)}
+    extents = [(str(n), dims.bounds(n)) for shape in program.extents.values() for n in shape]
+    return fingerprint(sorted(guards), extents, program.notes)
 
 
 def _compile(compiler: Compiler, program: Program) -> Plan:

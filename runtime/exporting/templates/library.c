@@ -291,7 +291,8 @@ static model_status call(model_context *context, const model_tensor *given, mode
         status = attempt(context, p, own, inputs, buffers, &misfits[n]);
         if (status != MODEL_BAD_SHAPE) return status ? status : finish(context, p, own->registers, outputs, buffers);
     }
-    return fail(context, MODEL_BAD_SHAPE, "the library has no plan for these inputs; its first needs %s", misfits[0]);
+    return fail(context, MODEL_BAD_SHAPE, "the library has no plan for these inputs; its first needs %s. If the model "
+                "takes them, export it with them as an example", misfits[0]);
 }
 
 /* Contexts */

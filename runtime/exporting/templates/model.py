@@ -10,8 +10,9 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Mapping
-from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, addressof, byref, c_char, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from itertools import count, takewhile
+from struct import Struct
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -99,6 +100,8 @@ outputs = tuple(x.spec() for x in _described("output"))
 
 # A tensor of the C interface is so many words: its address, its bytes, its rank, and room for its extents.
 _WORDS = 3 + c_int.in_dll(_library, f"{_NAME}_max_rank").value
+_TENSORS = [Struct(f"{words}q") for words in range(3, _WORDS + 1)]
+_BUFFER = Struct("2q")
 _NAMES = frozenset(x.name for x in inputs)
 _FIXED = [x.shape is not None and all(isinstance(n, int) for n in x.shape) for x in outputs]
 _INPUT_ERRORS = (1, 2, 3)
@@ -106,7 +109,10 @@ _INPUT_ERRORS = (1, 2, 3)
 
 def _address(x: Any) -> int:
     """The first way takes a third of the time, and is only for an array that could be written."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(x)) if x.flags.writeable and x.size else int(x.ctypes.data)
+    try:
+        return addressof(c_char.from_buffer(x))
+    except (TypeError, ValueError):
+        return int(x.ctypes.data)
 
 
 def _as_array(spec: Spec, given: Any) -> np.ndarray[Any, Any]:
@@ -145,7 +151,7 @@ class Context:
             for number, spec in enumerate(outputs):
                 if _FIXED[number]:
                     results[spec.name] = y = np.empty(spec.shape, spec.dtype)  # type: ignore[type-var]
-                    self._buffers[2 * number : 2 * number + 2] = [_address(y), y.nbytes]
+                    _BUFFER.pack_into(self._buffers, 16 * number, _address(y), y.nbytes)
             if status := _run(self._handle, self._inputs, self._outputs, self._buffers):
                 self._check(status)
             del held
@@ -187,13 +193,14 @@ class Context:
                 continue
             if type(x) is not np.ndarray or x.dtype != spec.dtype or not x.flags.c_contiguous:
                 x = _as_array(spec, x)
-            words: list[Any] = [_address(x), x.nbytes, x.ndim, *x.shape][:_WORDS]
-            self._inputs[start : start + len(words)] = words
+            # An input of too many axes is refused for its rank.
+            shape = x.shape[: _WORDS - 3]
+            _TENSORS[len(shape)].pack_into(self._inputs, 8 * start, _address(x), x.nbytes, x.ndim, *shape)
             arrays.append(x)
         return arrays
 
     def _copy(self, number: int) -> np.ndarray[Any, Any]:
-        address, nbytes, rank, *shape = self._outputs[number * _WORDS : (number + 1) * _WORDS]
+        address, nbytes, rank, *shape = _TENSORS[-1].unpack_from(self._outputs, 8 * _WORDS * number)
         y = np.empty(shape[:rank], outputs[number].dtype)
         ctypes.memmove(_address(y), address, nbytes)
         return y
