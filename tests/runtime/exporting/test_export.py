@@ -117,7 +117,8 @@ def test_workers_start_and_end_with_their_context(module):
 
 def test_it_needs_only_numpy_and_the_c_library(exported):
     script = (
-        "import sys, numpy; before = set(sys.modules); mapped = lambda: {x.split()[-1] for x in open('/proc/self/maps')}\n"
+        "import sys, numpy; before = set(sys.modules)\n"
+        "mapped = lambda: {x.split()[-1] for x in open('/proc/self/maps')}\n"
         "old = mapped(); import model; model.run({'ids': [1], 'limit': 2})\n"
         "print(*{x.partition('.')[0] for x in set(sys.modules) - before} - sys.stdlib_module_names)\n"
         "print(*(x.rpartition('/')[2] for x in mapped() - old if x.startswith('/') and 'lib-dynload' not in x))"
@@ -159,6 +160,13 @@ def test_each_side_of_a_guard_gets_a_plan(tmp_path):
     module = module_of(rb.export(rb.trace(function), tmp_path, shapes={"x": ("n",)}))
     for n in (1, 3, 4, 90):
         np.testing.assert_array_equal(module.run({"x": (x := random(n))})["y"], function(xp.asarray(x))["y"])
+
+
+def test_an_example_gets_a_plan_that_the_search_would_miss(tmp_path):
+    network = rb.trace(lambda x: {"y": x + 1 if x.shape[0] % 1000 == 777 else x * 2})
+    module = module_of(rb.export(network, tmp_path, shapes={"x": ("n",)}, examples=[{"x": random(777)}]))
+    np.testing.assert_array_equal(module.run({"x": random(1777)})["y"], random(1777) + 1)
+    np.testing.assert_array_equal(module.run({"x": random(5)})["y"], random(5) * 2)
 
 
 def test_names_stay_text(tmp_path):
@@ -222,7 +230,8 @@ def test_a_traced_function_needs_shapes(tmp_path):
 
 def test_the_command_exports_a_streaming_model(tmp_path, capsys):
     path = shared_model("mww_vad_streaming")
-    assert main(["export", str(path), "-o", str(tmp_path / "new" / "out"), "--name", "vad", "--json"]) == 0
+    options = ["--name", "vad", "--example", str(path.with_name("input_0.npz")), "--json"]
+    assert main(["export", str(path), "-o", str(tmp_path / "new" / "out"), *options]) == 0
     files = [*map(Path, json.loads(capsys.readouterr().out)["files"])]
     module = module_of(SimpleNamespace(module=files[-1]))
     with np.load(path.with_name("stream.npz")) as stream:

@@ -14,7 +14,8 @@ from tests.support.exported import build, emulator, run_example
 # Each target with the emulated processor that has its instructions and no more, but for the last.
 ARM = {"cortex-a53": "cortex-a53", "cortex-a76": "cortex-a76", "neoverse-v1": "max,sve=off"}
 BY_NAME = {case.name: case for case in CASES}
-SAMPLE = ["matmul-odd", "conv-stem", "integer-conv-stem", "integer-conv-uint8", "integer-conv-int16", "softmax-1001"]
+SAMPLE = ["matmul-odd", "conv-stem", "integer-conv-stem", "integer-conv-uint8", "integer-conv-int16", "cast-int64"]
+SAMPLE += ["softmax-1001", "fixed-point-multiply-right"]
 
 
 def on_arm(network, target, folder, **options):
@@ -34,11 +35,13 @@ def check_together(cases, target, folder, **options):
             network.output(f"{case.name} y{n}", y)
     got = on_arm(network, target, folder, **options)([x for case in cases for x in case.inputs])
     wanted = [(case, y) for case in cases for y in case.expected()]
+    wrong = {}
     for y, (case, want) in zip(got, wanted, strict=True):
         try:
             case._compare(y.view(want.dtype) if want.dtype == "bfloat16" else y, want)
         except AssertionError as error:
-            raise AssertionError(case.name) from error
+            wrong[case.name] = str(error)
+    assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
 
 
 def integer_product(rows, depth, columns, left, right):
