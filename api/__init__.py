@@ -21,6 +21,7 @@ from rabbet.graph import (
 )
 from rabbet.runtime.compiling.records import export_records, import_records
 from rabbet.runtime.decoding.decoder import Decoder
+from rabbet.runtime.exporting import export
 from rabbet.runtime.memory.arrays import empty
 from rabbet.runtime.model import Model, compile
 from rabbet.runtime.running.context import Context
@@ -48,6 +49,7 @@ __all__ = [
     "compile",
     "custom_operator",
     "empty",
+    "export",
     "export_records",
     "import_records",
     "load",

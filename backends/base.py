@@ -107,6 +107,8 @@ class Status:
     """The stack's version and the device; or what is missing, and how to install it."""
     default: bool = True
     """False for one that is used only when it is asked for."""
+    features: tuple[str, ...] = ()
+    """The processor's instruction sets that its kernels use, by LLVM's names."""
 
 
 class Stack(Backend):

@@ -1,5 +1,6 @@
 """How many cores this process has, and compiling on several of them."""
 
+import platform
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -14,7 +15,8 @@ T = TypeVar("T")
 
 def usable_cores() -> int:
     """The physical cores that this process may use, within its affinity and its container's quota."""
-    return int(cpu_count(only_physical_cores=True))
+    # Few Arm cores have two threads. Linux does not list them where loky looks, which would warn of that.
+    return int(cpu_count(only_physical_cores=platform.machine() != "aarch64"))
 
 
 def perform(future: Future[T], work: Callable[[], T]) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from zipfile import BadZipFile
@@ -30,6 +30,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="[NAME=]FILE (.npy, .npz or an image) or NAME=NUMBER; with none, inputs are made from a seed",
     )
     add = parser.add_argument_group("inputs").add_argument
+    add_sizes(add)
+    add("--seed", type=_natural, metavar="N", help="make the inputs that are not given from this seed")
+    images.add_arguments(add)
+
+
+def add_sizes(add: Callable[..., object]) -> None:
     add("--shape", type=_shape, action="append", default=[], metavar="[NAME=]1x128", help="for open dimensions")
     add(
         "--dim",
@@ -39,8 +45,6 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="NAME=N",
         help="a dimension's size, or its range: 4..256",
     )
-    add("--seed", type=_natural, metavar="N", help="make the inputs that are not given from this seed")
-    images.add_arguments(add)
 
 
 def gather(

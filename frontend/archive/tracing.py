@@ -9,7 +9,7 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,10 +26,23 @@ MOST_PROGRAMS = 12
 _MOST_TRACES = 64
 
 
-def programs_of(network: Network, shapes: Mapping[str, Any]) -> tuple[Network, list[Program]]:
+class Purpose(NamedTuple):
+    """What the programs are wanted for, in the words of an error."""
+
+    participle: str = "saved"
+    call: str = "network.save(path, {})"
+    otherwise: str = "keep the file or the function that it came from"
+
+
+_SAVING = Purpose()
+
+
+def programs_of(
+    network: Network, shapes: Mapping[str, Any], purpose: Purpose = _SAVING
+) -> tuple[Network, list[Program]]:
     """The network as `shapes` narrows it, with an entry in `declared` for each input; and its programs."""
-    network = _narrowed(network, shapes)
-    search = _Search(network)
+    network = _narrowed(network, shapes, purpose)
+    search = _Search(network, purpose)
     for guess in guesses(network):
         if programs := search.around(guess):
             return network, programs
@@ -37,8 +50,8 @@ def programs_of(network: Network, shapes: Mapping[str, Any]) -> tuple[Network, l
 
 
 class _Search:
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, network: Network, purpose: Purpose) -> None:
+        self._network, self._purpose = network, purpose
         self._pending, self._tried = deque[Probe](), list[Probe]()
         self._found: list[tuple[Program, list[Guard]]] = []
         self.problems: list[Error] = []
@@ -94,13 +107,14 @@ class _Search:
             self._pending += islice(probe.against(guard, program.extents), 1)
 
     def _note_values(self, problem: str) -> None:
-        advice = "keep the file or the function that it came from"
-        self.problems.append(UnsupportedError(f"the network cannot be saved: {problem} for its structure; {advice}"))
+        done, _, advice = self._purpose
+        self.problems.append(UnsupportedError(f"the network cannot be {done}: {problem} for its structure; {advice}"))
 
     def _note_dimensions(self, problem: str) -> None:
-        example = f"network.save(path, {{{next(iter(self._network.declared), 'x')!r}: (1, 128)}})"
+        done, call, _ = self._purpose
+        example = call.format({next(iter(self._network.declared), "x"): (1, 128)})
         advice = f"give their sizes or an example array, as in {example}"
-        self.problems.append(InputError(f"the network cannot be saved with its dimensions open: {problem}; {advice}"))
+        self.problems.append(InputError(f"the network cannot be {done} with its dimensions open: {problem}; {advice}"))
 
 
 def _outputs(program: Program) -> tuple[object, ...]:
@@ -120,7 +134,7 @@ def _without_idle_work(program: Program) -> Program:
     return replace(program.with_results(Role.OUTPUT, results), tensors={})
 
 
-def _narrowed(network: Network, shapes: Mapping[str, Any]) -> Network:
+def _narrowed(network: Network, shapes: Mapping[str, Any], purpose: Purpose) -> Network:
     if not isinstance(shapes, Mapping):
         raise InputError(f"shapes takes a dict of shapes or arrays by input name, not {type(shapes).__name__}")
     shapeless = {
@@ -141,7 +155,7 @@ def _narrowed(network: Network, shapes: Mapping[str, Any]) -> Network:
         ):
             raise InputError(
                 f"input {name!r} is {spec}; give its shape or an example array, as in "
-                f"network.save(path, {{{name!r}: ('batch', 128)}})"
+                f"{purpose.call.format({name: ('batch', 128)})}"
             )
     given = {name: np.dtype(x.dtype) for name, x in examples.items()}
     narrowed.declared = {

@@ -14,8 +14,7 @@ MAY_REFUSE = {
     "xla": set(),
     "tvm-cpu": NO_TVM_SCHEDULE,
     "tvm-cuda": NO_GPU_SCHEDULE,
-    # Many OpenCL devices have no float16.
-    "tvm-opencl": NO_GPU_SCHEDULE | {case.name for case in CASES if "half" in case.name or "-float16" in case.name},
+    "tvm-opencl": NO_GPU_SCHEDULE,
     "cupy": {"cond", "while-loop", "scan"},
 }
 

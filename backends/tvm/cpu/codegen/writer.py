@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from rabbet.backends.tvm.arithmetic import stored_as
 from rabbet.backends.tvm.builder import Buffer, pointer
+from rabbet.backends.tvm.cpu.codegen.neon_math import NeonMath
 from rabbet.backends.tvm.cpu.codegen.transpose import TransposingBuilder
 from rabbet.backends.tvm.cpu.codegen.vector_math import VectorMath
 from rabbet.backends.tvm.cpu.machine import Machine
@@ -144,7 +145,7 @@ class Writer:
     def scratch(self, name: str, dtype: str, size: int, *, per_thread: bool = False) -> Memory:
         nbytes = dims.ceil_divide(size * (bits(dtype) // 8), _CACHE_LINE) * _CACHE_LINE
         memory = Memory(name, dtype, Pointer(self._scratch, self.scratch_bytes), nbytes if per_thread else 0)
-        self.scratch_bytes += nbytes * (self.threads if per_thread else 1)
+        self.scratch_bytes += nbytes * (self.machine.most_threads(self.threads) if per_thread else 1)
         return memory
 
     def packed(self, layout: str, dtype: str, pack: Callable[..., NDArray], *constants: Value) -> Memory:
@@ -182,9 +183,19 @@ class CellBuilder(TransposingBuilder):
 
 
 class _PhaseBuilder(CellBuilder):
-    def __init__(self, argument: Callable[[int], Expr]) -> None:
+    def __init__(self, argument: Callable[[int], Expr], machine: Machine) -> None:
         super().__init__("int64")
-        self._argument, self._sizes = argument, dict[int, Expr]()
+        self._argument, self._sizes, self._machine = argument, dict[int, Expr](), machine
+
+    def store(self, buffer: Buffer, index: IndexLike, value: Expr) -> None:
+        """For AArch64, LLVM 22 stores three bytes in the wrong places if they come from 64 bits. So one goes alone."""
+        first, step, lanes = Index.of(index).as_ramp() or (ZERO, 0, 1)
+        if self._machine.is_x86 or lanes % 4 != 3 or bits(buffer.dtype) != 8:
+            super().store(buffer, index, value)
+            return
+        value, last = self.let(value.spread(lanes)), lanes - 1
+        super().store(buffer, first + lane(last) * step, value.pick(range(last)))
+        super().store(buffer, first + last * step, value.pick([last]))
 
     def size(self, size: int) -> Expr:
         if not is_open(size):
@@ -207,8 +218,8 @@ class Phase:
     item: Index
 
     def __init__(self, writer: Writer) -> None:
-        self.writer, self.builder = writer, _PhaseBuilder(self.argument)
-        self.math = VectorMath(self.builder)
+        self.writer, self.builder = writer, _PhaseBuilder(self.argument, writer.machine)
+        self.math = (VectorMath if writer.machine.is_x86 else NeonMath)(self.builder)
         self.elements = Elements(writer.sketch, self.builder, self.math, lambda x: self.buffer(writer.stored(x)))
         self.arguments: list[int | Pointer] = []
         self.imports: set[str] = set()

@@ -81,6 +81,7 @@ class Gemm:
             writer.machine.registers - (dot.depth == 4),
             most_rows=12 if is_even else 8,
             spare=problem.sums_rows,
+            dot=dot,
         )
         self.height, vectors = writer.knob("tile", shapes)
         self.columns = Columns(problem.columns, lanes, vectors, min(fewest, lanes))
@@ -104,7 +105,7 @@ class Gemm:
         problem, columns = self.problem, self.columns
         extents = (problem.batches, problem.rows, columns.panels, columns.vectors, prod(problem.taps), self.steps)
         nest = Nest(*extents, "cpu", writer.threads, writer.machine.registers - 2)
-        if problem.sums_rows or (loops := writer.searched(nest)) is None:
+        if problem.sums_rows or not self.dot.is_searchable or (loops := writer.searched(nest)) is None:
             self._write_own(writer, operands)
             return
         with writer.phase(parallel_extents(loops).get("parallel", 1), prod(extents)) as phase:
@@ -179,25 +180,28 @@ class Gemm:
         b, taps, lanes = phase.builder, self.problem.taps, self.columns.lanes
         width = lanes * self.dot.depth
 
-        def step(tile: Tile, tap: Position, k: Index) -> None:
+        def step(tile: Tile, tap: Position, k: Index, count: int = 1) -> None:
             prefetch(number := flatten((*tap, k), (*taps, self.steps)))
             tile.step(
-                lambda row: left(row, tap, k * self.dot.depth + lane(self.dot.depth)),
+                lambda row: left(row, tap, k * self.dot.depth + lane(self.dot.depth * count)),
                 lambda vector: phase.load(right, weights + number * self.step_size + vector * width + lane(width)),
+                count,
             )
 
         def add_up(first: IndexLike, end: IndexLike) -> Tile:
             """A small tile would wait for its own sums, so several take the steps in turn."""
             vectors = self.step_size // width
             ways = max(1, _BUSY_SUMS // (self.height * vectors)) if provably(self.steps >= _LONG_DEPTH) else 1
-            tile, *others = (Tile(phase, self.dot, self.height, vectors, lanes) for _ in range(ways))
-            turns, rest = divmod(Index.of(end) - first, ways) if ways > 1 else (Index.of(end) - first, ZERO)
+            tile, *others = (Tile.of(phase, self.dot, self.height, vectors, lanes) for _ in range(ways))
+            count = self.dot.steps_a_load if possibly(self.steps >= self.dot.steps_a_load) else 1
+            length, stride = Index.of(end) - first, ways * count
+            turns, rest = divmod(length, stride) if stride > 1 else (length, ZERO)
             with b.loops(taps) as tap:
                 with b.loop(turns) as turn:
                     for way, part in enumerate((tile, *others)):
-                        step(part, tap, turn * ways + way + first)
+                        step(part, tap, turn * stride + way * count + first, count)
                 if rest != ZERO:
-                    with b.loop(turns * ways + first, end) as k:
+                    with b.loop(turns * stride + first, end) as k:
                         step(tile, tap, k)
             for other in others:
                 tile.add(other)

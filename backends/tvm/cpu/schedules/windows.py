@@ -10,7 +10,7 @@ import numpy as np
 from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.builder import both
 from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
-from rabbet.backends.tvm.cpu.schedules.dots import Dot, WordDot
+from rabbet.backends.tvm.cpu.schedules.dots import Dot, LongDot, WordDot
 from rabbet.backends.tvm.cpu.schedules.elementwise import sweep
 from rabbet.backends.tvm.cpu.schedules.products import zero_point
 from rabbet.backends.tvm.elements import lanes_of
@@ -70,13 +70,16 @@ def write_depthwise(writer: Writer) -> None:
     lanes = min(channels, writer.lanes(dtype))
     # A product of bytes fits the instruction for pairs of words, if the weights' second words are zero.
     in_words = bool(zeros) and writer.machine.is_x86 and lanes in (4, 8, 16)
+    # NEON multiplies 16 bits twice as fast as 32, and widens eight bytes to them at once.
+    is_long = bool(zeros) and not writer.machine.is_x86 and channels >= 8
+    lanes, factor = (8, "int16") if is_long else (lanes, dtype)
 
     def centred(w: NDArray, *zero: NDArray) -> NDArray:
-        w = np.asarray(w, dtype) - np.asarray(zero[0] if zero else 0, dtype)
+        w = np.asarray(w, factor) - np.asarray(zero[0] if zero else 0, factor)
         return np.asarray(w & 0xFFFF) if in_words else w
 
-    dot = WordDot("int16", "int16", dtype) if in_words else Dot(dtype, dtype, dtype)
-    weights = writer.packed(f"depthwise {dot}", dtype, centred, w, *zeros[1:]) if w.is_constant else None
+    dot = WordDot("int16", "int16", dtype) if in_words else (LongDot if is_long else Dot)(factor, factor, dtype)
+    weights = writer.packed(f"depthwise {dot}", factor, centred, w, *zeros[1:]) if w.is_constant else None
     typical = max(estimate(width), 32) if is_open(width) else width
     widest = min(typical, writer.machine.registers // 4)
     sizes = sorted(range(max(1, widest // 2), widest + 1), key=lambda size: -(-typical // size) * (size + 2))
@@ -175,4 +178,5 @@ class _Depthwise:
         element = phase.elements.read(self.node.inputs[0], position)
         if element.is_float:
             return element
-        return element.astype("int32") - zero_point(phase).astype("int32")
+        dtype = "int16" if isinstance(self.dot, LongDot) else "int32"
+        return element.astype(dtype) - zero_point(phase).astype(dtype)

@@ -34,6 +34,7 @@ def generate(writer: Writer) -> Function:
         text = str(tvm.get_global_func(f"target.build.{language}")(module, target).inspect_source(_FORMATS[language]))
     # TVM's own preamble includes headers that take the compiler longer than the kernels do.
     parameters, statements = text[text.rindex(f"{_NAME}(") + len(_NAME) + 1 :].rstrip().split(") {\n", 1)
+    statements = re.sub(r"\bfma\(", "multiply_add(", statements) if language == "opencl" else statements
     name = f"{writer.sketch.name.partition('+')[0]}_{fingerprint(parameters, statements, builder.threads)[:12]}"
     waits = language == "cuda" and "await_inputs()" not in statements
     text = (
