@@ -14,8 +14,8 @@ FOLDERS = ["graph", "frontend", "lowering", "backends", "runtime", "api"]
 
 
 ROOMS = {
-    "runtime": ["memory", "compiling", "running", "inspecting", "model", "decoding", "verify", "tuning"],
     "backends/tvm/cpu": ["permission", "machine", "native", "codegen", "schedules", "kernel_cache", "compiler"],
+    "runtime": ["memory", "compiling", "running", "inspecting", "model", "decoding", "verify", "tuning", "exporting"],
 }
 
 

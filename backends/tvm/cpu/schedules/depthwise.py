@@ -11,7 +11,7 @@ import numpy as np
 from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.builder import Cell, both
 from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
-from rabbet.backends.tvm.cpu.schedules.dots import Dot, WordDot
+from rabbet.backends.tvm.cpu.schedules.dots import Dot, LongDot, WordDot
 from rabbet.backends.tvm.cpu.schedules.products import zero_point
 from rabbet.backends.tvm.expr import Expr, literal, select, shuffle
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position, flatten, lane, unflatten
@@ -78,13 +78,16 @@ class Depthwise:
     def __init__(self, writer: Writer, lanes: int = 0) -> None:
         self.node = node = writer.anchor
         (_, w, *zeros), (width, channels), dtype = node.inputs, node.output.shape[-2:], held_as(node.output.dtype)
-        self.lanes = lanes or min(channels, writer.lanes(dtype))
+        # NEON multiplies 16 bits twice as fast as 32, and widens eight bytes to them at once.
+        is_long = bool(zeros) and not writer.machine.is_x86 and channels >= 8 and not lanes
+        self.lanes = 8 if is_long else lanes or min(channels, writer.lanes(dtype))
+        self._factor = factor = "int16" if is_long else dtype
         in_words = bool(zeros) and writer.machine.is_x86 and self.lanes in (4, 8, 16)
-        self._dot = WordDot("int16", "int16", dtype) if in_words else Dot(dtype, dtype, dtype)
+        self._dot = WordDot("int16", "int16", dtype) if in_words else (LongDot if is_long else Dot)(factor, factor, dtype)
         self._weights: Memory | None = None
         if w.is_constant:
             layout = f"depthwise by lines {self._dot}"
-            self._weights = writer.packed(layout, dtype, partial(_centred, dtype, in_words), w, *zeros[1:])
+            self._weights = writer.packed(layout, factor, partial(_centred, factor, in_words), w, *zeros[1:])
         typical = max(estimate(width), 32) if is_open(width) else width
         # A line's weights stay in registers, beside the sums and what is being multiplied.
         spare = writer.machine.registers - w.shape[-3] - (4 if zeros else 1)
@@ -154,7 +157,7 @@ class Depthwise:
 
         def one(source: Sequence[Index], column: Index) -> Expr:
             value = element(source, column)
-            return value if value.is_float else value.astype(total) - zero_point(phase).astype(total)
+            return value if value.is_float else value.astype(self._factor) - zero_point(phase).astype(self._factor)
 
         def two(sources: Sequence[Sequence[Index]], column: Index) -> Expr:
             order = [n + half * self.lanes for n in range(self.lanes) for half in (0, 1)]
