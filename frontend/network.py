@@ -1,8 +1,10 @@
 """Networks: recipes that give a graph for each set of input shapes."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.declarations import Declaration, flattened, sequence_of
 from rabbet.frontend.replay import replay, sizes_from
 from rabbet.frontend.sizes import Input, Scope
 from rabbet.graph import (
@@ -27,6 +30,7 @@ from rabbet.graph import (
     Value,
     dims,
     dtypes,
+    fingerprint,
     limits,
     masks,
     require,
@@ -60,12 +64,22 @@ class Header:
     graph_description: str = ""
 
 
+_TENSOR = Declaration("tensor")
+
 _kept_names: ContextVar[tuple[str, ...]] = ContextVar("kept_names", default=())
 
 
 def kept_names() -> tuple[str, ...]:
     """For a recipe: the tensors and layers that the user wants back, which it should give even if they are folded."""
     return _kept_names.get()
+
+
+_chosen_names: ContextVar[tuple[str, ...] | None] = ContextVar("chosen_names", default=None)
+
+
+def chosen_names() -> tuple[str, ...] | None:
+    """For a recipe: the only results that are wanted, so that it may leave out its other outputs. None means all."""
+    return _chosen_names.get()
 
 
 Recipe = Callable[[Mapping[str, Array], Mapping[str, Array]], Built]
@@ -83,6 +97,8 @@ class Network:
     _recipe: Recipe | None = None
     _is_limited = True
     """Whether its recipe follows a file, which is not trusted."""
+    _chosen: tuple[str, ...] | None = None
+    """The names that `with_outputs` was given."""
 
     def __init__(self) -> None:
         self.inputs: tuple[Spec, ...] = ()
@@ -95,6 +111,8 @@ class Network:
         self.metadata: dict[str, str | bytes] = {}
         """What the file says about itself, such as a list of labels."""
         self.header = Header()
+        self.declarations: dict[str, Declaration] = {}
+        """An ONNX file's inputs and outputs as it writes them, by name."""
         self.files: tuple[Path, ...] = ()
         """The files that it was read from: the model, and then its external data."""
         self.signatures: Mapping[str, Network] = {}
@@ -173,22 +191,54 @@ class Network:
 
         archive.save(self, Path(path), {} if shapes is None else shapes)
 
+    def with_outputs(self, names: Iterable[str]) -> "Network":
+        """A copy that gives only these outputs or inner tensors, and computes nothing that they do not need."""
+        chosen = tuple(dict.fromkeys([names] if isinstance(names, str) else names))
+        if not chosen or not all(isinstance(name, str) for name in chosen):
+            raise InputError(f"with_outputs takes the names of one or more outputs, not {names!r}")
+        result, declared = copy(self), {spec.name: spec for spec in self.outputs}
+        result._chosen, result.outputs = chosen, tuple(declared.get(name, Spec(name)) for name in chosen)
+        result.key = self.key and fingerprint(self.key, "outputs", chosen)
+        return result
+
+    def with_input_shapes(self, shapes: Mapping[str, Sequence[int | str | None] | None]) -> "Network":
+        """A copy whose inputs have these shapes, whatever a file declares: another batch size, say.
+
+        A name or None is an open dimension, and None for a whole shape admits any rank. The layers stay as they are.
+        """
+        from rabbet.frontend.shapes import resized
+
+        return resized(self, shapes)
+
+    def infer(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Spec]:
+        """The outputs for inputs of these shapes, without compiling. An extent that depends on values is None."""
+        from rabbet.frontend.specializing import inferred
+
+        return inferred(self, shapes)
+
     def for_model(self) -> "Network":
         """The network as one model holds it: with weights that nothing changes once it has been built."""
         return self
 
     def build(self, inputs: Mapping[str, Array], state: Mapping[str, Array], keep: Sequence[str] = ()) -> Built:
         """Apply the network to arrays. `keep` names inner tensors and layers that will be asked for."""
+        if self._chosen is None:
+            return self._build(inputs, state, keep)
+        inner = [spec.name for spec in self.outputs if spec.dtype is None]
+        return _only(self._chosen, self._build(inputs, state, (*keep, *inner)), self.declarations)
+
+    def _build(self, inputs: Mapping[str, Array], state: Mapping[str, Array], keep: Sequence[str]) -> Built:
         if self._recipe is not None:
             # On constants alone a network is computed at once, and so there is no plan to leave anything to.
             is_eager = all(x.value.is_constant for x in (*inputs.values(), *state.values()))
             allowance = limits.Allowance(None if is_eager else masks.unfolded)
-            token = _kept_names.set(tuple(keep))
+            kept, chosen = _kept_names.set(tuple(keep)), _chosen_names.set(self._chosen)
             try:
                 with limits.held_to(allowance if self._is_limited else limits.allowance()):
                     return self._recipe(inputs, state)
             finally:
-                _kept_names.reset(token)
+                _kept_names.reset(kept)
+                _chosen_names.reset(chosen)
         require(self._results, "the network has no outputs; add one with network.output(name, array)")
         graph = Graph(
             tuple(self._reads.values()), (*self._scope.binds, *self._results.values(), *self._updates.values())
@@ -214,14 +264,15 @@ class Network:
             raise InputError(f"the model takes {len(names)} inputs ({', '.join(names)}), and was given {len(args)}")
         if twice := kwargs.keys() & names[: len(args)]:
             raise InputError(f"input {twice.pop()!r} was given twice")
-        return dict(zip(names, args, strict=False), **kwargs)
+        arguments = dict(zip(names, args, strict=False), **kwargs)
+        return flattened(arguments, self.declarations) if self._containers else arguments
 
     def check_inputs(self, types: Mapping[str, TensorType]) -> None:
         """Raise `InputError` unless inputs of these names and types fit."""
         for name, type in types.items():
             self.check_name(name)
             self._check_type(self._spec(name) or Spec(name), type)
-        if missing := [spec.name for spec in self.inputs if spec.name not in types]:
+        if missing := [x.name for x in self.inputs if x.name not in types and x.name not in self._containers]:
             raise InputError(f"input {missing[0]!r} is missing; the model takes {self._listing}")
 
     def check_name(self, name: str) -> None:
@@ -238,11 +289,18 @@ class Network:
         blamed = kind(f"the model cannot take input {' with '.join(chosen)}: {error}")
         return blamed.with_traceback(error.__traceback__)
 
+    @cached_property
+    def _containers(self) -> frozenset[str]:
+        """The inputs that are sequences or optionals. One that a call leaves out is empty."""
+        return frozenset(x.name for x in self.inputs if not self.declarations.get(x.name, _TENSOR).is_tensor)
+
     @property
     def _listing(self) -> str:
         return ", ".join(f"{spec.name!r} {spec}" for spec in self.inputs)
 
     def _spec(self, name: str) -> Spec | None:
+        if name in self._containers or sequence_of(name) in self._containers:
+            return self.declarations[name if name in self._containers else sequence_of(name)].spec(name)
         return self.declared.get(name) or next((x for x in (*self.inputs, *self.overridable) if x.name == name), None)
 
     def _check_type(self, spec: Spec, type: TensorType) -> None:
@@ -273,6 +331,18 @@ class Network:
         if strangers := Graph(tuple(self._reads.values()), (value,)).unbound:
             raise ModelError(f"{name!r} depends on {strangers[0].name!r}, which is an input of another network")
         return value
+
+
+def _only(names: Sequence[str], built: Built, declarations: Mapping[str, Declaration]) -> Built:
+    """With these outputs and inner tensors as its outputs."""
+    found, structure = {**built.tensors, **built.outputs}, list[Any]()
+    for name in names:
+        if name not in found and declarations.get(name, _TENSOR).is_tensor:
+            raise InputError(f"with_outputs names {name!r}, and the network has no such output or tensor")
+        structure.append(name if name in found else [key for key in built.outputs if sequence_of(key) == name])
+    outputs = {key: found[key] for part in structure for key in ([part] if isinstance(part, str) else part)}
+    nested = None if structure == list(outputs) else tuple(structure) if len(structure) > 1 else structure[0]
+    return replace(built, outputs=outputs, structure=nested)
 
 
 def _is_within(size: int, allowed: range) -> bool:

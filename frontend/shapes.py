@@ -1,7 +1,7 @@
 """What a user may say of a network's open dimensions: that one has a fixed size, or stays within a range."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from numbers import Integral
@@ -50,6 +50,29 @@ def with_shapes(network: Network, shapes: Mapping[str, Any]) -> Network:
     result.ranges = {**network.ranges, **ranges}
     result.key = network.key and fingerprint(network.key, result.declared, result.ranges)
     return result
+
+
+def resized(network: Network, shapes: Mapping[str, Sequence[int | str | None] | None]) -> Network:
+    """A copy of a network, some of whose inputs have other shapes. Those of its outputs are then unknown."""
+    result, specs = copy(network), {spec.name: spec for spec in (*network.inputs, *network.overridable)}
+    changed = {}
+    for name, shape in shapes.items():
+        network.check_name(name)
+        extents = None if shape is None else tuple(_extent(name, n) for n in shape)
+        changed[name] = replace(specs.get(name, Spec(name)), shape=extents)
+    result.declared = network.declared | changed
+    result.inputs = tuple(changed.get(spec.name, spec) for spec in network.inputs)
+    result.outputs = tuple(replace(spec, shape=None) for spec in network.outputs)
+    result.key = network.key and fingerprint(network.key, "resized", changed)
+    return result
+
+
+def _extent(name: str, given: Any) -> int | str | None:
+    if given is None or isinstance(given, str):
+        return given
+    if not isinstance(given, Integral) or int(given) < 0:
+        raise InputError(f"input {name!r} cannot have the extent {given!r}; it takes a size, a name or None")
+    return int(given)
 
 
 def symbol_for(spec: Spec, axis: int, allowed: range | None) -> Symbol:

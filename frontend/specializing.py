@@ -10,7 +10,7 @@ from rabbet.frontend import sizes
 from rabbet.frontend.array import Array
 from rabbet.frontend.guards import Findings, NeedsValues, Restart, Trace, Values
 from rabbet.frontend.names import Names
-from rabbet.frontend.network import Built, Network
+from rabbet.frontend.network import Built, Network, labels_of
 from rabbet.frontend.shapes import symbol_for
 from rabbet.frontend.xp.operands import reshaped
 from rabbet.graph import (
@@ -25,6 +25,7 @@ from rabbet.graph import (
     TensorType,
     Value,
     dims,
+    dtypes,
     require,
 )
 from rabbet.graph.conditions import Condition, Guard, answered_by
@@ -69,6 +70,21 @@ def specialize(network: Network, request: Request) -> Program:
     program = specialize(network, retry)
     note = f"sizes are fixed, as the network cannot be built on open ones: {why}"
     return replace(program, caution=request.caution, notes=(note, *program.notes))
+
+
+def inferred(network: Network, shapes: Mapping[str, Sequence[int]]) -> dict[str, Spec]:
+    """A network's outputs for inputs of some shapes. An input of fixed shape may be left out."""
+    specs = {spec.name: spec for spec in (*network.inputs, *network.overridable)}
+    types = {}
+    for name, shape in ({x.name: x.shape or () for x in network.inputs if x.is_fixed} | dict(shapes)).items():
+        dtype = specs.get(name, Spec(name)).dtype
+        types[name] = TensorType(tuple(int(n or 0) for n in shape), dtypes.float32 if dtype is None else dtype)
+    network.check_inputs(types)
+    try:
+        results = specialize(network.for_model(), Request(types)).results(Role.OUTPUT)
+    except NeedsValues:
+        return {spec.name: spec for spec in network.outputs}
+    return {name: Spec(name, labels_of(x.shape, ()), x.dtype) for name, x in results}
 
 
 class Tracer:

@@ -1,8 +1,10 @@
 """Models: networks that are compiled and ready to run."""
 
 import pickle
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self, cast
 from weakref import ref
@@ -157,7 +159,7 @@ class Model:
             out: Buffers to write outputs in.
             memory: "auto" imports where that is safe and pays; "copy" never shares the caller's memory; "import" never
                 copies, and raises `MemoryImportError` where it would have to.
-            signature: Another of a TFLite file's entry points. All share the model's state.
+            signature: Another entry point, of a TFLite file or from `add_signature`. All share the model's state.
         """
         return self._execute(inputs, out, memory, signature)[1]
 
@@ -199,9 +201,24 @@ class Model:
         self._contexts.add(ref(context, self._contexts.discard))
         return context
 
-    def reset(self) -> None:
-        """Put the state that `run` uses back to its initial values."""
-        self._default.reset()
+    def add_signature(self, name: str, network: Network) -> None:
+        """Add an entry point that shares the model's weights and state, such as its network with fewer outputs."""
+        self._check_open()
+        if _state_types(network) != _state_types(self.network):
+            raise InputError(f"signature {name!r} has other state variables than the model")
+        with self.plans.compiling:
+            if name in self.network.signatures:
+                raise InputError(f"the model already has a signature {name!r}")
+            # The caller's network stays as it is.
+            extended = copy(self.network)
+            signatures: Any = extended.signatures
+            others = signatures.maps if isinstance(signatures, ChainMap) else [{}, signatures]
+            extended.signatures = ChainMap({**others[0], name: network.for_model()}, *others[1:])
+            self.network = self.plans.network = extended
+
+    def reset(self, state: Arrays | None = None) -> None:
+        """Put the state that `run` uses back to its initial values, but for the variables that `state` gives."""
+        self._default.reset(state)
 
     def warm(self, shapes: Arrays | Iterable[Arrays]) -> None:
         """Compile ahead, for a dict of shapes by input name, or for each of several.
@@ -300,7 +317,11 @@ class Model:
             return None
 
 
+def _state_types(network: Network) -> Types:
+    return {name: type_of(x) for name, x in network.initial_state.items()}
+
+
 def _restore(description: bytes, state: Arrays) -> Model:
     model = Model(*pickle.loads(description))
-    model._default.reset(state)
+    model.reset(state)
     return model

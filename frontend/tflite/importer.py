@@ -1,6 +1,7 @@
 """From a TFLite file to networks: one for its main subgraph, and one for each signature."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from rabbet.frontend.array import Array
@@ -14,7 +15,7 @@ from rabbet.frontend.tflite.reader import read
 from rabbet.frontend.tflite.state import InitialState
 from rabbet.frontend.tflite.table import Entries
 from rabbet.frontend.tflite.variables import Variables
-from rabbet.graph import Spec, fingerprint, require
+from rabbet.graph import Spec, dims, fingerprint, require
 
 
 def load(source: Source, signature: str | None = None) -> Network:
@@ -31,7 +32,7 @@ class Signatures(Mapping[str, Network]):
     """The network of each signature of a model. All have the same state, and each is checked when it is asked for."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._entries = model, support.entries_for(model)
+        self.model, self._entries = model, support.entries_for(model)
         subgraphs = support.reached(model, 0, *(signature.subgraph for signature in model.signatures.values()))
         self._state = InitialState.of(model, subgraphs, self._entries)
         self._networks: dict[str | None, Network] = {}
@@ -42,13 +43,13 @@ class Signatures(Mapping[str, Network]):
         return self.network(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._model.signatures
+        return name in self.model.signatures
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._model.signatures)
+        return iter(self.model.signatures)
 
     def __len__(self) -> int:
-        return len(self._model.signatures)
+        return len(self.model.signatures)
 
     def __repr__(self) -> str:
         return f"Signatures({list(self)})"
@@ -59,9 +60,12 @@ class Signatures(Mapping[str, Network]):
             self._networks.setdefault(name, self._make(name))
         return self._networks[name]
 
+    def ports(self, name: str | None) -> Signature:
+        """Which tensors that network's inputs and outputs are."""
+        return _main_signature(self.model) if name is None else self.model.signatures[name]
+
     def _make(self, name: str | None) -> Network:
-        model, entries = self._model, self._entries
-        signature = _main_signature(model) if name is None else model.signatures[name]
+        model, entries, signature = self.model, self._entries, self.ports(name)
         support.check(model, signature.subgraph, entries)
         subgraphs, tensors = support.reached(model, signature.subgraph), model.subgraphs[signature.subgraph].tensors
         network = Network.from_recipe(
@@ -86,6 +90,9 @@ def _build(
     state: Mapping[str, Array],
 ) -> Built:
     main = model.subgraphs[signature.subgraph]
+    shapes = [(inputs[name].shape, main.tensors[index].shape) for name, index in signature.inputs.items()]
+    if any(dims.is_open(*given) or given != declared for given, declared in shapes):
+        model = replace(model, is_resized=True)
     builder = Builder(model, entries, Variables({name: state[name] for name in used}))
     known = builder.run(main, {index: inputs[name] for name, index in signature.inputs.items()})
     outputs = {name: builder.read(main, known, index) for name, index in signature.outputs.items()}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rabbet.frontend.nn.quantized import Encoding
+from rabbet.frontend.tflite.storage import Sparsity
 from rabbet.graph import DType, Shape, Value
 
 MAX_ELEMENTS = 2**31 - 1
@@ -41,6 +42,10 @@ class Tensor:
     is_variable: bool
     unknown: tuple[str, ...]
     """What the file says of it that rabbet does not know, in words."""
+    label: str
+    """Its name as the file writes it, which may be empty or another's too."""
+    sparsity: Sparsity | None
+    """How the file stores `data`, which is dense."""
 
 
 class Options(dict[str, Any]):
@@ -111,7 +116,9 @@ class Model:
     """A hash of the file, and of each that holds external buffers."""
     files: tuple[Path, ...]
     """Those that hold external buffers."""
+    is_resized: bool = False
+    """Whether it is built for inputs of other shapes than it declares."""
 
     @cached_property
     def has_fixed_shapes(self) -> bool:
-        return not any(tensor.open_axes for subgraph in self.subgraphs for tensor in subgraph.tensors)
+        return not (self.is_resized or any(x.open_axes for subgraph in self.subgraphs for x in subgraph.tensors))

@@ -129,7 +129,8 @@ class _Reader:
         return raw.tobytes()
 
     def tensor(self, table: Any) -> Tensor:
-        name = self.tensor_names.unique(self.text(table.Name()) or "tensor")
+        label = self.text(table.Name())
+        name = self.tensor_names.unique(label or "tensor")
         type_name, dtype = storage.TYPES.get(table.Type(), (f"type {table.Type()}", None))
         shape, signature = self.integers(table, "Shape"), self.integers(table, "ShapeSignature")
         require(len(shape) <= _MAX_RANK, f"tensor {name!r} has {len(shape)} axes")
@@ -144,7 +145,20 @@ class _Reader:
         except (ModelError, UnsupportedError) as error:
             raise type(error)(f"tensor {name!r}: {error}") from None
         is_variable = bool(table.IsVariable())
-        return Tensor(name, type_name, dtype, shape, open_axes, encoding, blocks, data, is_variable, tuple(unknown))
+        return Tensor(
+            name,
+            type_name,
+            dtype,
+            shape,
+            open_axes,
+            encoding,
+            blocks,
+            data,
+            is_variable,
+            tuple(unknown),
+            label,
+            sparsity,
+        )
 
     def contents(self, tensor: Any) -> NDArray:
         """A tensor's stored bytes, of which it has none unless it is a constant."""
