@@ -224,7 +224,7 @@ class Network:
         """Apply the network to arrays. `keep` names inner tensors and layers that will be asked for."""
         if self._chosen is None:
             return self._build(inputs, state, keep)
-        inner = [spec.name for spec in self.outputs if spec.dtype is None]
+        inner = [spec.name for spec in self.outputs if spec.dtype is None and spec.name not in self.declarations]
         return _only(self._chosen, self._build(inputs, state, (*keep, *inner)), self.declarations)
 
     def _build(self, inputs: Mapping[str, Array], state: Mapping[str, Array], keep: Sequence[str]) -> Built:

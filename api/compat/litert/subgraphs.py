@@ -1,6 +1,7 @@
 """LiteRT's view of a model, in which each tensor has an index and keeps its value, over one `rb.Model`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +71,9 @@ class Subgraph:
         self._is_allocated = False
         self._values: dict[int, NDArray] = {}
         """The inputs' buffers, and what the last run computed."""
+        self._bound: Callable[[], Mapping[str, NDArray]] | None = None
+        self._runs = 0
+        """Since the buffers or the plan changed."""
         self._inner: dict[str, int] = {}
         self._inferred: dict[str, rb.Spec] = {}
         self._replay: tuple[Mapping[str, NDArray], Mapping[str, NDArray]] | None = None
@@ -107,7 +111,7 @@ class Subgraph:
         for index in self._shapes.keys() - self._values.keys():
             self._values[index] = self._zeros(index, self._shapes[index])
         self._feed = {name: self._values[index] for name, index in self._inputs.items()}
-        self._is_allocated = True
+        self._is_allocated, self._bound, self._runs = True, None, 0
         self.reset_variables()
 
     def reset_variables(self) -> None:
@@ -125,7 +129,11 @@ class Subgraph:
             self._replay = {name: x.copy() for name, x in self._feed.items()}, context.state
         else:
             self._replay = None if context.handles else (self._feed, {})
-        self._run(context, self._feed)
+        try:
+            self._keep(self._run(context))
+        except rb.Error as error:
+            raise RuntimeError(str(error)) from error
+        self._runs += 1
 
     def read(self, index: int) -> NDArray:
         """A tensor's own memory, or for a constant or a variable a read-only view."""
@@ -194,11 +202,21 @@ class Subgraph:
         results = (index for operator in self.declared.operators for index in operator.outputs)
         return [index for index in results if self.declared.tensors[index].type != "RESOURCE"]
 
-    def _run(self, context: rb.Context, feed: Mapping[str, NDArray]) -> None:
-        try:
-            results = context.run(feed, signature=self._name)
-        except rb.Error as error:
-            raise RuntimeError(str(error)) from error
+    def _run(self, context: rb.Context) -> Mapping[str, NDArray]:
+        """After the first run its buffers are bound, which is quicker, until an output comes in another size."""
+        if self._runs == 1:
+            last = {name: self._values[index] for name, index in self._outputs.items()}
+            buffers = {name: rb.empty(x.shape, x.dtype) for name, x in last.items()}
+            with suppress(rb.InputError):
+                self._bound = context.bind(self._feed, buffers, signature=self._name)
+        if self._bound is not None:
+            try:
+                return self._bound()
+            except rb.InputError:
+                self._bound = None
+        return context.run(self._feed, signature=self._name)
+
+    def _keep(self, results: Mapping[str, NDArray]) -> None:
         for ports in (self._outputs, self._inner):
             for name, index in ports.items():
                 if index not in self._shapes:
@@ -215,9 +233,10 @@ class Subgraph:
         wanted = [index] if len(self._inner) < _FEW_INNER_TENSORS else computed
         self._inner |= {self.declared.tensors[i].name: i for i in wanted if i not in self.declared.outputs}
         self._name, (feed, state) = self._engine.prepare(self._variant()), self._replay
+        self._bound, self._runs = None, 0
         with model.context() as context:
             context.reset(state)
-            self._run(context, feed)
+            self._keep(context.run(feed, signature=self._name))
         return self._values[index]
 
     def _zeros(self, index: int, shape: Shape) -> NDArray:

@@ -19,7 +19,7 @@ from rabbet.compat.onnxruntime.binding import IOBinding
 from rabbet.compat.onnxruntime.metadata import Interface, ModelMetadata, NodeArg
 from rabbet.compat.onnxruntime.options import RunOptions, SessionOptions
 from rabbet.compat.onnxruntime.providers import CPU, CUDA, Providers, chosen, compile_options
-from rabbet.compat.onnxruntime.values import OrtDevice, OrtValue, on_host
+from rabbet.compat.onnxruntime.values import OrtDevice, OrtValue, on_host, wait_for
 from rabbet.frontend.declarations import flattened
 
 Feed = Mapping[str, Any]
@@ -176,8 +176,7 @@ class InferenceSession:
             results = self._run(list(iobinding.outputs), tensors, run_options, buffers or None)
         except (rb.Error, ValueError) as error:
             raise RuntimeError(f"the bound run failed: {error}") from error
-        if self._device.is_cuda:
-            self._synchronize(whole_device=False)
+        wait_for(results)
         for (name, place), x in zip(iobinding.outputs.items(), results, strict=True):
             if isinstance(place, OrtDevice):
                 iobinding.results[name] = OrtValue(x if x is None or isinstance(x, list) else place.holding(x))
@@ -259,10 +258,9 @@ class InferenceSession:
         if missing := sorted(self._required - feed.keys()):
             raise ValueError(f"the inputs {missing} are required, and the feed has only {list(feed)}")
 
-    def _synchronize(self, *, whole_device: bool = True) -> None:
-        """Wait for the session's CUDA device, if it has one; or only for the stream that a run's work leads."""
+    def _synchronize(self) -> None:
+        """Wait for all the work on the session's CUDA device, if it has one."""
         if self._device.is_cuda:
             import cupy
 
-            with cupy.cuda.Device(self._device.number) as device:
-                (device if whole_device else cupy.cuda.get_current_stream()).synchronize()
+            cupy.cuda.Device(self._device.number).synchronize()

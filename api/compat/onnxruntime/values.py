@@ -86,7 +86,15 @@ def assign(target: Any, source: Any) -> None:
 
     with target.device:
         cupy.copyto(target, cupy.asarray(source))
-        cupy.cuda.get_current_stream().synchronize()
+    wait_for([target])
+
+
+def wait_for(results: Sequence[Any]) -> None:
+    """Until those that are on a CUDA device have been written, so that any stream may read them."""
+    if (array := next((x for x in results if hasattr(x, "get")), None)) is not None:
+        import cupy
+
+        cupy.cuda.get_current_stream(array.device.id).synchronize()
 
 
 class OrtValue:

@@ -9,7 +9,7 @@ from rabbet.frontend.nn.quantized import Quantized, arithmetic, fixed_point, nor
 from rabbet.frontend.tflite.operators.options import activated, activated_encoding
 from rabbet.frontend.tflite.table import Call, integer, integers, operator, prescribe, quantized, size, sizes
 from rabbet.frontend.xp.operands import axis_of
-from rabbet.graph import dims, dtypes, primitives
+from rabbet.graph import dims, dtypes
 
 _PICKS: dict[str, Callable[..., Array]] = {
     "REDUCE_MAX": xp.max, "REDUCE_MIN": xp.min, "REDUCE_ANY": xp.any, "REDUCE_ALL": xp.all,
@@ -101,6 +101,7 @@ def rfft2d(call: Call, x: Array, lengths: Array) -> Array:
     rows, columns = sizes(lengths)
     shape = call.plausible((*x.shape[:-2], rows, columns))
     x = x[..., :rows, :columns]
-    x = xp.astype(nn.pad(x, [(0, m - n) for m, n in zip(shape, x.shape, strict=True)]), dtypes.complex64)
-    half = Array(primitives.fft(x.value, axis=x.ndim - 1, inverse=False))[..., : columns // 2 + 1]
-    return Array(primitives.fft(half.value, axis=x.ndim - 2, inverse=False))
+    x = nn.pad(x, [(0, m - n) for m, n in zip(shape, x.shape, strict=True)])
+    # LiteRT works in doubles. Models take roots of faint bins, in which float32's rounding would show.
+    half = xp.fft.rfft(xp.astype(x, dtypes.float64))
+    return xp.astype(half if dims.same(rows, 1) else xp.fft.fft(half, axis=-2), dtypes.complex64)

@@ -144,8 +144,8 @@ def from_a_path(lite):
 
 
 def computed_sizes(lite):
-    found = ready(lite, WHERE)
-    return [(call(found, np.bool_(x)), found.get_output_details()) for x in ([1, 0, 1, 1], [0, 1, 0, 0])]
+    found, masks = ready(lite, WHERE), ([1, 0, 1, 1], [1, 1, 1, 0], [0, 1, 0, 0], [1, 1, 1, 1])
+    return [(call(found, np.bool_(x)), found.get_output_details()) for x in masks]
 
 
 CALLS = {
