@@ -1,20 +1,26 @@
 """ONNX Runtime's values and IO binding on a CUDA device."""
 
 import numpy as np
+import onnx
 import pytest
 
 from rabbet.compat import onnxruntime as ours
-from tests.support.onnx_models import parse
 
 pytestmark = pytest.mark.gpu
 
 CPU = "CPUExecutionProvider"
 X, ROWS = np.float32([[1, 2, 3], [4, 5, 6]]), np.int64([1])
-TWO = parse(
-    "g (float[n, 3] x, int64[m] rows) => (float[n, 3] y, float[m, 3] picked)"
-    "{ y = Add (x, x) picked = Gather (x, rows) }"
-).SerializeToString()
-WEIGHTED = parse("g (float[3] x) => (float[3] y) { y = Mul (x, w) }", w=X[0]).SerializeToString()
+
+
+def serialized(graph):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 19]> {graph}').SerializeToString()
+
+
+TWO = serialized(
+    """g (float[n, 3] x, int64[m] rows) => (float[n, 3] y, float[m, 3] picked)
+    { y = Add (x, x) picked = Gather (x, rows) }"""
+)
+WEIGHTED = serialized("g (float[3] x) => (float[3] y) <float[3] w = {1, 2, 3}> { y = Mul (x, w) }")
 
 
 def test_binding_on_cuda():
