@@ -10,6 +10,7 @@ from weakref import WeakSet
 import numpy as np
 
 import rabbet as rb
+from rabbet.backends.threads import usable_cores
 from rabbet.compat.litert.details import operator_details, tensor_details
 from rabbet.compat.litert.subgraphs import Engine, Subgraph
 from rabbet.frontend.tflite.importer import Signatures
@@ -77,7 +78,7 @@ class Interpreter:
         signatures = rb.load(Path(model_path) if model_path else model_content).signatures
         if not isinstance(signatures, Signatures):
             raise ValueError("the model is no TFLite file; rb.load reads it")
-        self._engine, self._file = Engine(signatures, num_threads or 1), signatures.model
+        self._engine, self._file = Engine(signatures, min(num_threads or 1, usable_cores())), signatures.model
         self._preserves = experimental_preserve_all_tensors
         self._main = Subgraph(self._engine, None, preserves=self._preserves)
         self._subgraphs = {0: self._main}

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rabbet as rb
+from rabbet.backends.threads import usable_cores
 from rabbet.compat.onnxruntime import environment, errors, loading
 from rabbet.compat.onnxruntime.binding import IOBinding
 from rabbet.compat.onnxruntime.metadata import Interface, ModelMetadata, NodeArg
@@ -82,7 +83,7 @@ class InferenceSession:
         threads = options.intra_op_num_threads if options.use_per_session_threads else environment.shared_threads
         where = compile_options(providers, may_use_cpu=may_use_cpu)
         try:
-            model = rb.compile(self._network, threads=threads if threads > 0 else None, **where)
+            model = rb.compile(self._network, threads=min(threads, usable_cores()) if threads > 0 else None, **where)
         except rb.Error as error:
             raise errors.translated(error) from error
         model.reset(environment.seeded(self._network.initial_state))
