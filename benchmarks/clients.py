@@ -243,16 +243,16 @@ def _basic_pitch() -> Use:
 
 
 CLIENTS = {
-    "rapidocr": Client(_rapidocr, _page, 5),
+    "rapidocr": Client(_rapidocr, _page, 4),
     "piper-tts": Client(
-        _piper, lambda x: (_sentence(x), None), 10, _voice, without_noise=lambda request: (request[0], 0)
+        _piper, lambda x: (_sentence(x), None), 6, _voice, without_noise=lambda request: (request[0], 0)
     ),
     "magika": Client(_magika, _file, 100),
-    "fastembed": Client(_fastembed, _texts, 20, _encoder),
+    "fastembed": Client(_fastembed, _texts, 12, _encoder),
     "silero-vad": Client(_silero_vad, partial(_speech, 16000), 10),
     "faster-whisper": Client(_faster_whisper, partial(_speech, 16000), 20),
-    "optimum-encoder": Client(_optimum_encoder, _texts, 20, _encoder),
-    "optimum-decoder": Client(_optimum_decoder, _sentence, 5, _decoder),
+    "optimum-encoder": Client(_optimum_encoder, _texts, 12, _encoder),
+    "optimum-decoder": Client(_optimum_decoder, _sentence, 4, _decoder),
     "birdnetlib": Client(_birdnetlib, partial(_speech, 48000), 5),
-    "basic-pitch": Client(_basic_pitch, _melody, 5),
+    "basic-pitch": Client(_basic_pitch, _melody, 4),
 }

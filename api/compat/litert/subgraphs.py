@@ -240,6 +240,6 @@ class Subgraph:
         return self._values[index]
 
     def _zeros(self, index: int, shape: Shape) -> NDArray:
-        array: NDArray = rb.empty(shape, self.declared.tensors[index].dtype)
+        array: NDArray = rb.empty(shape, np.dtype(self.declared.tensors[index].dtype))
         array[...] = 0
         return array

@@ -19,7 +19,7 @@ _REFUSED = {
 }
 
 
-def read(source: str | bytes) -> onnx.ModelProto:
+def _read(source: str | bytes) -> onnx.ModelProto:
     """The model without its external data."""
     name = "the buffer" if isinstance(source, bytes) else source
     if isinstance(source, str) and not os.path.isfile(source):
@@ -41,7 +41,7 @@ def load(source: str | bytes, options: SessionOptions) -> rb.Network:
     try:
         network = rb.load(given)
     except rb.ModelError as error:
-        raise (errors.InvalidGraph if read(source).HasField("graph") else errors.InvalidArgument).of(error) from error
+        raise (errors.InvalidGraph if _read(source).HasField("graph") else errors.InvalidArgument).of(error) from error
     if not network.declarations:
         raise errors.InvalidProtobuf.of("the model is no ONNX file; rb.load reads it")
     if options.optimized_model_filepath:
@@ -51,7 +51,7 @@ def load(source: str | bytes, options: SessionOptions) -> rb.Network:
 
 def _completed(source: str | bytes, options: SessionOptions) -> onnx.ModelProto:
     """The model with the options' initializers in place of its own, and with its external data."""
-    model = read(source)
+    model = _read(source)
     for stored in model.graph.initializer:
         if stored.name in options.initializers:
             given = onnx.numpy_helper.from_array(options.initializers[stored.name].numpy(), stored.name)

@@ -1,9 +1,9 @@
 """What a session tells of its model: `NodeArg` for each input and output, and `ModelMetadata`."""
 
+import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
-from math import prod
+from functools import cached_property, partial
 from typing import TypeAlias
 
 import onnx
@@ -11,11 +11,11 @@ import onnx
 import rabbet as rb
 from rabbet.frontend.declarations import Declaration
 from rabbet.frontend.onnx.interface import declaration_of
+from rabbet.frontend.onnx.outline import outline
 
 Extents: TypeAlias = list[int | str | None]
 
 _NO_VERSION = 2**63 - 1
-_LARGEST_SHAPE_OPERAND = 64
 
 
 @dataclass(frozen=True)
@@ -57,44 +57,52 @@ class NodeArg:
 class Interface:
     """Describes a model's inputs and outputs, with `sizes` in place of some open dimensions."""
 
-    def __init__(self, network: rb.Network, sizes: Mapping[str, int], read: Callable[[], onnx.ModelProto]) -> None:
+    def __init__(self, network: rb.Network, sizes: Mapping[str, int], source: str | bytes) -> None:
         self._declared, self._sizes = network.declarations, sizes
         self._fed = {n for x in network.inputs for n in self._declared[x.name].shape or () if isinstance(n, str)}
-        self._inferred = cache(lambda: _inferred(read(), sizes))
+        # Few programs ask for what has to be inferred, but by then the file may be gone.
+        self._outline = b"" if all(self._is_told(x.name) for x in network.outputs) else _outline(source)
 
     def input(self, name: str) -> NodeArg:
-        return NodeArg(name, self._declared[name].type, lambda: self._extents(self._declared[name]))
+        return NodeArg(name, self._declared[name].type, partial(self._extents, name))
 
     def output(self, name: str) -> NodeArg:
-        return NodeArg(name, self._declared[name].type, lambda: self._output_extents(name))
+        extents = self._extents if self._is_told(name) else self._inferred_extents
+        return NodeArg(name, self._declared[name].type, partial(extents, name))
 
-    def _extents(self, declared: Declaration) -> Extents:
-        shape = () if declared.is_sequence else declared.shape or ()
+    def _is_told(self, name: str) -> bool:
+        """Whether the file gives each of an output's extents as a size, or as a dimension of an input."""
+        declared = self._declared[name]
+        told = (isinstance(n, int) or n in self._fed for n in self._extents(name))
+        return declared.is_sequence or (declared.shape is not None and all(told))
+
+    def _extents(self, name: str) -> Extents:
+        shape = () if self._declared[name].is_sequence else self._declared[name].shape or ()
         return [self._sizes.get(n, n) if isinstance(n, str) else n for n in shape]
 
-    def _output_extents(self, name: str) -> Extents:
-        """What the file leaves open and no input tells is inferred. That reads the file again, so it is lazy."""
-        declared = self._declared[name]
-        extents = self._extents(declared)
-        if declared.is_sequence or (
-            declared.shape is not None and all(type(n) is int or n in self._fed for n in extents)
-        ):
-            return extents
+    def _inferred_extents(self, name: str) -> Extents:
+        declared, extents = self._declared[name], self._extents(name)
         # Inference makes up names for the extents that it cannot tell.
         known = {n for x in self._declared.values() for n in x.shape or ()}
-        found = [n if type(n) is int or n in known else None for n in self._inferred().get(name, declared).shape or ()]
+        found = [
+            n if isinstance(n, int) or n in known else None for n in self._inferred.get(name, declared).shape or ()
+        ]
         return found if declared.shape is None or len(found) == len(extents) else extents
 
+    @cached_property
+    def _inferred(self) -> dict[str, Declaration]:
+        """The outputs as ONNX's shape inference finds them."""
+        model = onnx.load_model_from_string(self._outline)
+        for axis in (axis for x in model.graph.input for axis in x.type.tensor_type.shape.dim):
+            if axis.dim_param in self._sizes:
+                axis.dim_value = self._sizes[axis.dim_param]
+        outputs = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.output
+        return {x.name: declaration_of(x) for x in outputs}
 
-def _inferred(model: onnx.ModelProto, sizes: Mapping[str, int]) -> dict[str, Declaration]:
-    """The outputs as ONNX's shape inference finds them. It would copy the weights, so they become inputs."""
-    graph = model.graph
-    for axis in (axis for x in graph.input for axis in x.type.tensor_type.shape.dim if axis.dim_param in sizes):
-        axis.dim_value = sizes[axis.dim_param]
-    listed = {x.name for x in graph.input}
-    for place, x in reversed(list(enumerate(graph.initializer))):
-        if x.external_data or prod(x.dims) > _LARGEST_SHAPE_OPERAND:
-            if x.name not in listed:
-                graph.input.append(onnx.helper.make_tensor_value_info(x.name, x.data_type, x.dims))
-            del graph.initializer[place]
-    return {x.name: declaration_of(x) for x in onnx.shape_inference.infer_shapes(model, data_prop=True).graph.output}
+
+def _outline(source: str | bytes) -> bytes:
+    """The model without its large weights."""
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        return outline(file, size)

@@ -7,7 +7,6 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,8 +64,7 @@ class InferenceSession:
         except rb.Error as error:
             raise errors.translated(error) from error.__cause__
         sizes = loading.fixed_sizes(network, options)
-        place = source if isinstance(source, bytes) else os.path.abspath(source)
-        interface = Interface(network, sizes, partial(loading.read, place))
+        interface = Interface(network, sizes, source)
         self._inputs_meta = [interface.input(spec.name) for spec in network.inputs]
         self._outputs_meta = [interface.output(spec.name) for spec in network.outputs]
         self._overridable_initializers = [interface.input(spec.name) for spec in network.overridable]

@@ -216,6 +216,13 @@ def exceptions(ort):
     return sorted(set(found) - {"Error", "StatusError", *(name for name in found if hasattr(rb, name))})
 
 
+def of_a_deleted_file(ort):
+    model = serialized("g (float[n, 200] x) => (float[a, b] y) { y = MatMul (x, w) }", w=np.ones((200, 100), "float32"))
+    found = session(ort, saved(model=model))
+    Path("model.onnx").unlink()
+    return ports(found), found.run(None, {"x": np.ones((1, 200), "float32")})
+
+
 def shapes_of(ort, graph):
     return ports(session(ort, serialized(graph)))
 
@@ -292,6 +299,7 @@ CALLS = {
     ),
     "an inferred extent": lambda ort: shapes_of(ort, "g (float[n, 2] x) => (float[a, b] y) { y = Relu (x) }"),
     "an extent beyond inference": lambda ort: shapes_of(ort, "g (bool[n] x) => (int64[?, ?] y) { y = NonZero (x) }"),
+    "a deleted file": of_a_deleted_file,
     "model metadata": lambda ort: values(session(ort).get_modelmeta(), onnxruntime.ModelMetadata),
     # Running
     "all outputs": run,
