@@ -1,7 +1,7 @@
 """Operators that work along axes: reductions, sums, sorting, normalising and the Fourier transform."""
 
 from collections.abc import Callable
-from math import prod
+from math import pi, prod
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
@@ -103,5 +103,16 @@ def rfft2d(call: Call, x: Array, lengths: Array) -> Array:
     x = x[..., :rows, :columns]
     x = nn.pad(x, [(0, m - n) for m, n in zip(shape, x.shape, strict=True)])
     # LiteRT works in doubles. Models take roots of faint bins, in which float32's rounding would show.
-    half = xp.fft.rfft(xp.astype(x, dtypes.float64))
+    half = _real_fft(xp.astype(x, dtypes.float64))
     return xp.astype(half if dims.same(rows, 1) else xp.fft.fft(half, axis=-2), dtypes.complex64)
+
+
+def _real_fft(x: Array) -> Array:
+    """Along the last axis. Pairs of samples go through a complex transform of half the length and memory."""
+    if dims.is_open(n := x.shape[-1]) or n % 2:
+        return xp.fft.rfft(x)
+    pairs = xp.reshape(x, (*x.shape[:-1], n // 2, 2))
+    both = xp.fft.fft(pairs[..., 0] + 1j * pairs[..., 1])
+    both = xp.concat([both, both[..., :1]], axis=-1)
+    turns = -1j * xp.exp(xp.arange(n // 2 + 1, dtype=dtypes.float64) * (-2j * pi / n))
+    return both * ((1 + turns) / 2) + xp.conj(xp.flip(both, axis=-1)) * ((1 - turns) / 2)
