@@ -169,6 +169,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             rows.append(measure(name, max(1, round(CLIENTS[name].count * options.scale)), options.seed, options.cores))
         except Exception as error:  # One package's failure does not cost the others' results.
             failures[name] = f"{type(error).__name__}: {error}"
+        print(failures.get(name) or f"the same results, in {_ratio(rows[-1].total):.2f}x the time", file=sys.stderr)
     console.print(_table(rows))
     for name, problem in failures.items():
         console.print(f"{name} FAILED: {problem}")
