@@ -247,7 +247,8 @@ CLIENTS = {
     "piper-tts": Client(
         _piper, lambda x: (_sentence(x), None), 6, _voice, without_noise=lambda request: (request[0], 0)
     ),
-    "magika": Client(_magika, _file, 100),
+    # On some files ONNX Runtime's score is 0.2% from the same model's in float64. Labels must still be equal.
+    "magika": Client(_magika, _file, 100, check=partial(agreement.close, tolerance=4e-3)),
     "fastembed": Client(_fastembed, _texts, 12, _encoder),
     "silero-vad": Client(_silero_vad, partial(_speech, 16000), 10),
     "faster-whisper": Client(_faster_whisper, partial(_speech, 16000), 20),
