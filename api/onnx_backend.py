@@ -8,10 +8,10 @@ import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from rabbet.backends.registry import available_backends
+from rabbet.frontend.declarations import flattened
 from rabbet.frontend.onnx import from_proto
-from rabbet.frontend.onnx.parsing import fed_inputs
 from rabbet.graph import BackendUnavailableError, InputError
-from rabbet.runtime.model import Model, compile
+from rabbet.runtime.model import compile
 
 _CPU_BACKENDS = ("tvm-cpu", "xla", "reference")
 
@@ -20,56 +20,25 @@ class PreparedModel(BackendRep):
     """A model that is ready to run. A sequence is passed as a list, and an empty optional as None."""
 
     def __init__(self, proto: onnx.ModelProto, options: Mapping[str, Any]) -> None:
-        inputs = fed_inputs(proto.graph)
-        self._names = [x.name for x in inputs]
-        self._defaulted = {x.name for x in proto.graph.input} - set(self._names)
-        self._containers = {x.name for x in inputs if x.type.WhichOneof("value") in ("sequence_type", "optional_type")}
-        self._outputs = {x.name: x.type.HasField("optional_type") for x in proto.graph.output}
+        self._model = compile(from_proto(proto), **options)
         self._order = [x.name for x in proto.graph.output]
-        self._proto, self._options = proto, options
-        self._models: dict[tuple[str, ...], Model] = {}
-        if not self._containers:
-            self._models[tuple(self._names)] = compile(from_proto(proto), **options)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position and by name, for inputs in a list or a dict."""
+        model = self._model
+        names, declarations = [spec.name for spec in model.inputs], model.network.declarations
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, Sequence) else [inputs]
-            inputs = dict(zip(self._names, given, strict=True)) if len(given) == len(self._names) else {}
-        overrides = {name: x for name, x in inputs.items() if name in self._defaulted}
-        if inputs.keys() - overrides.keys() != set(self._names):
-            raise InputError(f"the model takes {len(self._names)} inputs: {', '.join(self._names)}")
-        parts = {name: self._parts(name, inputs[name]) for name in self._names}
-        tensors = {key: x for part in parts.values() for key, x in part.items()}
-        if (model := self._models.get(tuple(tensors))) is None:
-            model = self._models[tuple(tensors)] = compile(from_proto(self._flattened(inputs, parts)), **self._options)
-        results = model(*tensors.values(), **overrides)
-        values = [
-            None if self._outputs[name] and isinstance(x, list) and not x else x
-            for name, x in zip(self._order, results if len(self._order) > 1 else [results], strict=True)
-        ]
+            inputs = dict(zip(names, given, strict=True)) if len(given) == len(names) else {}
+        if inputs.keys() - {spec.name for spec in model.network.overridable} != set(names):
+            raise InputError(f"the model takes {len(names)} inputs: {', '.join(names)}")
+        arrays = {
+            name: onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for name, x in inputs.items()
+        }
+        results = model.run(flattened(arrays, declarations))
         named: Any = namedtupledict("Outputs", self._order)
-        outputs: tuple[Any, ...] = named(*values)
+        outputs: tuple[Any, ...] = named(*(declarations[x.name].gathered(x.name, results) for x in model.outputs))
         return outputs
-
-    def _parts(self, name: str, x: Any) -> dict[str, Any]:
-        if name in self._containers and (x is None or isinstance(x, list)):
-            return {f"{name}[{place}]": item for place, item in enumerate(x or ())}
-        return {name: onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x}
-
-    def _flattened(self, inputs: Mapping[str, Any], parts: Mapping[str, Mapping[str, Any]]) -> onnx.ModelProto:
-        """The model with an input for each tensor in a sequence, and a node that puts them together again."""
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self._proto)
-        declared = {x.name: x for x in self._proto.graph.input if x.name not in self._containers}
-        del proto.graph.input[:]
-        proto.graph.input.extend(x for name, x in declared.items() if name in self._defaulted)
-        for name, part in parts.items():
-            proto.graph.input.extend(declared.get(key, onnx.ValueInfoProto(name=key)) for key in part)
-            if name not in part:
-                kind = "Optional" if inputs[name] is None else "SequenceConstruct"
-                proto.graph.node.insert(0, onnx.helper.make_node(kind, list(part), [name]))
-        return proto
 
 
 class RabbetBackend(Backend):

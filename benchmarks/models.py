@@ -41,8 +41,8 @@ def tokens(length: int = 128) -> Arrays:
     return [ids, np.ones_like(ids), np.zeros_like(ids)]
 
 
-def cached(name: str, write: Callable[[Path], None]) -> Path:
-    path, unfinished = CACHE / f"{name}.onnx", CACHE / f"{name}.unfinished.onnx"
+def cached(name: str, write: Callable[[Path], None], suffix: str = ".onnx") -> Path:
+    path, unfinished = CACHE / f"{name}{suffix}", CACHE / f"{name}.unfinished{suffix}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(CACHE / f"{name}.lock"):
         if not path.exists():

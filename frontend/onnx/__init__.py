@@ -11,8 +11,9 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from rabbet.frontend.array import Array
+from rabbet.frontend.declarations import Declaration
 from rabbet.frontend.names import Names
-from rabbet.frontend.network import Built, Header, Network, kept_names
+from rabbet.frontend.network import Built, Header, Network, chosen_names, kept_names
 from rabbet.frontend.noise import Noise
 from rabbet.frontend.onnx import operators as operators
 from rabbet.frontend.onnx import packed as packed
@@ -20,6 +21,7 @@ from rabbet.frontend.onnx import quantized as quantized
 from rabbet.frontend.onnx import quantized_layers as quantized_layers
 from rabbet.frontend.onnx.bodies import Body, Kept, Scope
 from rabbet.frontend.onnx.functions import local_functions
+from rabbet.frontend.onnx.interface import declaration_of, pruned
 from rabbet.frontend.onnx.names import as_text, escape_bytes
 from rabbet.frontend.onnx.ordering import stored_tensors
 from rabbet.frontend.onnx.outline import ITSELF, outline
@@ -77,14 +79,17 @@ def _import(model: onnx.ModelProto, external: ExternalData) -> tuple[Network, Fi
     parser.findings.refuse_missing()
     require(not body.captures, f"nothing makes the tensor {min(body.captures, default='')!r}")
     for info in fed:
-        if (kind := info.type.WhichOneof("value")) not in (None, "tensor_type"):
-            raise UnsupportedError(f"input {info.name!r} is of {kind.replace('_', ' ')}; rabbet takes only tensors")
+        if (kind := info.type.WhichOneof("value")) not in (None, "tensor_type", "sequence_type", "optional_type"):
+            raise UnsupportedError(f"input {info.name!r} is of {kind.replace('_', ' ')}, which rabbet does not take")
 
     names = Names()
     outputs = [replace(spec_of(x), name=names.unique(x.name)) for x in model.graph.output]
     state = {_CALLS: np.zeros((), np.uint32)} if parser.findings.is_random else {}
-    recipe = partial(_build, body, parse_unused(parser, model.graph, body), [spec.name for spec in outputs])
+    declared = {spec.name: declaration_of(x) for spec, x in zip(outputs, model.graph.output, strict=True)}
+    declared |= {x.name: declaration_of(x) for x in model.graph.input}
+    recipe = partial(_build, body, parse_unused(parser, model.graph, body), [x.name for x in outputs], declared)
     network = Network.from_recipe(recipe, [spec_of(x) for x in fed], outputs, state)
+    network.declarations = declared
     network.overridable, network.files = _overridable(model), tuple(dict.fromkeys(external.files.values()))
     network.metadata, network.header = {as_text(x.key): x.value for x in model.metadata_props}, _header(model)
     return network, parser.findings
@@ -109,11 +114,20 @@ def _header(model: onnx.ModelProto) -> Header:
 
 
 def _build(
-    body: Body, unused: Sequence[Unused], names: Sequence[str], inputs: Mapping[str, Array], state: Mapping[str, Array]
+    body: Body,
+    unused: Sequence[Unused],
+    names: Sequence[str],
+    declared: Mapping[str, Declaration],
+    given: Mapping[str, Array],
+    state: Mapping[str, Array],
 ) -> Built:
     extras = needed_for(kept_names(), unused, body) if kept_names() else []
     reads = (name for item in extras if isinstance(item.body, Body) for name in item.body.captures)
     scope = Scope({}, Noise(tuple(state.values())), Kept(frozenset({*kept_names(), *reads})))
+    if (chosen := chosen_names()) is not None and not kept_names():
+        body, names = pruned(body, names, chosen)
+    inputs = {name: declared[name].gathered(name, given) for name in body.inputs}
+    inputs |= {name: x for name, x in given.items() if name in declared}
     if len(inputs) > len(body.inputs):  # Some take the place of their defaults.
         body = replace(body, inputs=tuple(inputs))
     results = body.run(scope, [inputs[name] for name in body.inputs])

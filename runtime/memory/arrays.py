@@ -1,8 +1,9 @@
 """The caller's arrays: telling which memory space they are in, and seeing them as that space's handles."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +15,9 @@ from rabbet.graph import BackendUnavailableError, DType, Error, InputError, NDAr
 from rabbet.graph.interrupts import uninterrupted
 from rabbet.lowering.backend import Handle
 
+K = TypeVar("K")
+
+FEW_ARRAYS = 16
 _DEVICE_SPACES = {
     "cuda": "rabbet.backends.cuda.space:cuda_space",
     "opencl": "rabbet.backends.opencl.space:opencl_space",
@@ -75,6 +79,25 @@ def overlap(space: Space, a: Handle, b: Handle) -> bool:
     start_a, start_b = space.address(a), space.address(b)
     size_a, size_b = (type_of(x).nbytes if x.flags.c_contiguous else min(x.size, 1) for x in (a, b))
     return max(start_a, start_b) < min(start_a + size_a, start_b + size_b)
+
+
+def near_pairs(space: Space, arrays: Mapping[K, Handle]) -> Iterator[tuple[K, K]]:
+    """Pairs of keys, among which are all whose arrays `overlap`. A decoder has too many arrays to try each pair."""
+    if len(arrays) <= FEW_ARRAYS:
+        yield from combinations(arrays, 2)
+        return
+    spans = {key: _span(space, x) for key, x in arrays.items()}
+    reaching: list[K] = []
+    for key in sorted(spans, key=spans.__getitem__):
+        reaching = [other for other in reaching if spans[other][1] > spans[key][0]]
+        yield from ((other, key) for other in reaching)
+        reaching.append(key)
+
+
+def _span(space: Space, x: Handle) -> tuple[int, int]:
+    if space is HOST and not x.flags.c_contiguous:
+        return np.lib.array_utils.byte_bounds(x)
+    return (start := space.address(x)), start + x.nbytes
 
 
 class Spaces(dict[str, Space]):

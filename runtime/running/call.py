@@ -11,10 +11,11 @@ from rabbet.backends.host import HOST
 from rabbet.graph import InputError, Role, TensorType
 from rabbet.lowering.backend import Handle
 from rabbet.lowering.plan import Plan, Tensor
+from rabbet.runtime.memory.arrays import FEW_ARRAYS
 from rabbet.runtime.memory.workspace import Workspace
 from rabbet.runtime.running.frame import ArenaGrew, Frame
 from rabbet.runtime.running.io_policy import Mode, Operands, Policy, Route, policies
-from rabbet.runtime.running.output_buffers import check_buffers, check_fit
+from rabbet.runtime.running.output_buffers import check_buffers, check_fit, inputs_near
 from rabbet.runtime.running.recordings import Recordings
 
 Handles = Mapping[str, Handle]
@@ -161,6 +162,7 @@ class Call:
             array = state[name] if role is Role.STATE else inputs[name]
             if not (is_loose and self._import(policy, array, inputs)):
                 copy(addresses.handle(tensor), array)
+        near = inputs_near(self._workspace.spaces, inputs, buffers) if len(buffers) > FEW_ARRAYS else None
         for name, tensor, _, is_loose, _, policy in self._offered:
             if not policy.given:
                 self._filled[tensor.buffer] = array = _allocate(policy, addresses.type_of(tensor))
@@ -168,7 +170,7 @@ class Call:
                 continue
             if tensor.type.is_open:
                 check_fit(name, buffers[name], addresses.type_of(tensor))
-            if is_loose and self._import(policy, buffers[name], inputs):
+            if is_loose and self._import(policy, buffers[name], inputs if near is None else near[name]):
                 self._filled[tensor.buffer] = buffers[name]
 
     def raise_failed_checks(self) -> None:

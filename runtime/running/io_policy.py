@@ -75,7 +75,7 @@ class Policy:
         reason = self.space.obstacle(array, self.alignment, writable=not self.is_input)
         if reason is not None or self.is_input:
             return reason
-        own = self.replaces if self.replaces and self._is_same(inputs[self.replaces], array) else None
+        own = self.replaces if self._is_same(inputs.get(self.replaces or ""), array) else None
         alike = (x for name, x in inputs.items() if type(x) is type(array) and name != own)
         shared = any(overlap(self.space, x, array) for x in alike)
         return "it overlaps an input" if shared else None

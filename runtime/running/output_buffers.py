@@ -1,7 +1,6 @@
 """Checking the buffers that a caller gives for outputs."""
 
 from collections.abc import Mapping
-from itertools import combinations
 from typing import Any
 
 from numpy import ndarray
@@ -10,7 +9,7 @@ from rabbet.graph import InputError, MemoryImportError, TensorType
 from rabbet.graph.program import Role
 from rabbet.lowering.backend import Handle
 from rabbet.lowering.plan import Plan
-from rabbet.runtime.memory.arrays import Spaces, overlap, type_of
+from rabbet.runtime.memory.arrays import Spaces, near_pairs, overlap, type_of
 
 
 def adopt_buffers(spaces: Spaces, out: Mapping[str, Any], memory: str) -> dict[str, Handle]:
@@ -22,10 +21,25 @@ def adopt_buffers(spaces: Spaces, out: Mapping[str, Any], memory: str) -> dict[s
         if (problem := _unwritable(buffer, out[name])) is not None:
             error = MemoryImportError if memory == "import" else InputError
             raise error(f"the buffer for output {name!r} {problem}; rb.empty gives one that can be written")
-    for (first, a), (second, b) in combinations(buffers.items(), 2):
-        if type(a) is type(b) and overlap(spaces.of(a), a, b):
-            raise InputError(f"the buffers for outputs {first!r} and {second!r} overlap")
+    for space in set(map(spaces.of, buffers.values())) if len(buffers) > 1 else ():
+        for first, second in near_pairs(space, {name: x for name, x in buffers.items() if spaces.of(x) is space}):
+            if overlap(space, buffers[first], buffers[second]):
+                raise InputError(f"the buffers for outputs {first!r} and {second!r} overlap")
     return buffers
+
+
+def inputs_near(
+    spaces: Spaces, inputs: Mapping[str, Handle], buffers: Mapping[str, Handle]
+) -> dict[str, dict[str, Handle]]:
+    """For each buffer, some of the inputs, among which are all that it overlaps."""
+    found: dict[str, dict[str, Handle]] = {name: {} for name in buffers}
+    arrays = {(side, name): x for side, each in enumerate((inputs, buffers)) for name, x in each.items()}
+    for space in set(map(spaces.of, buffers.values())):
+        for pair in near_pairs(space, {key: x for key, x in arrays.items() if spaces.of(x) is space}):
+            (first, source), (second, target) = sorted(pair)
+            if first != second:
+                found[target][source] = inputs[source]
+    return found
 
 
 def _unwritable(buffer: Handle, given: object) -> str | None:
