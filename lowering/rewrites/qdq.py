@@ -21,7 +21,7 @@ from rabbet.graph.dims import estimate
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import either_order, scalar
+from rabbet.lowering.rewrites.matching import either_order, known, scalar
 from rabbet.lowering.rewrites.ranges import value_range
 
 _BYTES = (dtypes.int8, dtypes.uint8)
@@ -251,6 +251,51 @@ def hoist_quantize(node: Node, editor: Editor) -> Value | None:
     return None
 
 
+def _scaled_input(quantization: Node, editor: Editor) -> tuple[Node, Value] | None:
+    """For `quantize(x * factor, 1)` with positive factors: the node that gives `x` to nothing else, and the factors."""
+    for x, factor in either_order(editor.private(quantization.inputs[0], e.multiply)):
+        data, is_whole = known(factor), x.shape == quantization.output.shape
+        if data is not None and is_whole and x.node is not None and not x.is_constant and editor.is_private(x):
+            is_plain = scalar(quantization.inputs[1]) == 1 and ((data > 0) & (data < np.inf)).all()
+            return (x.node, factor) if is_plain and quantization.output.dtype == dtypes.uint8 else None
+    return None
+
+
+@rule(QUANTIZE)
+def hoist_scaling(node: Node, editor: Editor) -> Value | None:
+    """A factor for each channel rises with its quantisation, through a ReLU or a pool, to meet the scale of the sums."""
+    if (found := _scaled_input(node, editor)) is None or (zero_point := known(node.inputs[2])) is None:
+        return None
+    (inner, factor), x = found, found[0].inputs[0]
+    if inner.op in _LIMITS and not zero_point.any():
+        # Bytes end at 0 by themselves.
+        scaled, top = Array(x) * Array(factor), _LIMITS[inner.op][1]
+        return node.rebuild([(scaled if top == np.inf else xp.minimum(scaled, Array(factor) * top)).value, *node.inputs[1:]])[0]
+    if _pools_maxima(inner, factor, node.inputs[2]) and editor.is_private(x) and _has_no_nan(x):
+        return inner.rebuild(node.rebuild([e.multiply(x, factor), *node.inputs[1:]]))[0]
+    return None
+
+
+def _pools_maxima(node: Node, *parameters: Value) -> bool:
+    """Whether it is a max pool that leaves alone each axis along which the parameters differ."""
+    if node.op is not p.window_reduce or node.attrs.reducer != "max":
+        return False
+    geometry = list(zip(node.attrs.window, node.attrs.strides, node.attrs.padding, strict=True))
+    return all(n == 1 or along == (1, 1, (0, 0)) for x in parameters for n, along in zip(x.shape, geometry, strict=True))
+
+
+@rule(p.window_reduce)
+def pool_bytes(node: Node, editor: Editor) -> Value | None:
+    """The greatest of dequantised bytes is the greatest byte, dequantised. Padding would be another matter."""
+    if (inner := node.inputs[0].made_by(DEQUANTIZE)) is None or inner.inputs[0].dtype not in _BYTES:
+        return None
+    (x, *parameters), scale = inner.inputs, known(inner.inputs[1])
+    is_increasing = scale is not None and x.shape == inner.output.shape and ((scale > 0) & (scale < np.inf)).all()
+    if is_increasing and _pools_maxima(node, *parameters) and all(pair == (0, 0) for pair in node.attrs.padding):
+        return inner.rebuild([*node.rebuild([x]), *parameters])[0]
+    return None
+
+
 def _argument(node: Node) -> Value | None:
     """The one dequantised tensor that a quantised value is a short elementwise function of, with scalar constants."""
     arguments, steps = set[Value](), [node]
@@ -280,5 +325,5 @@ def tabulate(node: Node, editor: Editor) -> Value | None:
 
 RULES = (
     integer_product, integer_sum, integer_multiply, integer_bias, fold_into_scale, requantize_sums, cancel_round_trip,
-    hoist_quantize, integer_add, tabulate,
+    hoist_quantize, hoist_scaling, pool_bytes, integer_add, tabulate,
 )  # fmt: skip

@@ -10,10 +10,9 @@ from rabbet.frontend.array import Array
 from rabbet.frontend.network import Network
 from rabbet.graph import Graph, NDArray, Node, Value, origin
 from rabbet.graph import primitives as p
-from rabbet.graph.primitives import elementwise as e
 from rabbet.runtime.quantizing.rewritten import Rewritten
 from rabbet.runtime.quantizing.schemes import Scheme, Static
-from rabbet.runtime.quantizing.sites import Site, Sites
+from rabbet.runtime.quantizing.sites import Site, Sites, biased
 
 if TYPE_CHECKING:
     from rabbet.runtime.quantizing.report import QuantizationReport
@@ -85,12 +84,13 @@ class _Conversion:
     def outputs(self) -> list[Value]:
         for node in self._graph.nodes:
             if node in self._schemes:
-                last, bias = self._biased(node)
+                last, bias = biased(node, self._graph)
                 with origin((*node.layers, *last.layers)):
                     y = self._apply(node, self._copy(node.inputs[node.op is p.gather]), bias)
                 self._copies[last.output], y.value.name = y.value, last.output.name
             elif node.outputs[0] not in self._copies:
-                outputs = node.rebuild([self._read(x) for x in node.inputs])
+                with origin(node.layers):
+                    outputs = node.rebuild([self._read(x) for x in node.inputs])
                 for old, new in zip(node.outputs, outputs, strict=True):
                     self._copies[old], new.name = new, new.name or old.name
         return [self._copy(x) for x in self._graph.outputs]
@@ -120,20 +120,10 @@ class _Conversion:
         assert isinstance(scheme, Static)
         with origin(reader.layers):
             stored = scheme.store(Array(self._copy(value)))
-        with origin(()):
-            return xp.astype(scheme.restore(stored), value.dtype)
+        return xp.astype(scheme.restore(stored), value.dtype)
 
     def _apply(self, node: Node, x: Value, bias: NDArray) -> Array:
         return xp.astype(self._schemes[node].apply(node, Array(x), bias), node.output.dtype)
-
-    def _biased(self, node: Node) -> tuple[Node, NDArray]:
-        """The node that adds a bias to a product, and that bias; or else the product itself, and zeros."""
-        y, readers = node.output, self._graph.readers[node.output]
-        if node.op is not p.gather and len(readers) == 1 and readers[0].op is e.add and y not in self._graph.outputs:
-            for bias in readers[0].inputs:
-                if bias.is_constant and bias.size == bias.shape[-1] == y.shape[-1] and np.isfinite(bias.data).all():
-                    return readers[0], bias.data.astype(float).reshape(-1)
-        return node, np.zeros(y.shape[-1])
 
 
 class _SwitchedConversion(_Conversion):

@@ -60,7 +60,8 @@ class _Bytes(NamedTuple):
         by_channel = (site.groups, -1)
         absorbed = w * step.reshape(*by_channel, 1)
         peak = np.maximum(absorbed.max(axis=(0, 2)), -absorbed.min(axis=(0, 2)))
-        scale = np.where(peak > 1e-30, peak / 127, 1).astype(np.float32)
+        # The bias of a channel whose weights have all but vanished still has to fit among the sums.
+        scale = np.maximum(peak / 127, np.abs(site.bias).reshape(by_channel) / 2**28).clip(1e-20).astype(np.float32)
         integers = np.rint(np.divide(absorbed, scale[:, None], out=absorbed), out=absorbed)
         mean = shift if mean is None else mean
         wanted = np.einsum("tgio,gi->go", w, mean.reshape(by_channel))
@@ -95,8 +96,7 @@ class Static(Scheme):
     def apply(self, node: Node, x: Array, bias: NDArray) -> Array:
         sums = self._weights.sums(node, self.store(x), self._padding)
         scale, bias = self._weights.scale, bias + self._weights.offset
-        # A channel without weights has a scale of 1, which is too coarse for its bias.
-        if (np.abs(bias) < 2**30 * scale).all() and (scale != 1).all():
+        if (np.abs(bias) < 2**30 * scale).all():
             return nn.dequantize(sums + np.rint(bias / scale).astype(np.int32), scale)
         return nn.dequantize(sums, scale) + bias.astype(np.float32)
 

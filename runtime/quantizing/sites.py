@@ -8,6 +8,7 @@ import numpy as np
 
 from rabbet.graph import Graph, NDArray, Node, Value, constant, dims, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.contraction import Contraction
 from rabbet.lowering.cost import operations
 
@@ -25,6 +26,7 @@ class Site:
     kind: str
     """ "conv", "matmul" or "embedding"."""
     weights: Value
+    bias: NDArray
     groups: int
     is_pointwise: bool
     """Whether each result comes from one row of the input, and no padding."""
@@ -81,7 +83,7 @@ class Sites:
             for body in node.subgraphs.values():
                 self.add(body, "it is inside a loop or a branch")
             if (key := self._key(node)) is not None and (key := (key, refusal) if refusal else key) not in self._sites:
-                self._sites[key] = new[node] = _site(node, refusal)
+                self._sites[key] = new[node] = _site(node, graph, refusal)
         products = {node: site for node, site in new.items() if site.kind != "embedding" and not site.refusal}
         for node, site in products.items():
             readers = graph.readers[node.inputs[0]]
@@ -94,6 +96,16 @@ class Sites:
         if weights.key not in self._contents:
             self._contents[weights.key] = constant(weights.data.reshape(-1, *weights.shape[-2:])).key
         return node.op, self._contents[weights.key], _groups(node), _is_pointwise(node)
+
+
+def biased(node: Node, graph: Graph) -> tuple[Node, NDArray]:
+    """The node that adds a bias to a product, and that bias; or else the product itself, and zeros."""
+    y, readers = node.output, graph.readers[node.output]
+    if node.op is not p.gather and len(readers) == 1 and readers[0].op is e.add and y not in graph.outputs:
+        for bias in readers[0].inputs:
+            if bias.is_constant and bias.size == bias.shape[-1] == y.shape[-1] and np.isfinite(bias.data).all():
+                return readers[0], bias.data.astype(float).reshape(-1)
+    return node, np.zeros(y.shape[-1])
 
 
 def _weights(node: Node) -> Value | None:
@@ -116,7 +128,7 @@ def _is_pointwise(node: Node) -> bool:
     return prod(node.inputs[1].shape[:-2]) == 1 and all(dims.same(n, 0) for pair in node.attrs.padding for n in pair)
 
 
-def _site(node: Node, refusal: str | None) -> Site:
+def _site(node: Node, graph: Graph, refusal: str | None) -> Site:
     weights = _weights(node)
     assert weights is not None
     layers = tuple(layer.name for layer in node.layers) or (node.op.name,)
@@ -125,5 +137,5 @@ def _site(node: Node, refusal: str | None) -> Site:
         refusal = "its weights are a stack of matrices"
     elif not np.abs(weights.data).max() <= np.finfo(np.float32).max:
         refusal = "its weights are not all finite float32 numbers"
-    work = dims.estimate(operations(node))
-    return Site(layers[0], layers, kind, weights, _groups(node), _is_pointwise(node), work, refusal)
+    bias, work = biased(node, graph)[1], dims.estimate(operations(node))
+    return Site(layers[0], layers, kind, weights, bias, _groups(node), _is_pointwise(node), work, refusal)

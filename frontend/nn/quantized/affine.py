@@ -10,8 +10,12 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer, operator_of
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.xp.operands import axis_of
-from rabbet.graph import Composite, DType, Kind, Node, Value, attributes, constant, dims, dtypes, require
+from rabbet.graph import Composite, DType, Kind, NDArray, Node, Value, attributes, constant, dims, dtypes, primitives, require
 from rabbet.graph.conditions import assume_equal, provably
+
+_ROUNDER = np.float32(1.5 * 2**23)
+"""Adding it to a small float32 rounds that to an integer, which is then the sum's last bits."""
+_ROUNDER_BITS = int(_ROUNDER.view(np.int32))
 
 
 def quantize(
@@ -111,9 +115,26 @@ def centred(x: Array, zero_point: Array) -> Array:
 
 
 def _store(steps: Array, zero_point: Array, dtype: DType) -> Array:
-    limits = xp.iinfo(dtype)
+    limits, zero = xp.iinfo(dtype), zero_point.value
+    is_known = zero.is_constant and zero.size and not zero.is_weight and limits.min <= zero.data.min() <= zero.data.max() <= limits.max
+    if is_known and steps.dtype == dtypes.float32 and dtype.itemsize <= 2:
+        return xp.astype(_rounded_within(steps, zero_point, limits.min, limits.max), dtype)
     held = xp.clip(_unless_zero(xp.add, xp.round(steps), xp.astype(zero_point, steps.dtype)), limits.min, limits.max)
     return xp.astype(_int32(held), dtype)
+
+
+def _rounded_within(steps: Array, zero_point: Array, least: int, greatest: int) -> Array:
+    """`round(steps) + zero_point` within limits, and 0 for NaN. It takes a third of the instructions of a cast."""
+    low, high = (_as_bound(end - zero_point.value.data) for end in (least, greatest))
+    if least < 0:
+        steps = xp.where(xp.isnan(steps), _as_bound(-zero_point.value.data), steps)
+    raised = xp.where(steps > low, steps, low)
+    held = xp.where(raised < high, raised, high)
+    return Array(primitives.bitcast((held + _ROUNDER).value, dtype=dtypes.int32)) + (zero_point - _ROUNDER_BITS)
+
+
+def _as_bound(numbers: NDArray) -> NDArray:
+    return np.asarray(numbers, np.float32)
 
 
 def _unless_zero(combine: Callable[[Array, Array], Array], x: Array, zero_point: Array) -> Array:
