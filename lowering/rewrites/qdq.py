@@ -270,7 +270,9 @@ def hoist_scaling(node: Node, editor: Editor) -> Value | None:
     if inner.op in _LIMITS and not zero_point.any():
         # Bytes end at 0 by themselves.
         scaled, top = Array(x) * Array(factor), _LIMITS[inner.op][1]
-        return node.rebuild([(scaled if top == np.inf else xp.minimum(scaled, Array(factor) * top)).value, *node.inputs[1:]])[0]
+        return node.rebuild(
+            [(scaled if top == np.inf else xp.minimum(scaled, Array(factor) * top)).value, *node.inputs[1:]]
+        )[0]
     if _pools_maxima(inner, factor, node.inputs[2]) and editor.is_private(x) and _has_no_nan(x):
         return inner.rebuild(node.rebuild([e.multiply(x, factor), *node.inputs[1:]]))[0]
     return None
@@ -281,7 +283,9 @@ def _pools_maxima(node: Node, *parameters: Value) -> bool:
     if node.op is not p.window_reduce or node.attrs.reducer != "max":
         return False
     geometry = list(zip(node.attrs.window, node.attrs.strides, node.attrs.padding, strict=True))
-    return all(n == 1 or along == (1, 1, (0, 0)) for x in parameters for n, along in zip(x.shape, geometry, strict=True))
+    return all(
+        n == 1 or along == (1, 1, (0, 0)) for x in parameters for n, along in zip(x.shape, geometry, strict=True)
+    )
 
 
 @rule(p.window_reduce)

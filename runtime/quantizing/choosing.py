@@ -120,7 +120,9 @@ class Choice:
         """A language model's last product often has its embedding's weights. They are then rounded and stored once."""
         tables = [site for site in self._left if site.kind == "embedding"]
         for site, schemes in self._left.items():
-            for table in (x for x in tables if site.kind == "matmul" and x.weights.shape[::-1] == site.weights.shape[-2:]):
+            for table in (
+                x for x in tables if site.kind == "matmul" and x.weights.shape[::-1] == site.weights.shape[-2:]
+            ):
                 if all(isinstance(x, WeightOnly) for x in schemes) and np.array_equal(table.rows(), site.rows()):
                     for own, other in zip(schemes, self._left[table], strict=True):
                         assert isinstance(own, WeightOnly) and isinstance(other, WeightOnly)

@@ -43,7 +43,9 @@ class QuantizationReport:
     def __str__(self) -> str:
         schemes = Counter(layer.scheme for layer in self.layers).most_common()
         lines = [f"{counted(len(self.layers), 'layer')}: {', '.join(f'{n} {name}' for name, n in schemes)}", ""]
-        rows = [("weights", size(self.bytes_before), size(self.bytes_after), _ratio(self.bytes_after, self.bytes_before))]
+        rows = [
+            ("weights", size(self.bytes_before), size(self.bytes_after), _ratio(self.bytes_after, self.bytes_before))
+        ]
         if (before := self.seconds_before) and (after := self.seconds_after):
             rows.append(("time", duration(before), duration(after), _ratio(after, before)))
         if self.cosines is not None:

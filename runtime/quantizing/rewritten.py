@@ -10,7 +10,7 @@ from rabbet.frontend.network import Built, Network
 from rabbet.frontend.specializing import name_layers
 from rabbet.graph import Graph, Node, TensorType, Value
 from rabbet.graph.conditions import answered_by
-from rabbet.lowering.rewrites import optimize
+from rabbet.lowering.rewrites import fold
 from rabbet.runtime.model import compile
 
 _INTERFACE = (
@@ -50,8 +50,8 @@ class Rewritten(Network):
         name_layers(graph.nodes)
         # What rewrites would like to know about open sizes must not become guards of the network.
         with answered_by(None):
-            optimized = optimize(self._source.settle(graph))
-        rewritten, extras = self.rewrite(_reading(optimized, reads), state)
+            folded = fold(self._source.settle(graph))
+        rewritten, extras = self.rewrite(_reading(folded, reads), state)
         values = iter(rewritten)
         for node in binds:
             # The trace holds these very nodes, and goes on adding guards to them.

@@ -29,6 +29,7 @@ from rabbet.runtime.quantizing.speed import call_seconds, site_seconds
 from rabbet.runtime.tuning.run import Progress
 
 Goal = Literal["speed", "size"]
+DEFAULT_BUDGET = 0.995
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 
 _OPERATIONS_FOR_HARM = 2e12
@@ -40,7 +41,7 @@ def quantize(
     samples: Iterable[Mapping[str, Any]] | None = None,
     *,
     scheme: SchemeName = "auto",
-    budget: float | None = 0.995,
+    budget: float | None = DEFAULT_BUDGET,
     metric: Metric | None = None,
     goal: Goal | None = None,
     block_size: int = 32,
@@ -205,7 +206,9 @@ class _Run:
             model.close()
             gains = gains or self._gains(judge)
             # Errors only roughly add up, so a large excess is taken away in several steps.
-            self._choice.reduce_error(gains, self._worth, float(np.clip(0.95 * allowed / agreement.shortfall, 0.1, 0.9)))
+            self._choice.reduce_error(
+                gains, self._worth, float(np.clip(0.95 * allowed / agreement.shortfall, 0.1, 0.9))
+            )
             if not self._choice.schemes:
                 raise InputError(
                     f"the budget of {budget:g} cannot be met with any layer quantised: the last try scored "
@@ -232,7 +235,9 @@ class _Run:
             # A metric such as the top class seldom moves for one site, so the cosines break the ties.
             table = np.stack([table[:, :-1].max(axis=1), table[:, -1]], axis=1)
             table = (table / np.maximum(table.sum(axis=0), 1e-300)).sum(axis=1, keepdims=True)
-        return {site: (row + 1e-15) / max(x.error, 1e-15) for (site, x), row in zip(schemes.items(), table, strict=True)}
+        return {
+            site: (row + 1e-15) / max(x.error, 1e-15) for (site, x), row in zip(schemes.items(), table, strict=True)
+        }
 
     def _outputs(self, model: Model) -> Iterator[Outputs]:
         model.reset()
@@ -251,7 +256,8 @@ class _Run:
             LayerReport(site.name, site.kind, schemes[site].name if site in schemes else FLOAT, reasons.get(site))
             for site in self._sites
         ]
-        saved = sum(site.weights.type.nbytes - scheme.nbytes for site, scheme in schemes.items())
+        stored = {scheme.storage for scheme in schemes.values()}
+        saved = sum(site.weights.type.nbytes for site in schemes) - sum(scheme.nbytes for scheme in stored)
         return QuantizationReport(layers, self._weight_bytes, self._weight_bytes - saved)
 
 

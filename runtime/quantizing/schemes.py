@@ -1,7 +1,7 @@
 """Schemes: the ways to compute a site in integers. Each rounds the site's weights once, when they are first needed."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ import numpy as np
 
 from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array, as_array
+from rabbet.frontend.nn.compressed import Packed, fields
 from rabbet.frontend.nn.integer import integer_conv, integer_matmul
-from rabbet.frontend.nn.quantized import Blockwise
 from rabbet.graph import NDArray, Node, dtypes, weight
 from rabbet.graph import primitives as p
 from rabbet.runtime.quantizing.ranges import FixedRange, RowRange
@@ -39,6 +39,11 @@ class Scheme(ABC):
     @property
     def nbytes(self) -> int:
         return self.site.weights.size + 8 * self.site.weights.shape[-1]
+
+    @property
+    def storage(self) -> "Scheme":
+        """The scheme that holds its weights."""
+        return self
 
     @abstractmethod
     def apply(self, node: Node, x: Array, bias: NDArray) -> Array:
@@ -139,7 +144,7 @@ class Dynamic(Scheme):
 
 @dataclass(eq=False)
 class WeightOnly(Scheme):
-    """Weights of 4 or 8 bits, in blocks. Inputs stay floats."""
+    """Weights of 4 or 8 bits, in blocks. Inputs need no calibration: a product rounds them in groups of 32."""
 
     bits: int
     block_size: int
@@ -157,28 +162,42 @@ class WeightOnly(Scheme):
 
     @property
     def nbytes(self) -> int:
-        size = 0 if self.table else self.site.weights.size
+        size = self.site.weights.size
         return size * self.bits // 8 + size * (16 + self.bits) // (8 * self.block_size)
 
+    @property
+    def storage(self) -> "WeightOnly":
+        return self.table or self
+
     def apply(self, node: Node, x: Array, bias: NDArray) -> Array:
-        steps, scales, zero_points = (self.table or self)._blocks
-        layout = {"bits": self.bits, "block_size": self.block_size}
+        packed = self.storage._packed
         if node.op is p.gather:
-            return nn.blockwise_embedding(x, steps, scales, zero_points, **layout)
+            return packed.rows(x)
         x = xp.astype(x, dtypes.float32)
         if node.op is p.matmul:
-            y = nn.blockwise_linear(x, steps, scales, zero_points, **layout)
+            y = packed.linear(x, rounds=True)
         else:
-            real = Blockwise.of(steps, scales, zero_points, (1, self.block_size)).real()
+            real = packed.rows(xp.arange(packed.stored.shape[0]))
             y = Array(node.rebuild([x.value, xp.reshape(real.T, node.inputs[1].shape).value])[0])
         return y + as_array(bias.astype(np.float32)) if bias.any() else y
 
     @cached_property
-    def _blocks(self) -> tuple[Array, Array, Array]:
-        site, seen = self.site, self.seen if self.site.groups == 1 else None
+    def _packed(self) -> Packed:
+        site, seen, bits = self.site, self.seen if self.site.groups == 1 else None, self.bits
         importance = seen and np.tile(seen.mean_square, site.depth // site.channels)
-        moments = seen.second_moments() if seen and self.bits == 4 and site.depth == site.channels else None
-        steps, scales, zero_points = (
-            Array(weight(x)) for x in round_blocks(site.rows(), self.bits, self.block_size, importance, moments)
+        moments = seen.second_moments() if seen and bits == 4 and site.depth == site.channels else None
+        steps, scales, zero_points = round_blocks(site.rows(), bits, self.block_size, importance, moments)
+        packed = Packed.of(steps, scales, zero_points, bits, self.block_size)
+        # A file holds what a weight is computed from, so the zero points are packed too, and the scales are halves.
+        pairs = Packed.of(zero_points, np.ones((len(steps), 1)), None, bits, scales.shape[1]).stored
+        pairs = pairs[:, : -(-scales.shape[1] * bits // 8)]
+        return replace(
+            packed,
+            stored=_stored(packed.stored),
+            scales=xp.astype(_stored(packed.scales), dtypes.float32),
+            zero_points=fields(_stored(pairs), bits)[:, : scales.shape[1]],
         )
-        return steps, xp.astype(scales, dtypes.float32), zero_points
+
+
+def _stored(x: Array) -> Array:
+    return Array(weight(np.ascontiguousarray(x.value.data)))

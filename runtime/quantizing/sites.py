@@ -22,7 +22,7 @@ class Site:
 
     name: str
     layers: tuple[str, ...]
-    """The user's layers that it stands for. There are several where products were merged, or norms folded."""
+    """The user's layers that it stands for. There are several where a norm was folded into it."""
     kind: str
     """ "conv", "matmul" or "embedding"."""
     weights: Value

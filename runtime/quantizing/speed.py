@@ -35,8 +35,9 @@ def _by_site(model: Model, sample: Sample, runs: int, by_layer: dict[str, Site])
     seconds = Counter[Site]()
     for timing in model.profile(sample, runs=runs).timings:
         names = set(timing.layers)
-        # A kernel that also quantises its results for later sites is its first site's.
-        owners = [site for name, site in by_layer.items() if name in names][: None if timing.whole else 1]
+        found = [site for name, site in by_layer.items() if name in names]
+        # A kernel that also quantises its results for later sites is its first site's, and its merged siblings'.
+        owners = [site for site in found if timing.whole or site is found[0] or site in found[0].siblings]
         for site in owners:
-            seconds[site] += timing.seconds / len(owners)  # type: ignore[assignment]
+            seconds[site] += timing.seconds * (site.operations + 1) / sum(x.operations + 1 for x in owners)  # type: ignore[assignment]
     return seconds

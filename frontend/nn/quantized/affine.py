@@ -10,7 +10,20 @@ from rabbet.frontend.array import Array, as_array
 from rabbet.frontend.layers import layer, operator_of
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.xp.operands import axis_of
-from rabbet.graph import Composite, DType, Kind, NDArray, Node, Value, attributes, constant, dims, dtypes, primitives, require
+from rabbet.graph import (
+    Composite,
+    DType,
+    Kind,
+    NDArray,
+    Node,
+    Value,
+    attributes,
+    constant,
+    dims,
+    dtypes,
+    primitives,
+    require,
+)
 from rabbet.graph.conditions import assume_equal, provably
 
 _ROUNDER = np.float32(1.5 * 2**23)
@@ -116,7 +129,12 @@ def centred(x: Array, zero_point: Array) -> Array:
 
 def _store(steps: Array, zero_point: Array, dtype: DType) -> Array:
     limits, zero = xp.iinfo(dtype), zero_point.value
-    is_known = zero.is_constant and zero.size and not zero.is_weight and limits.min <= zero.data.min() <= zero.data.max() <= limits.max
+    is_known = (
+        zero.is_constant
+        and zero.size
+        and not zero.is_weight
+        and limits.min <= zero.data.min() <= zero.data.max() <= limits.max
+    )
     if is_known and steps.dtype == dtypes.float32 and dtype.itemsize <= 2:
         return xp.astype(_rounded_within(steps, zero_point, limits.min, limits.max), dtype)
     held = xp.clip(_unless_zero(xp.add, xp.round(steps), xp.astype(zero_point, steps.dtype)), limits.min, limits.max)
