@@ -1,4 +1,4 @@
-"""Real inputs for calibration, and others from different sources to judge by. No data set is downloaded."""
+"""Inputs to calibrate on and to judge by, made from what is installed. No data set is downloaded."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -37,9 +37,17 @@ def crops(height: int, width: int, seed: int, faces: float = 0) -> Iterator[np.n
             name = _PHOTOS[random.integers(len(_PHOTOS))]
             side = min(photos[name].shape[:2]) * random.uniform(0.4, 1)
             row, column = (random.uniform(side / 2, n - side / 2) for n in photos[name].shape[:2])
-        turned = Image.fromarray(photos[name]).rotate(random.normal(0, 5), Image.Resampling.BILINEAR, center=(column, row))
-        view = turned.crop((column - side / 2, row - side / 2, column + side / 2, row + side / 2)).resize((width, height))
-        lit = np.asarray(view, np.float32)[:, :: random.choice([1, -1])] * random.uniform(0.7, 1.2) * random.uniform(0.9, 1.1, 3)
+        turned = Image.fromarray(photos[name]).rotate(
+            random.normal(0, 5), Image.Resampling.BILINEAR, center=(column, row)
+        )
+        view = turned.crop((column - side / 2, row - side / 2, column + side / 2, row + side / 2)).resize(
+            (width, height)
+        )
+        lit = (
+            np.asarray(view, np.float32)[:, :: random.choice([1, -1])]
+            * random.uniform(0.7, 1.2)
+            * random.uniform(0.9, 1.1, 3)
+        )
         yield np.clip(lit, 0, 255).astype(np.float32)
 
 

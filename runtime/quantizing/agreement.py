@@ -47,10 +47,11 @@ class Agreement:
 
 
 class Judge:
-    def __init__(self, wanted: Sequence[Outputs], specs: Iterable[Spec], metric: Metric | None) -> None:
+    def __init__(self, wanted: Sequence[Outputs], specs: Sequence[Spec], metric: Metric | None) -> None:
         self.wanted, self._metric, self.has_metric = wanted, metric, metric is not None
         self._encodings = {x.name: x.quantization for x in specs if x.quantization is not None}
-        self._parts = [part for name in wanted[0] for part in _parts(name, [x[name] for x in wanted])]
+        shapes = {x.name: x.shape or () for x in specs}
+        self._parts = [x for name in wanted[0] for x in _parts(name, shapes.get(name, ()), [y[name] for y in wanted])]
         self._perfect = [self._score(x, x) for x in wanted] if metric else [1.0]
         self.perfect = float(np.mean(self._perfect))
         """The float model's own score."""
@@ -121,13 +122,14 @@ def _cosines(sums: NDArray) -> NDArray:
     return np.where(norms > 0, dot / np.where(norms > 0, norms, 1), first == second).clip(-1, 1)
 
 
-def _parts(name: str, examples: Sequence[NDArray]) -> list[Part]:
+def _parts(name: str, declared: Sequence[object], examples: Sequence[NDArray]) -> list[Part]:
     """An output, split along the axis where its magnitudes have the widest gap, as between boxes and scores."""
     first, best, parts = examples[0], np.log(_GAP), [Part(name)]
     if not dtypes.is_float(first.dtype) or not (examples := [x for x in examples if x.size]):
         return parts
     for axis, extent in enumerate(first.shape):
-        if extent < 2 or any(x.ndim != first.ndim or x.shape[axis] != extent for x in examples):
+        is_open = any(isinstance(label, str) for label in declared[axis:][:1])
+        if extent < 2 or is_open or any(x.ndim != first.ndim or x.shape[axis] != extent for x in examples):
             continue
         # One number alone is near 0 by chance, so places are only told apart by many.
         if sum(x.size for x in examples) < 8 * extent:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rabbet.graph import InputError, NDArray, dtypes
+from rabbet.runtime.memory.arrays import type_of
 from rabbet.runtime.model import Model
 from rabbet.runtime.quantizing.converting import Observed
 from rabbet.runtime.quantizing.sites import Site
@@ -83,6 +84,7 @@ def _checked(model: Model, number: int, given: Any) -> Sample:
     workspace = model.plans.compiler.workspace()
     try:
         sample = {name: np.array(workspace.to_host(workspace.spaces.adopt(name, x))) for name, x in given.items()}
+        model.network.check_inputs({name: type_of(x) for name, x in (model.network.defaults | sample).items()})
     except InputError as error:
         raise InputError(f"sample {number}: {error}") from None
     finally:

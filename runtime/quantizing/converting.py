@@ -30,12 +30,9 @@ class Observed(Rewritten):
         self._sites = sites
         self.watched: dict[str, Site] = {}
         """By the name of each further output: the first of the sites that read it."""
-        self.weight_bytes = 0
-        """Of all the network's constants."""
 
     def rewrite(self, graph: Graph, state: Mapping[str, Array]) -> _Results:
         self._sites.add(graph)
-        self.weight_bytes = max(self.weight_bytes, sum(x.type.nbytes for x in graph.constants))
         numbers = {site: number for number, site in enumerate(self._sites)}
         found = self._sites.find(graph).items()
         extras = {}

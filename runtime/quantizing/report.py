@@ -8,6 +8,7 @@ from typing import Any
 from rabbet.runtime.inspecting.report.text import counted, duration, size, table
 
 FLOAT = "float"
+_MOST_COSINES = 8
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ class QuantizationReport:
         if (before := self.seconds_before) and (after := self.seconds_after):
             rows.append(("time", duration(before), duration(after), _ratio(after, before)))
         if self.cosines is not None:
-            rows += [(f"cosine of {name}", "1", f"{x:.5f}", "-") for name, x in self.cosines.items()]
+            lowest = sorted(self.cosines.items(), key=lambda item: item[1])
+            rows += [(f"cosine of {name}", "1", f"{x:.5f}", "-") for name, x in lowest[:_MOST_COSINES]]
+            if rest := lowest[_MOST_COSINES:]:
+                rows.append((f"least of {counted(len(rest), 'other cosine')}", "1", f"{rest[0][1]:.5f}", "-"))
             if self.score not in self.cosines.values():
                 rows.append(("metric", f"{self.float_score:.5g}", f"{self.score:.5g}", "-"))
         lines += [table(["", "before", "after", "ratio"], rows), ""]

@@ -114,7 +114,6 @@ class _Run:
         observed = Observed(source, self._sites)
         progress(0, "compiling")
         self._calibration = _survey(observed) if samples is None else self._calibrate(observed, samples, wishes)
-        self._weight_bytes = observed.weight_bytes
         if not (layers := {name for site in self._sites for name in site.layers}):
             raise InputError("the network has no convolution, product or embedding with float weights to quantise")
         if unknown := set(wishes.float_layers) - layers:
@@ -234,7 +233,7 @@ class _Run:
         if judge.has_metric:
             # A metric such as the top class seldom moves for one site, so the cosines break the ties.
             table = np.stack([table[:, :-1].max(axis=1), table[:, -1]], axis=1)
-            table = (table / np.maximum(table.sum(axis=0), 1e-300)).sum(axis=1, keepdims=True)
+            table = (table / np.maximum(table.sum(axis=0), 1e-300) * [0.05, 1]).sum(axis=1, keepdims=True)
         return {
             site: (row + 1e-15) / max(x.error, 1e-15) for (site, x), row in zip(schemes.items(), table, strict=True)
         }
@@ -258,7 +257,7 @@ class _Run:
         ]
         stored = {scheme.storage for scheme in schemes.values()}
         saved = sum(site.weights.type.nbytes for site in schemes) - sum(scheme.nbytes for scheme in stored)
-        return QuantizationReport(layers, self._weight_bytes, self._weight_bytes - saved)
+        return QuantizationReport(layers, self._sites.weight_bytes, self._sites.weight_bytes - saved)
 
 
 def _survey(observed: Observed) -> Calibration:

@@ -67,6 +67,12 @@ class Sites:
         self._sites: dict[Hashable, Site] = {}
         self._contents: dict[str, str] = {}
         """By a deferred weight's fingerprint, that of its data. Two ways to fold a weight may give the same."""
+        self._other_bytes = 0
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of all the network's constants."""
+        return self._other_bytes + sum(site.weights.type.nbytes for site in self)
 
     def __iter__(self) -> Iterator[Site]:
         return iter(list(self._sites.values()))
@@ -84,6 +90,8 @@ class Sites:
                 self.add(body, "it is inside a loop or a branch")
             if (key := self._key(node)) is not None and (key := (key, refusal) if refusal else key) not in self._sites:
                 self._sites[key] = new[node] = _site(node, graph, refusal)
+        others = set(graph.constants).difference(map(_weights, graph.nodes))
+        self._other_bytes = max(self._other_bytes, sum(x.type.nbytes for x in others))
         products = {node: site for node, site in new.items() if site.kind != "embedding" and not site.refusal}
         for node, site in products.items():
             readers = graph.readers[node.inputs[0]]

@@ -147,3 +147,37 @@ def test_the_float_meaning_holds_where_the_integer_form_would_overflow(name):
 
 def test_a_large_bias_that_fits_is_added_in_integers():
     assert rewritten(lambda x: sums(x) + bias(INT32.max - 10**6, 5), ONES).node("add").output.dtype == np.int32
+
+
+FACTORS = np.linspace(20, 40, 3, dtype="float32")
+
+
+def by_channel(x, zero_point=0, factors=FACTORS):
+    """As `rb.quantize` stores a tensor."""
+    return nn.quantize(x * factors, 1, zero_point, "uint8")
+
+
+def filtered(x):
+    return nn.conv2d(real(x), real(FILTERS))
+
+
+@pytest.mark.parametrize("between", [nn.relu, lambda x: nn.max_pool(nn.relu(x), 2, padding="same")])
+def test_factors_by_channel_rise_into_the_scale_of_the_sums(between):
+    result = rewritten(lambda x: by_channel(between(filtered(x))), IMAGE)
+    assert not any(dtypes.is_float(node.output.dtype) for node in result.graph.nodes)
+
+
+def test_factors_rise_through_a_relu6():
+    assert "relu6" not in rewritten(lambda x: by_channel(nn.relu6(filtered(x))), IMAGE).ops
+
+
+@pytest.mark.parametrize("options", [{"zero_point": 9}, {"factors": -FACTORS}])
+def test_a_relu_stays_where_bytes_would_not_end_at_its_floor(options):
+    assert "relu" in rewritten(lambda x: by_channel(nn.relu(filtered(x)), **options), IMAGE).ops
+
+
+@pytest.mark.parametrize(("scale", "padding", "fires"), [(0.5, 0, True), (-0.5, 0, False), (0.5, 1, False)])
+def test_maxima_are_pooled_as_bytes(scale, padding, fires):
+    scales = np.arange(1, 9, dtype="float32") * scale
+    result = rewritten(lambda x: nn.max_pool(nn.dequantize(x, scales, 3), 2, padding=padding), IMAGE)
+    assert ("pool_bytes" in result.rules) == fires
