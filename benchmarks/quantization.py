@@ -27,7 +27,9 @@ _OURS, _ORT, _NNCF = "rabbet", "ONNX Runtime", "NNCF"
 _SUFFIXES = {_OURS: ".rabbet", _ORT: ".onnx", _NNCF: ".xml"}
 
 
-def _pictures(size: tuple[int, int], mean: Any, deviation: Any, planar: bool, faces: float, seed: int) -> Iterator[Arrays]:
+def _pictures(
+    size: tuple[int, int], mean: Any, deviation: Any, planar: bool, faces: float, seed: int
+) -> Iterator[Arrays]:
     for image in samples.crops(*size, seed, faces):
         x = (image - mean) / deviation
         yield [np.ascontiguousarray((x.transpose(2, 0, 1) if planar else x)[None], np.float32)]
@@ -203,7 +205,12 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     options = _parser().parse_args()
     quality = Table("Model", "Tool", "Cosine", "Decisions", "MB", "Quantising, s", box=box.MARKDOWN)
-    against = {"float": "Over its float", "peer float": "Over the fastest float peer", _ORT: "Over ORT", _NNCF: "Over NNCF"}
+    against = {
+        "float": "Over its float",
+        "peer float": "Over the fastest float peer",
+        _ORT: "Over ORT",
+        _NNCF: "Over NNCF",
+    }
     speed = Table("Model", "rabbet, ms", *against.values(), box=box.MARKDOWN)
     ratios: dict[str, list[float]] = {name: [] for name in against}
     for name in options.models:

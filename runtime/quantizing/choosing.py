@@ -17,6 +17,8 @@ SchemeName: TypeAlias = Literal["auto", "static", "dynamic", "weights8", "weight
 
 _DYNAMIC_GAIN = 3
 """A product starts as dynamic if that leaves this many times less error. It takes one more pass over the input."""
+_SMALL_TABLE = 0.01
+"""A table with less than this share of the weights is likely one of positions or rotations, which are sensitive."""
 _COSTS = {"dynamic": 0.1, "weights8": 0.15}
 """What a site gives up by moving to a scheme, as a share of what it gives up by moving to float."""
 
@@ -35,7 +37,7 @@ class Choice:
     """For each site, the schemes that are left to it. The first is the one that it has, and with none it is in float."""
 
     def __init__(self, sites: Sites, calibration: Calibration, wishes: Wishes) -> None:
-        self._calibration, self._wishes = calibration, wishes
+        self._calibration, self._wishes, self._weight_bytes = calibration, wishes, sites.weight_bytes
         self._ranges: dict[Site, tuple[FixedRange, RowRange]] = {}
         self.reasons = {site: why for site in sites if (why := self._refusal(site))}
         self._left = {site: list(self._schemes(site)) for site in sites if site not in self.reasons}
@@ -83,6 +85,8 @@ class Choice:
             return "it is among the layers that were asked to stay in float"
         if site.kind == "embedding" and not wishes.for_size:
             return "a lookup is no faster in integers; ask for size to quantise its table"
+        if site.kind == "embedding" and site.weights.type.nbytes < _SMALL_TABLE * self._weight_bytes:
+            return "its table is too small a part of the model to be worth any error"
         if site.kind == "embedding" or wishes.scheme.startswith("weights"):
             return "its rows are shorter than half a block" if 2 * site.depth < wishes.block_size else None
         if site.depth > DEEPEST:
@@ -118,12 +122,10 @@ class Choice:
 
     def _tie_embeddings(self) -> None:
         """A language model's last product often has its embedding's weights. They are then rounded and stored once."""
-        tables = [site for site in self._left if site.kind == "embedding"]
-        for site, schemes in self._left.items():
-            for table in (
-                x for x in tables if site.kind == "matmul" and x.weights.shape[::-1] == site.weights.shape[-2:]
-            ):
-                if all(isinstance(x, WeightOnly) for x in schemes) and np.array_equal(table.rows(), site.rows()):
-                    for own, other in zip(schemes, self._left[table], strict=True):
-                        assert isinstance(own, WeightOnly) and isinstance(other, WeightOnly)
-                        own.table = other
+        blocked = {site: [x for x in left if isinstance(x, WeightOnly)] for site, left in self._left.items()}
+        tables = [site for site in blocked if site.kind == "embedding"]
+        for head in (site for site, left in self._left.items() if site.kind == "matmul" and blocked[site] == left):
+            for table in (x for x in tables if x.weights.shape[::-1] == head.weights.shape[-2:]):
+                if np.array_equal(table.rows(), head.rows()):
+                    for lookup, product in zip(blocked[table], blocked[head], strict=True):
+                        lookup.head, product.is_tied = product, True

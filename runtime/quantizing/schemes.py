@@ -148,8 +148,10 @@ class WeightOnly(Scheme):
 
     bits: int
     block_size: int
-    table: "WeightOnly | None" = None
-    """The embedding whose weights this site shares."""
+    head: "WeightOnly | None" = None
+    """For an embedding, the product whose weights it shares."""
+    is_tied: bool = False
+    """Whether it is such a product."""
 
     @property
     def name(self) -> str:
@@ -167,7 +169,7 @@ class WeightOnly(Scheme):
 
     @property
     def storage(self) -> "WeightOnly":
-        return self.table or self
+        return self.head or self
 
     def apply(self, node: Node, x: Array, bias: NDArray) -> Array:
         packed = self.storage._packed
@@ -186,6 +188,10 @@ class WeightOnly(Scheme):
         site, seen, bits = self.site, self.seen if self.site.groups == 1 else None, self.bits
         importance = seen and np.tile(seen.mean_square, site.depth // site.channels)
         moments = seen.second_moments() if seen and bits == 4 and site.depth == site.channels else None
+        if self.is_tied and importance is not None:
+            # The embedding needs each element to be right, as a product would whose inputs were uncorrelated.
+            usual = np.median(importance)
+            importance, moments = importance + usual, None if moments is None else moments + usual * np.eye(site.depth)
         steps, scales, zero_points = round_blocks(site.rows(), bits, self.block_size, importance, moments)
         packed = Packed.of(steps, scales, zero_points, bits, self.block_size)
         # A file holds what a weight is computed from, so the zero points are packed too, and the scales are halves.

@@ -46,7 +46,9 @@ def schemes(network):
     return [layer.scheme for layer in network.report.layers]
 
 
-STEM, DEPTHWISE, POINTWISE, GROUPED = (weights(*x) for x in ((3, 3, 3, 16), (3, 3, 1, 16), (1, 1, 16, 16), (3, 3, 8, 16)))
+STEM, DEPTHWISE, POINTWISE, GROUPED = (
+    weights(*x) for x in ((3, 3, 3, 16), (3, 3, 1, 16), (1, 1, 16, 16), (3, 3, 8, 16))
+)
 FIRST, SECOND, HEAD, TABLE, BIAS = weights(32, 64), weights(64, 32), weights(16, 24), weights(200, 32) * 14, weights(16)
 
 
@@ -117,7 +119,9 @@ def test_the_result_is_quantised_when_it_is_called_on_arrays_or_inside_a_trace()
     small, x = quantize(open_mlp(), drawn(2, 9, 32)), drawn(2, 9, 32)[0]["x"]
     want = run(small, {"x": x})["y"]
     np.testing.assert_array_equal(np.asarray(small(x)), want)
-    np.testing.assert_array_equal(run(lambda x: small(xp.permute_dims(x, (1, 0, 2))), {"x": x.swapaxes(0, 1)})["output"], want)
+    np.testing.assert_array_equal(
+        run(lambda x: small(xp.permute_dims(x, (1, 0, 2))), {"x": x.swapaxes(0, 1)})["output"], want
+    )
 
 
 def test_a_traced_function_keeps_the_structure_of_its_arguments_and_results():
@@ -163,7 +167,9 @@ def test_half_precision_networks_keep_their_types():
 def test_published_models(name):
     network, pictures = rb.load(shared_model(name)), [inputs[0] for inputs, _ in shared_samples(name)]
     key = network.inputs[0].name
-    views = [{key: np.roll(x, (n % 3, n // 3), (-2, -3 if x.shape[-1] == 3 else -1))} for n in range(16) for x in pictures]
+    views = [
+        {key: np.roll(x, (n % 3, n // 3), (-2, -3 if x.shape[-1] == 3 else -1))} for n in range(16) for x in pictures
+    ]
     small = quantize(network, views[1:])
     assert "float" not in schemes(small)
     assert error(small, network, views[0]) < 0.05

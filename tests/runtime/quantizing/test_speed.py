@@ -31,7 +31,9 @@ def quantize(monkeypatch):
         def whole(model):
             if not isinstance(model.network, QuantizedNetwork):
                 return 0.02
-            return sum(by_site(model, model.network._sites).values()) + joint / 1000 * (len(model.network._choices) == 1)
+            return sum(by_site(model, model.network._sites).values()) + joint / 1000 * (
+                len(model.network._choices) == 1
+            )
 
         monkeypatch.setattr(run, "site_seconds", lambda models, sample, sites: [by_site(x, sites) for x in models])
         monkeypatch.setattr(run, "call_seconds", lambda models, sample: list(map(whole, models)))
