@@ -109,7 +109,7 @@ class _Samples:
                 raise rb.InputError(f"{file}: {error}") from None
 
     def _split(self, arrays: Mapping[str, NDArray]) -> Iterator[Mapping[str, NDArray]]:
-        """Arrays with one more axis than the inputs, or with a batch where the model takes one of 1, hold a sample a row."""
+        """Arrays with one more axis than the inputs have, or with a batch, hold a sample in each row."""
         specs = [(spec, arrays[spec.name]) for spec in self.network.inputs if spec.name in arrays]
         count, *others = {x.shape[0] if x.ndim else 0 for x in arrays.values()} or {0}
         is_stacked = all(spec.shape is not None and spec.admits(x.shape[1:]) for spec, x in specs)

@@ -263,7 +263,7 @@ def _scaled_input(quantization: Node, editor: Editor) -> tuple[Node, Value] | No
 
 @rule(QUANTIZE)
 def hoist_scaling(node: Node, editor: Editor) -> Value | None:
-    """A factor for each channel rises with its quantisation, through a ReLU or a pool, to meet the scale of the sums."""
+    """A factor for each channel rises with its quantisation, through a ReLU or a pool, to meet the sums' scale."""
     if (found := _scaled_input(node, editor)) is None or (zero_point := known(node.inputs[2])) is None:
         return None
     (inner, factor), x = found, found[0].inputs[0]

@@ -71,7 +71,7 @@ class Judge:
         return Agreement(dict(zip(map(str, self._parts), cosines.tolist(), strict=True)), score, float(shortfall))
 
     def losses(self, results: Mapping[int, Outputs]) -> NDArray:
-        """For some samples, by number: what each part's cosine lacks, and then what the metric lacks, if there is one."""
+        """For some samples, by number: what each part's cosine lacks, and then what any metric lacks."""
         sums, scores = self._measure((x, self.wanted[number]) for number, x in results.items())
         by_metric = [np.mean([self._perfect[number] for number in results]) - np.mean(scores)] if self._metric else []
         return np.asarray(np.maximum([*(1 - _cosines(sums.sum(axis=0))), *by_metric], 0))
@@ -101,13 +101,13 @@ class Judge:
         if (encoding := self._encodings.get(part.output)) is not None:
             got, want = (x - np.mean(encoding.zero_point) for x in (got, want))
         elif want.dtype.kind in "biu":
-            return np.count_nonzero(got == want), want.size, want.size
+            return int(np.count_nonzero(got == want)), want.size, want.size
         if want.dtype.kind == "c":
             got, want = (np.stack([x.real, x.imag]) for x in (got, want))
         got, want = (x.astype(np.float64).ravel() for x in (got, want))
         if not (finite := np.isfinite(want)).all():
             got, want = got[finite], want[finite]
-        sums = got @ want, got @ got, want @ want
+        sums = float(got @ want), float(got @ got), float(want @ want)
         return sums if np.isfinite(sums).all() else (0, sums[2], sums[2])
 
 
@@ -119,7 +119,7 @@ def _cosines(sums: NDArray) -> NDArray:
     """From `[..., 3]`, as `Judge._sums` gives them. Two that are all zeros agree."""
     dot, first, second = np.moveaxis(sums, -1, 0)
     norms = np.sqrt(first.clip(0)) * np.sqrt(second.clip(0))
-    return np.where(norms > 0, dot / np.where(norms > 0, norms, 1), first == second).clip(-1, 1)
+    return np.asarray(np.where(norms > 0, dot / np.where(norms > 0, norms, 1), first == second).clip(-1, 1))
 
 
 def _parts(name: str, declared: Sequence[object], examples: Sequence[NDArray]) -> list[Part]:

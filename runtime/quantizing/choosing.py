@@ -34,7 +34,7 @@ class Wishes:
 
 
 class Choice:
-    """For each site, the schemes that are left to it. The first is the one that it has, and with none it is in float."""
+    """For each site, the schemes that are left to it. It has the first, and with none it is in float."""
 
     def __init__(self, sites: Sites, calibration: Calibration, wishes: Wishes) -> None:
         self._calibration, self._wishes, self._weight_bytes = calibration, wishes, sites.weight_bytes

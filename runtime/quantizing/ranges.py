@@ -1,8 +1,8 @@
 """Choosing how a site's input is stored in bytes, by the error that each choice would leave in the site's results.
 
 Each channel has a step of its own, which the weights then absorb. That evens out the ranges that one layer hands to the
-next (equalisation), and moves outlying channels into the weights (smoothing). It costs nothing at run time, as the layer
-before multiplies by a vector anyway. Errors are mean squares, as a share of the results' variance.
+next (equalisation), and moves outlying channels into the weights (smoothing). It is all but free at run time, as the
+layer before multiplies by a vector anyway. Errors are mean squares, as a share of the results' variance.
 """
 
 from collections.abc import Iterator, Sequence

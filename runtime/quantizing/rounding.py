@@ -72,7 +72,7 @@ def _as_half(scale: NDArray) -> NDArray:
 
 
 def _compensated(w: NDArray, scales: NDArray, zero_points: NDArray, top: int, moments: NDArray) -> NDArray:
-    """GPTQ (Frantar et al., 2022): columns are rounded in order of their inputs' size, and the rest take up the error."""
+    """GPTQ (Frantar et al., 2022): columns are rounded, those of large inputs first, and the rest take up the error."""
     order = np.argsort(-np.diag(moments), kind="stable")
     shares = _error_shares(moments[np.ix_(order, order)])
     w, scales, zero_points = (np.ascontiguousarray(x.T[order], np.float32) for x in (w, scales, zero_points))

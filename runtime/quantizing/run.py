@@ -1,4 +1,4 @@
-"""`rb.quantize`: calibrate, choose schemes, drop what is slower, and then what is too harmful, and measure the result."""
+"""`rb.quantize`: calibrate, choose schemes, drop what is slower and then what is too harmful, and measure."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -91,7 +91,8 @@ def _check(network: Any, samples: Any, scheme: Any, budget: Any, metric: Any, go
             raise InputError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {given!r}")
     if metric is not None and not callable(metric):
         raise InputError(f"metric must be a function of the outputs and the float outputs, not {metric!r}")
-    if budget is not None and not (isinstance(budget, Real) and isfinite(budget) and (metric or 0 <= budget < 1)):
+    is_budget = isinstance(budget, Real) and isfinite(budget) and (metric or 0 <= float(budget) < 1)
+    if budget is not None and not is_budget:
         raise InputError(f"budget must be a cosine from 0 to below 1, a number for the metric, or None, not {budget!r}")
     if samples is None and (scheme in ("auto", "static") or metric or goal == "speed"):
         what = "a metric" if metric else "the speed check" if goal == "speed" else f"the scheme {scheme!r}"

@@ -59,7 +59,7 @@ class _Bytes(NamedTuple):
     """What the results need added: the share of the input's shift, and the mean error of the rounding, reversed."""
 
     @classmethod
-    def of(cls, site: Site, step: NDArray, shift: NDArray, mean: NDArray | None) -> "_Bytes":
+    def of(cls, site: Site, step: NDArray, shift: NDArray, seen: Statistics | None) -> "_Bytes":
         """For an input that is `shift + step * integers`."""
         w = site.grouped()
         by_channel = (site.groups, -1)
@@ -68,7 +68,7 @@ class _Bytes(NamedTuple):
         # The bias of a channel whose weights have all but vanished still has to fit among the sums.
         scale = np.maximum(peak / 127, np.abs(site.bias).reshape(by_channel) / 2**28).clip(1e-20).astype(np.float32)
         integers = np.rint(np.divide(absorbed, scale[:, None], out=absorbed), out=absorbed)
-        mean = shift if mean is None else mean
+        mean = shift if seen is None else seen.mean
         wanted = np.einsum("tgio,gi->go", w, mean.reshape(by_channel))
         given = np.einsum("tgio,gi->go", integers, ((mean - shift) / step).reshape(by_channel)) * scale
         stored = np.ascontiguousarray(integers.transpose(0, 2, 1, 3), np.int8).reshape(-1, *site.weights.shape[-2:])
@@ -113,7 +113,7 @@ class Static(Scheme):
     @cached_property
     def _weights(self) -> _Bytes:
         step, zero_point = self.range.step, self.range.zero_point
-        return _Bytes.of(self.site, step, step * (self._padding - zero_point), self.seen and self.seen.mean)
+        return _Bytes.of(self.site, step, step * (self._padding - zero_point), self.seen)
 
 
 @dataclass(eq=False)
@@ -139,7 +139,7 @@ class Dynamic(Scheme):
 
     @cached_property
     def _weights(self) -> _Bytes:
-        return _Bytes.of(self.site, self.range.step, self.range.shift, self.seen and self.seen.mean)
+        return _Bytes.of(self.site, self.range.step, self.range.shift, self.seen)
 
 
 @dataclass(eq=False)
@@ -186,7 +186,7 @@ class WeightOnly(Scheme):
     @cached_property
     def _packed(self) -> Packed:
         site, seen, bits = self.site, self.seen if self.site.groups == 1 else None, self.bits
-        importance = seen and np.tile(seen.mean_square, site.depth // site.channels)
+        importance = np.tile(seen.mean_square, site.depth // site.channels) if seen else None
         moments = seen.second_moments() if seen and bits == 4 and site.depth == site.channels else None
         if self.is_tied and importance is not None:
             # The embedding needs each element to be right, as a product would whose inputs were uncorrelated.

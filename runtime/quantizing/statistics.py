@@ -82,10 +82,10 @@ class Statistics:
         weights = 0.01 + peaks.astype(float) ** 4
         priorities = weights / (1 - self._random.random(len(rows)))
         best = np.argsort(-priorities)[:_ROWS]
-        pairs = (self._rows, rows), (self._weights, weights), (self._priorities, priorities)
-        merged = [np.concatenate([old, new[best]]) for old, new in pairs]
-        kept = np.argsort(-merged[-1])[:_ROWS]
-        self._rows, self._weights, self._priorities = (x[kept] for x in merged)
+        priorities = np.concatenate([self._priorities, priorities[best]])
+        kept = np.argsort(-priorities)[:_ROWS]
+        self._rows = np.concatenate([self._rows, rows[best]])[kept]
+        self._weights, self._priorities = np.concatenate([self._weights, weights[best]])[kept], priorities[kept]
 
 
 def _along_rows(operation: np.ufunc, rows: NDArray) -> NDArray:

@@ -1,4 +1,4 @@
-"""What the speed check makes of its timings. The times themselves are scripted, as a shared machine's would not repeat."""
+"""What the speed check makes of its timings. The times are scripted, as a shared machine's would not repeat."""
 
 import numpy as np
 import pytest
