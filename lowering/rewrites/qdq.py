@@ -263,7 +263,7 @@ def _scaled_input(quantization: Node, editor: Editor) -> tuple[Node, Value] | No
 
 @rule(QUANTIZE)
 def hoist_scaling(node: Node, editor: Editor) -> Value | None:
-    """A factor for each channel rises with its quantisation, through a ReLU or a pool, to meet the sums' scale."""
+    """A factor for each channel rises with its quantisation, through a ReLU, a sum or a pool, into the scales."""
     if (found := _scaled_input(node, editor)) is None or (zero_point := known(node.inputs[2])) is None:
         return None
     (inner, factor), x = found, found[0].inputs[0]
@@ -273,9 +273,19 @@ def hoist_scaling(node: Node, editor: Editor) -> Value | None:
         return node.rebuild(
             [(scaled if top == np.inf else xp.minimum(scaled, Array(factor) * top)).value, *node.inputs[1:]]
         )[0]
+    if inner.op is e.add and all(terms := [_with_factor(term, factor) for term in inner.inputs]):
+        return node.rebuild([e.add(*filter(None, terms)), *node.inputs[1:]])[0]
     if _pools_maxima(inner, factor, node.inputs[2]) and editor.is_private(x) and _has_no_nan(x):
         return inner.rebuild(node.rebuild([e.multiply(x, factor), *node.inputs[1:]]))[0]
     return None
+
+
+def _with_factor(value: Value, factor: Value) -> Value | None:
+    """A dequantisation with its known scale times a factor."""
+    if (node := value.made_by(DEQUANTIZE)) is None or known(node.inputs[1]) is None or value.dtype != dtypes.float32:
+        return None
+    scale = _rescaled(e.multiply, node.inputs[1], factor)
+    return None if scale is None else DEQUANTIZE(node.inputs[0], scale, node.inputs[2])
 
 
 def _pools_maxima(node: Node, *parameters: Value) -> bool:

@@ -70,10 +70,10 @@ class Judge:
             score, shortfall = float(cosines.min()), (1 - cosines + _MARGIN * errors).max()
         return Agreement(dict(zip(map(str, self._parts), cosines.tolist(), strict=True)), score, float(shortfall))
 
-    def losses(self, results: Mapping[int, Outputs]) -> NDArray:
-        """For some samples, by number: what each part's cosine lacks, and then what any metric lacks."""
-        sums, scores = self._measure((x, self.wanted[number]) for number, x in results.items())
-        by_metric = [np.mean([self._perfect[number] for number in results]) - np.mean(scores)] if self._metric else []
+    def losses(self, results: Iterable[Outputs]) -> NDArray:
+        """For the first few samples: what each part's cosine lacks, and then what any metric lacks."""
+        sums, scores = self._measure(zip(results, self.wanted, strict=False))
+        by_metric = [np.mean(self._perfect[: len(scores)]) - np.mean(scores)] if self._metric else []
         return np.asarray(np.maximum([*(1 - _cosines(sums.sum(axis=0))), *by_metric], 0))
 
     def _measure(self, pairs: Iterable[tuple[Outputs, Outputs]]) -> tuple[NDArray, list[float]]:

@@ -29,7 +29,7 @@ class Calibration:
     """By the first of the sites that read a tensor."""
 
     def of(self, site: Site) -> Statistics | None:
-        return self.seen.get(site.siblings[0]) if site.siblings else None
+        return self.seen.get(site.siblings[0]) if site.siblings and not site.is_inner else None
 
 
 def calibrate(

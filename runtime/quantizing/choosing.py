@@ -93,7 +93,11 @@ class Choice:
             return "its sums could overflow 32 bits"
         if seen is not None and not seen.is_finite:
             return "its input is not always finite"
-        return "too few samples reached it" if wishes.scheme == "static" and not (seen and seen.is_enough) else None
+        if wishes.scheme != "static" or (seen and seen.is_enough):
+            return None
+        return (
+            "it is inside a loop or a branch, where no range is seen" if site.is_inner else "too few samples reach it"
+        )
 
     def _schemes(self, site: Site) -> Iterator[Scheme]:
         name, block_size = self._wishes.scheme, self._wishes.block_size

@@ -1,6 +1,7 @@
 """The networks that quantising compiles: one that shows the sites' inputs, the result, and one with switches."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -56,7 +57,7 @@ class QuantizedNetwork(Rewritten):
 
 
 class Switched(Rewritten):
-    """A network in which the state variable `SWITCHES` says, for each chosen site, whether it is quantised."""
+    """A network in which the state variable `SWITCHES` says whether each chosen site is quantised. None is inner."""
 
     SWITCHES = "rabbet.quantize: switches"
 
@@ -75,6 +76,7 @@ class _Conversion:
 
     def __init__(self, graph: Graph, sites: Sites, choices: Choices) -> None:
         self._graph, self._sites = graph, sites.find(graph)
+        self._inner = partial(_Conversion, sites=sites, choices={x: y for x, y in choices.items() if x.is_inner})
         self._schemes = {node: choices[site] for node, site in self._sites.items() if site in choices}
         self._copies = {x: x for x in graph.inputs}
 
@@ -86,8 +88,9 @@ class _Conversion:
                     y = self._apply(node, self._copy(node.inputs[node.op is p.gather]), bias)
                 self._copies[last.output], y.value.name = y.value, last.output.name
             elif node.outputs[0] not in self._copies:
+                bodies = {name: Graph(x.inputs, tuple(self._inner(x).outputs())) for name, x in node.subgraphs.items()}
                 with origin(node.layers):
-                    outputs = node.rebuild([self._read(x) for x in node.inputs])
+                    outputs = node.rebuild([self._read(x) for x in node.inputs], **bodies)
                 for old, new in zip(node.outputs, outputs, strict=True):
                     self._copies[old], new.name = new, new.name or old.name
         return [self._copy(x) for x in self._graph.outputs]

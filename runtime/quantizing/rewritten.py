@@ -6,21 +6,23 @@ from typing import Any
 
 from rabbet.frontend import sizes
 from rabbet.frontend.array import Array, as_array
-from rabbet.frontend.network import Built, Network
+from rabbet.frontend.network import Built, Network, kept_names
 from rabbet.frontend.specializing import name_layers
-from rabbet.graph import Graph, Node, TensorType, Value
+from rabbet.graph import Error, Graph, ModelError, Node, TensorType, Value
 from rabbet.graph.conditions import answered_by
 from rabbet.lowering.rewrites import fold
 from rabbet.runtime.model import compile
 
 _INTERFACE = (
     "inputs", "outputs", "initial_state", "defaults", "overridable", "metadata", "header", "files", "signatures",
-    "declared", "ranges", "_is_limited",
+    "declared", "ranges",
 )  # fmt: skip
 
 
 class Rewritten(Network):
     """It has its source's inputs, outputs and state. `rewrite` sees the graph with norms and pads already folded."""
+
+    _is_limited = False
 
     def __init__(self, source: Network) -> None:
         super().__init__()
@@ -33,15 +35,12 @@ class Rewritten(Network):
         raise NotImplementedError
 
     def _recipe(self, inputs: Mapping[str, Array], state: Mapping[str, Array]) -> Built:
-        raise AssertionError("`build` makes the graph, and this only marks the network as one that cannot be extended")
-
-    def build(self, inputs: Mapping[str, Array], state: Mapping[str, Array], keep: Sequence[str] = ()) -> Built:
         if inputs and all(x.value.is_constant for x in (*inputs.values(), *state.values())):
             # The source would fold to its own results, and leave no graph to change.
             with compile(self, ["reference"]) as model:
                 results = model.run({name: x.value.data for name, x in inputs.items()})
             return Built({name: as_array(x) for name, x in results.items()})
-        earlier = len(sizes.binds_so_far())
+        earlier, keep = len(sizes.binds_so_far()), kept_names()
         built = self._source.build(inputs, {name: state[name] for name in self._source.initial_state}, keep)
         binds = [x.node for x in sizes.binds_so_far()[earlier:] if x.node is not None]
         parts = built.outputs, built.state, {name: built.tensors[name] for name in keep if name in built.tensors}
@@ -71,6 +70,9 @@ class Rewritten(Network):
 
     def check_name(self, name: str) -> None:
         self._source.check_name(name)
+
+    def blame(self, error: ModelError, types: Mapping[str, TensorType]) -> Error:
+        return self._narrowed_source().blame(error, types)
 
     def _narrowed_source(self) -> Network:
         """The source, with what `shapes=` has said of this network since."""

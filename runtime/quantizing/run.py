@@ -32,7 +32,8 @@ Goal = Literal["speed", "size"]
 DEFAULT_BUDGET = 0.995
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 
-_OPERATIONS_FOR_HARM = 2e12
+_MOST_INNER_MODELS = 8
+_OPERATIONS_FOR_HARM = 2 * 10**12
 """Finding each site's harm takes a call for each site and sample. It gets as many samples as this much work allows."""
 
 
@@ -134,10 +135,8 @@ class _Run:
             return calibrate(model, samples, wishes.scheme == "weights4", progress)
 
     def unmeasured(self) -> QuantizedNetwork:
-        network = self._network()
-        network.report = self._report()
-        self._progress(1, "done")
-        return network
+        self._progress(0.55, "rounding the weights")
+        return self._result(self._report())
 
     def measured(self, budget: float | None, metric: Metric | None) -> QuantizedNetwork:
         samples = self._calibration.set_aside
@@ -160,8 +159,7 @@ class _Run:
                 self._choice.to_float(dict.fromkeys(self._choice.schemes, why))
                 agreement, after = judge(judge.wanted), before
             used = list(dict.fromkeys(kernel["backend"] for kernel in model.explain(typical).to_dict()["kernels"]))
-        network = self._network()
-        network.report = replace(
+        report = replace(
             self._report(),
             samples=self._calibration.count,
             set_aside=len(samples),
@@ -173,8 +171,7 @@ class _Run:
             seconds_after=after,
             backends=used,
         )
-        self._progress(1, "done")
-        return network
+        return self._result(report)
 
     def _drop_slower(self, exact: Model, model: Model, sample: dict[str, NDArray]) -> Model:
         self._progress(0.6, "timing each layer")
@@ -221,16 +218,23 @@ class _Run:
 
     def _gains(self, judge: Judge) -> dict[Site, NDArray]:
         """What each site alone costs each part of the outputs, for each unit of its scheme's error."""
-        schemes, samples = self._choice.schemes, self._calibration.set_aside
+        schemes = self._choice.schemes
         work = len(schemes) * sum(site.operations for site in self._sites)
-        count = int(np.clip(_OPERATIONS_FOR_HARM / max(work, 1), 1, len(samples)))
-        losses = []
-        with self._compile(Switched(self._source, self._sites, schemes)) as model, model.context() as context:
-            for number, site in enumerate(schemes):
-                self._progress(0.7 + 0.2 * number / len(schemes), f"measuring the harm of {site.name}")
-                context.reset({Switched.SWITCHES: np.arange(len(schemes)) == number})
-                losses.append(judge.losses({n: context.run(sample) for n, sample in enumerate(samples[:count])}))
-        table = np.array(losses)
+        samples = self._calibration.set_aside[: max(1, _OPERATIONS_FOR_HARM // max(work, 1))]
+        outer, inner = ({site: x for site, x in schemes.items() if site.is_inner == which} for which in (False, True))
+        losses = {}
+        with self._compile(Switched(self._source, self._sites, outer)) as model, model.context() as context:
+            for number, site in enumerate(outer):
+                self._progress(0.7 + 0.2 * number / len(outer), f"measuring the harm of {site.name}")
+                context.reset({Switched.SWITCHES: np.arange(len(outer)) == number})
+                losses[site] = judge.losses(map(context.run, samples))
+        # No switch reaches into a loop or a branch, so each site there takes a model of its own, or shares one.
+        for group in (
+            np.array_split(np.array(list(inner), object), min(len(inner), _MOST_INNER_MODELS)) if inner else ()
+        ):
+            with self._compiled({site: inner[site] for site in group}) as model:
+                losses |= dict.fromkeys(group, judge.losses(map(model.run, samples)) / len(group))
+        table = np.array([losses[site] for site in schemes])
         if judge.has_metric:
             # A metric such as the top class seldom moves for one site, so the cosines break the ties.
             table = np.stack([table[:, :-1].max(axis=1), table[:, -1]], axis=1)
@@ -243,11 +247,16 @@ class _Run:
         model.reset()
         return map(model.run, self._calibration.set_aside)
 
-    def _network(self) -> QuantizedNetwork:
-        return QuantizedNetwork(self._source, self._sites, self._choice.schemes)
+    def _result(self, report: QuantizationReport) -> QuantizedNetwork:
+        for scheme in (schemes := self._choice.schemes).values():
+            scheme.finish()
+        network = QuantizedNetwork(self._source, self._sites, schemes)
+        network.report = report
+        self._progress(1, "done")
+        return network
 
     def _compiled(self, schemes: Mapping[Site, Scheme] | None = None) -> Model:
-        network = self._network() if schemes is None else QuantizedNetwork(self._source, self._sites, schemes)
+        network = QuantizedNetwork(self._source, self._sites, self._choice.schemes if schemes is None else schemes)
         return self._models.enter_context(self._compile(network))
 
     def _report(self) -> QuantizationReport:

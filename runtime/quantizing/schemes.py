@@ -45,6 +45,15 @@ class Scheme(ABC):
         """The scheme that holds its weights."""
         return self
 
+    def finish(self) -> None:
+        """Round the weights now, and let go of the statistics, which may be larger than they are."""
+        _ = self.storage._weights
+        self.seen = self.storage.seen = None
+
+    @cached_property
+    @abstractmethod
+    def _weights(self) -> object: ...
+
     @abstractmethod
     def apply(self, node: Node, x: Array, bias: NDArray) -> Array:
         """What stands for the site's node on the input `x`, plus a bias for each output channel, in float32."""
@@ -93,10 +102,10 @@ class Static(Scheme):
 
     def store(self, x: Array) -> Array:
         # A multiplication takes a tenth of the time of a division.
-        return nn.quantize(xp.astype(x, dtypes.float32) * (1 / self.range.step), 1, self.range.zero_point, "uint8")
+        return nn.quantize(xp.astype(x, dtypes.float32) * (1 / self.range.step), 1, self._zero_point, "uint8")
 
     def restore(self, stored: Array) -> Array:
-        return nn.dequantize(stored, self.range.step, self.range.zero_point)
+        return nn.dequantize(stored, self.range.step, self._zero_point)
 
     def apply(self, node: Node, x: Array, bias: NDArray) -> Array:
         sums = self._weights.sums(node, self.store(x), self._padding)
@@ -104,6 +113,11 @@ class Static(Scheme):
         if (np.abs(bias) < 2**30 * scale).all():
             return nn.dequantize(sums + np.rint(bias / scale).astype(np.int32), scale)
         return nn.dequantize(sums, scale) + bias.astype(np.float32)
+
+    @property
+    def _zero_point(self) -> NDArray:
+        """One number if all channels agree, which a kernel then need not load."""
+        return self.range.zero_point[: None if np.ptp(self.range.zero_point) else 1]
 
     @property
     def _padding(self) -> int:
@@ -172,7 +186,7 @@ class WeightOnly(Scheme):
         return self.head or self
 
     def apply(self, node: Node, x: Array, bias: NDArray) -> Array:
-        packed = self.storage._packed
+        packed = self.storage._weights
         if node.op is p.gather:
             return packed.rows(x)
         x = xp.astype(x, dtypes.float32)
@@ -184,7 +198,7 @@ class WeightOnly(Scheme):
         return y + as_array(bias.astype(np.float32)) if bias.any() else y
 
     @cached_property
-    def _packed(self) -> Packed:
+    def _weights(self) -> Packed:
         site, seen, bits = self.site, self.seen if self.site.groups == 1 else None, self.bits
         importance = np.tile(seen.mean_square, site.depth // site.channels) if seen else None
         moments = seen.second_moments() if seen and bits == 4 and site.depth == site.channels else None

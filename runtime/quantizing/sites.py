@@ -38,6 +38,8 @@ class Site:
     """The sites that read the same tensor, with this one among them."""
     has_other_readers: bool = False
     """Whether its input also goes to something else, such as a residual sum."""
+    is_inner: bool = False
+    """Whether it is used inside a loop or a branch, where calibration cannot see its input."""
 
     @property
     def channels(self) -> int:
@@ -82,14 +84,16 @@ class Sites:
         keys = {node: self._key(node) for node in graph.nodes}
         return {node: self._sites[key] for node, key in keys.items() if key in self._sites}
 
-    def add(self, graph: Graph, refusal: str | None = None) -> None:
+    def add(self, graph: Graph, is_inner: bool = False) -> None:
         """Get to know a graph's sites."""
         new: dict[Node, Site] = {}
         for node in graph.nodes:
             for body in node.subgraphs.values():
-                self.add(body, "it is inside a loop or a branch")
-            if (key := self._key(node)) is not None and (key := (key, refusal) if refusal else key) not in self._sites:
-                self._sites[key] = new[node] = _site(node, graph, refusal)
+                self.add(body, is_inner=True)
+            if (key := self._key(node)) is not None:
+                if key not in self._sites:
+                    self._sites[key] = new[node] = _site(node, graph)
+                self._sites[key].is_inner |= is_inner
         others = set(graph.constants).difference(map(_weights, graph.nodes))
         self._other_bytes = max(self._other_bytes, sum(x.type.nbytes for x in others))
         products = {node: site for node, site in new.items() if site.kind != "embedding" and not site.refusal}
@@ -136,11 +140,11 @@ def _is_pointwise(node: Node) -> bool:
     return prod(node.inputs[1].shape[:-2]) == 1 and all(dims.same(n, 0) for pair in node.attrs.padding for n in pair)
 
 
-def _site(node: Node, graph: Graph, refusal: str | None) -> Site:
+def _site(node: Node, graph: Graph) -> Site:
     weights = _weights(node)
     assert weights is not None
     layers = tuple(layer.name for layer in node.layers) or (node.op.name,)
-    kind = node.op.name if Contraction.of(node) else "embedding"
+    kind, refusal = node.op.name if Contraction.of(node) else "embedding", None
     if node.op is p.matmul and prod(weights.shape[:-2]) > 1:
         refusal = "its weights are a stack of matrices"
     elif not np.abs(weights.data).max() <= np.finfo(np.float32).max:

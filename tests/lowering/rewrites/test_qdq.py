@@ -167,6 +167,11 @@ def test_factors_by_channel_rise_into_the_scale_of_the_sums(between):
     assert not any(dtypes.is_float(node.output.dtype) for node in result.graph.nodes)
 
 
+def test_factors_rise_into_both_scales_of_a_residual_sum():
+    result = rewritten(lambda x: by_channel(nn.relu(filtered(x) + real(x[:, 1:, 1:, :3]))), IMAGE)
+    assert "multiply" not in result.ops
+
+
 def test_factors_rise_through_a_relu6():
     assert "relu6" not in rewritten(lambda x: by_channel(nn.relu6(filtered(x))), IMAGE).ops
 

@@ -85,11 +85,19 @@ def test_each_scheme_is_close_on_new_inputs(case, scheme, most):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("case", "scheme"), [("cnn", "static"), ("mlp", "dynamic"), ("mlp", "weights4")])
-def test_the_result_runs_on_every_backend(backend, case, scheme):
+def test_static_and_dynamic_layers_run_on_every_backend(backend):
     need_backend(backend)
-    function, shape = CASES[case]
-    small, inputs = quantize(function, drawn(*shape, count=8), scheme=scheme, budget=None), drawn(*shape, seed=1)[0]
+
+    def function(x):
+        x = nn.relu(nn.conv2d(x, STEM, BIAS, padding=1))
+        return (
+            xp.reshape(x + nn.conv2d(x, POINTWISE), (64, 16))
+            * np.geomspace(0.01, 1, 64, dtype="float32")[:, None] ** 4
+            @ HEAD
+        )
+
+    small, inputs = quantize(function, drawn(1, 8, 8, 3), budget=None), drawn(1, 8, 8, 3, seed=1)[0]
+    assert schemes(small) == ["static", "static", "dynamic"]
     assert relative_error(run(small, inputs, [backend, "reference"])["output"], run(small, inputs)["output"]) < 5e-3
 
 
@@ -122,6 +130,13 @@ def test_the_result_is_quantised_when_it_is_called_on_arrays_or_inside_a_trace()
     np.testing.assert_array_equal(
         run(lambda x: small(xp.permute_dims(x, (1, 0, 2))), {"x": x.swapaxes(0, 1)})["output"], want
     )
+
+
+def test_the_result_can_be_inspected():
+    small, inputs = quantize(open_mlp(), drawn(2, 9, 32)), drawn(2, 9, 32)[0]
+    model = rb.compile(small, ["reference"], keep=["layer_norm_1"])
+    assert relative_error(model.run(inputs)["layer_norm_1"], nn.layer_norm(inputs["x"])) < 1e-6
+    assert rb.verify(model, inputs)
 
 
 def test_a_traced_function_keeps_the_structure_of_its_arguments_and_results():
@@ -283,13 +298,22 @@ def test_a_metric_of_the_users_decides_instead():
     assert schemes(quantize(fragile, drawn(20, 32), scheme="static", metric=metric, budget=-1e-4))[:2] == ["float"] * 2
 
 
-def test_the_report_gives_a_reason_for_each_layer_in_float():
-    def function(x):
-        looped = nn.while_loop(lambda n, y: n < 2, lambda n, y: (n + 1, y @ FIRST[:, :32]), (xp.asarray(0), x))[1]
-        return mlp(looped)
+def looped(x):
+    return mlp(nn.while_loop(lambda n, y: n < 2, lambda n, y: (n + 1, y @ FIRST[:, :32]), (xp.asarray(0), x))[1])
 
+
+def test_a_layer_inside_a_loop_is_dynamic_and_is_held_to_the_budget():
+    small = quantize(looped, drawn(9, 32), float_layers=["matmul_1", "matmul_2"])
+    assert schemes(small) == ["dynamic", "float", "float"]
+    assert 1e-4 < error(small, looped, drawn(9, 32, seed=1)[0]) < 0.03
+    assert schemes(quantize(looped, drawn(9, 32), scheme="weights4", budget=0.998))[0] == "weights8"
+
+
+def test_the_report_gives_a_reason_for_each_layer_in_float():
     shares = []
-    small = quantize(function, drawn(9, 32), float_layers=["matmul_1"], progress=lambda x, text: shares.append(x))
+    small = quantize(
+        looped, drawn(9, 32), scheme="static", float_layers=["matmul_1"], progress=lambda x, _: shares.append(x)
+    )
     data = json.loads(json.dumps(small.report.to_dict()))
     reasons = [x["reason"] for x in data["layers"] if x["scheme"] == "float"]
     assert len(reasons) == 2 and "inside a loop" in reasons[0] and "asked to stay" in reasons[1]
