@@ -67,15 +67,15 @@ class Task:
     decisions: Callable[[Arrays, Arrays], np.ndarray] | None = None
     """How far each decision that the outputs stand for is the float model's, from 0 to 1."""
     is_transformer: bool = False
-    count: int = 100
-    """How many samples calibrate, and how many others judge."""
+    to_calibrate: int = 100
+    to_judge: int = 100
 
 
 TASKS = {
     "resnet50": Task(partial(_pictures, (224, 224), (123.7, 116.3, 103.5), (58.4, 57.1, 57.4), True, 0), _same_class),
-    "vit": Task(partial(_pictures, (224, 224), 127.5, 127.5, True, 0), _same_class, True, 32),
+    "vit": Task(partial(_pictures, (224, 224), 127.5, 127.5, True, 0), _same_class, True, 32, 48),
     "minilm": Task(partial(_texts, 3), None, True),
-    "distilbert": Task(partial(_texts, 2), _same_class, True),
+    "distilbert": Task(partial(_texts, 2), _same_class, True, to_judge=500),
     "ultraface": Task(partial(_pictures, (240, 320), 127, 128, True, 0.6), _box_overlaps),
     "deeplabv3_f32": Task(partial(_pictures, (257, 257), 127.5, 127.5, False, 0.2), _same_class),
     "mp_face_landmark": Task(partial(_pictures, (192, 192), 0, 255, False, 0.9)),
@@ -146,7 +146,7 @@ _QUANTISERS = {_OURS: _by_rabbet, _ORT: _by_onnxruntime, _NNCF: _by_nncf}
 def _agreement(task: Task, source: Path, target: Path, threads: int) -> dict[str, float | None]:
     """The least cosine among the outputs, each taken over all the inputs together; and the mean of the decisions."""
     ours, theirs, sums, decisions = _runner(target, threads), _runner(source, threads), [], []
-    for inputs in islice(task.inputs(1), task.count):
+    for inputs in islice(task.inputs(1), task.to_judge):
         got, want = ours(inputs), theirs(inputs)
         pairs = [[np.ravel(x).astype(float) for x in pair] for pair in zip(got, want, strict=True)]
         sums.append([(x @ y, x @ x, y @ y) for x, y in pairs])
@@ -163,7 +163,7 @@ def _prepared(name: str, source: Path, tool: str, options: argparse.Namespace) -
     if not record.exists() or (tool == _OURS and options.again):
         _FOLDER.mkdir(parents=True, exist_ok=True)
         names = [spec.name for spec in rb.load(source).inputs]
-        inputs = [dict(zip(names, xs, strict=True)) for xs in islice(task.inputs(0), task.count)]
+        inputs = [dict(zip(names, xs, strict=True)) for xs in islice(task.inputs(0), task.to_calibrate)]
         start = time.perf_counter()
         _QUANTISERS[tool](source, target, task, inputs, options.threads)
         seconds = time.perf_counter() - start

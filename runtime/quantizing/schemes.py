@@ -191,7 +191,8 @@ class WeightOnly(Scheme):
             return packed.rows(x)
         x = xp.astype(x, dtypes.float32)
         if node.op is p.matmul:
-            y = packed.linear(x, rounds=True)
+            # An open depth has to be the weights', and would otherwise be known only to within a block.
+            y = packed.linear(xp.reshape(x, (*x.shape[:-1], packed.depth)), rounds=True)
         else:
             real = packed.rows(xp.arange(packed.stored.shape[0]))
             y = Array(node.rebuild([x.value, xp.reshape(real.T, node.inputs[1].shape).value])[0])
