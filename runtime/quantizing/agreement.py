@@ -42,8 +42,8 @@ class Agreement:
     """By part. For integers and bools, such as class numbers, the share of elements that are equal."""
     score: float
     """What the budget is about: the least cosine, or the mean of the user's metric."""
-    shortfall: float
-    """How far the score may be from perfect, with a margin for the chance in the samples."""
+    shortfalls: NDArray
+    """How far each cosine, or the metric, may be from perfect, with a margin for the chance in the samples."""
 
 
 class Judge:
@@ -63,12 +63,12 @@ class Judge:
         cosines = _cosines(total)
         if self._metric:
             score, losses = float(np.mean(scores)), np.subtract(self._perfect, scores)
-            shortfall = losses.mean() + _MARGIN * losses.std(ddof=1) / np.sqrt(len(losses))
+            shortfalls = losses.mean(keepdims=True) + _MARGIN * losses.std(ddof=1) / np.sqrt(len(losses))
         else:
             # The jackknife: how much the cosine moves as each sample is left out.
             errors = _cosines(total - sums).std(axis=0) * np.sqrt(len(sums) - 1)
-            score, shortfall = float(cosines.min()), (1 - cosines + _MARGIN * errors).max()
-        return Agreement(dict(zip(map(str, self._parts), cosines.tolist(), strict=True)), score, float(shortfall))
+            score, shortfalls = float(cosines.min()), 1 - cosines + _MARGIN * errors
+        return Agreement(dict(zip(map(str, self._parts), cosines.tolist(), strict=True)), score, shortfalls)
 
     def losses(self, results: Iterable[Outputs]) -> NDArray:
         """For the first few samples: what each part's cosine lacks, and then what any metric lacks."""

@@ -10,8 +10,8 @@ from rabbet.graph import InputError, NDArray, dtypes
 from rabbet.runtime.memory.arrays import type_of
 from rabbet.runtime.model import Model
 from rabbet.runtime.quantizing.converting import Observed
+from rabbet.runtime.quantizing.schemes.statistics import Statistics
 from rabbet.runtime.quantizing.sites import Site
-from rabbet.runtime.quantizing.statistics import Statistics
 
 Sample: TypeAlias = dict[str, NDArray]
 

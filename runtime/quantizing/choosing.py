@@ -2,15 +2,15 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from rabbet.graph import NDArray
-from rabbet.runtime.quantizing import ranges
 from rabbet.runtime.quantizing.calibration import Calibration
-from rabbet.runtime.quantizing.ranges import FixedRange, RowRange
-from rabbet.runtime.quantizing.schemes import DEEPEST, Dynamic, Scheme, Static, WeightOnly
+from rabbet.runtime.quantizing.schemes import DEEPEST, Dynamic, Scheme, Static, WeightOnly, ranges
+from rabbet.runtime.quantizing.schemes.ranges import FixedRange, RowRange
 from rabbet.runtime.quantizing.sites import Site, Sites
 
 SchemeName: TypeAlias = Literal["auto", "static", "dynamic", "weights8", "weights4"]
@@ -51,31 +51,30 @@ class Choice:
         for site, reason in reasons.items():
             self._left[site], self.reasons[site] = [], reason
 
-    def reduce_error(self, gains: Mapping[Site, NDArray], worth: Mapping[Site, float], share: float) -> None:
-        """Move sites down their lists, those first that cost least for it, until only a share of the error is left.
+    def reduce_error(self, gains: Mapping[Site, NDArray], worth: Mapping[Site, float], shares: NDArray) -> None:
+        """Move sites down their lists, those first that cost least for it, until only a share of each loss is left.
 
         Args:
             gains: For each site, the loss in each part of the outputs, for each unit of its scheme's error.
             worth: The time or the bytes that each site saves.
+            shares: For each part.
         """
 
         def losses() -> NDArray:
             return np.asarray(sum(gains[site] * scheme.error for site, scheme in self.schemes.items()))
 
-        def relief(site: Site, part: int) -> float:
-            now, *later = self._left[site]
-            error, cost = (later[0].error, _COSTS[later[0].name]) if later else (0, 1)
-            return float(gains[site][part] * (now.error - error) / (cost * worth[site]))
+        def moves(part: int) -> Iterator[tuple[float, Site, int]]:
+            for site, scheme in self.schemes.items():
+                later = [*((x.error, _COSTS[x.name]) for x in self._left[site][1:]), (0.0, 1.0)]
+                for steps, (error, cost) in enumerate(later, 1):
+                    yield gains[site][part] * (scheme.error - error) / (cost * worth[site]), site, steps
 
-        totals = losses()
-        while self.schemes:
-            part = int(losses().argmax())
-            site = max(self.schemes, key=lambda site: relief(site, part))
-            first = self._left[site].pop(0)
-            blame = gains[site][part] * first.error / max(totals[part], 1e-300)
-            self.reasons[site] = f"over the budget: as {first.name} it caused {blame:.1%} of the error"
-            if losses().max() <= share * totals.max():
-                return
+        totals = np.maximum(losses(), 1e-300)
+        while self.schemes and (excess := losses() / totals / shares).max() > 1:
+            _, site, steps = max(moves(part := int(excess.argmax())), key=itemgetter(0))
+            scheme, self._left[site] = self._left[site][0], self._left[site][steps:]
+            blame = gains[site][part] * scheme.error / totals[part]
+            self.reasons[site] = f"over the budget: as {scheme.name} it caused {blame:.1%} of the error"
 
     def _refusal(self, site: Site) -> str | None:
         wishes, seen = self._wishes, self._calibration.of(site)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,12 +11,10 @@ from rabbet.frontend.array import Array
 from rabbet.frontend.network import Network
 from rabbet.graph import Graph, NDArray, Node, Value, origin
 from rabbet.graph import primitives as p
+from rabbet.runtime.quantizing.report import QuantizationReport
 from rabbet.runtime.quantizing.rewritten import Rewritten
 from rabbet.runtime.quantizing.schemes import Scheme, Static
 from rabbet.runtime.quantizing.sites import Site, Sites, biased
-
-if TYPE_CHECKING:
-    from rabbet.runtime.quantizing.report import QuantizationReport
 
 Choices: TypeAlias = Mapping[Site, Scheme]
 """The scheme of each site that is not in float."""
@@ -46,7 +44,7 @@ class Observed(Rewritten):
 class QuantizedNetwork(Rewritten):
     """What `rb.quantize` gives: a network like any other, with a `report` on how it was made."""
 
-    report: "QuantizationReport"
+    report: QuantizationReport
 
     def __init__(self, source: Network, sites: Sites, choices: Choices) -> None:
         super().__init__(source)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from math import isfinite
+from math import inf, isfinite
 from numbers import Real
 from operator import length_hint
 from typing import Any, Literal, get_args
@@ -198,18 +198,19 @@ class _Run:
 
     def _meet_budget(self, model: Model, judge: Judge, budget: float | None) -> tuple[Model, Agreement]:
         self._progress(0.7, "measuring the error")
-        agreement, gains = judge(self._outputs(model)), None
-        while budget is not None and agreement.shortfall > (allowed := judge.perfect - budget) and self._choice.schemes:
+        agreement, gains, aim = judge(self._outputs(model)), None, 0.95
+        allowed = inf if budget is None else judge.perfect - budget
+        while (shortfall := agreement.shortfalls.max()) > allowed and self._choice.schemes:
             model.close()
             gains = gains or self._gains(judge)
-            # Errors only roughly add up, so a large excess is taken away in several steps.
-            self._choice.reduce_error(
-                gains, self._worth, float(np.clip(0.95 * allowed / agreement.shortfall, 0.1, 0.9))
-            )
+            # Errors only roughly add up, so a large excess goes in several steps, and each miss lowers the aim.
+            shares = np.maximum(aim * allowed / np.maximum(agreement.shortfalls, 1e-300), 0.1)
+            self._choice.reduce_error(gains, self._worth, shares)
+            aim *= 0.9
             if not self._choice.schemes:
                 raise InputError(
                     f"the budget of {budget:g} cannot be met with any layer quantised: the last try scored "
-                    f"{agreement.score:.6g}, or {judge.perfect - agreement.shortfall:.6g} with a margin for chance; "
+                    f"{agreement.score:.6g}, or {judge.perfect - shortfall:.6g} with a margin for chance; "
                     "lower the budget, or give more samples or a metric of your own"
                 )
             self._progress(0.9, f"measuring the error with {len(self._choice.schemes)} layers quantised")
@@ -229,9 +230,8 @@ class _Run:
                 context.reset({Switched.SWITCHES: np.arange(len(outer)) == number})
                 losses[site] = judge.losses(map(context.run, samples))
         # No switch reaches into a loop or a branch, so each site there takes a model of its own, or shares one.
-        for group in (
-            np.array_split(np.array(list(inner), object), min(len(inner), _MOST_INNER_MODELS)) if inner else ()
-        ):
+        for start in range(min(len(inner), _MOST_INNER_MODELS)):
+            group = list(inner)[start::_MOST_INNER_MODELS]
             with self._compiled({site: inner[site] for site in group}) as model:
                 losses |= dict.fromkeys(group, judge.losses(map(model.run, samples)) / len(group))
         table = np.array([losses[site] for site in schemes])
@@ -239,9 +239,7 @@ class _Run:
             # A metric such as the top class seldom moves for one site, so the cosines break the ties.
             table = np.stack([table[:, :-1].max(axis=1), table[:, -1]], axis=1)
             table = (table / np.maximum(table.sum(axis=0), 1e-300) * [0.05, 1]).sum(axis=1, keepdims=True)
-        return {
-            site: (row + 1e-15) / max(x.error, 1e-15) for (site, x), row in zip(schemes.items(), table, strict=True)
-        }
+        return {site: (row + 1e-15) / x.error for (site, x), row in zip(schemes.items(), table, strict=True)}
 
     def _outputs(self, model: Model) -> Iterator[Outputs]:
         model.reset()

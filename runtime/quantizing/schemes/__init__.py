@@ -13,10 +13,10 @@ from rabbet.frontend.nn.compressed import Packed, fields
 from rabbet.frontend.nn.integer import integer_conv, integer_matmul
 from rabbet.graph import NDArray, Node, dtypes, weight
 from rabbet.graph import primitives as p
-from rabbet.runtime.quantizing.ranges import FixedRange, RowRange
-from rabbet.runtime.quantizing.rounding import round_blocks
+from rabbet.runtime.quantizing.schemes.ranges import FixedRange, RowRange
+from rabbet.runtime.quantizing.schemes.rounding import round_blocks
+from rabbet.runtime.quantizing.schemes.statistics import Statistics
 from rabbet.runtime.quantizing.sites import Site
-from rabbet.runtime.quantizing.statistics import Statistics
 
 DEEPEST = 2**30 // (255 * 127) // 2
 """With no more terms, a sum of bytes and its zero points' share take at most half of int32's range."""

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rabbet.graph import NDArray
+from rabbet.runtime.quantizing.schemes.statistics import Statistics
 from rabbet.runtime.quantizing.sites import Site
-from rabbet.runtime.quantizing.statistics import Statistics
 
 _STRENGTHS = (0.0, 0.5, 0.75, 1.0)
 """How far the channels' ranges are evened out."""
@@ -76,7 +76,7 @@ class Readers:
 
     def weight_error(self, step: NDArray) -> float:
         """Of 8-bit weights that have absorbed these steps. Its mean is left out, as the bias makes up for it."""
-        total = 0.0
+        total = 1e-15
         for magnitudes in self._magnitudes:
             steps, variance = (x.reshape(len(magnitudes), -1) for x in (step.astype(float), self._variance))
             units = (magnitudes * steps[..., None]).max(axis=1) / 127
