@@ -117,7 +117,9 @@ class _Run:
         progress(0, "compiling")
         self._calibration = _survey(observed) if samples is None else self._calibrate(observed, samples, wishes)
         if not (layers := {name for site in self._sites for name in site.layers}):
-            raise InputError("the network has no convolution, product or embedding with float weights to quantise")
+            raise InputError(
+                "the network has no convolution, product or embedding with float weights; it may be quantised already"
+            )
         if unknown := set(wishes.float_layers) - layers:
             raise InputError(f"float_layers names {min(unknown)!r}, and the network has no such layer to quantise")
         progress(0.45, "choosing ranges")
