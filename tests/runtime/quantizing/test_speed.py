@@ -1,5 +1,7 @@
 """What the speed check makes of its timings. The times are scripted, as a shared machine's would not repeat."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -67,3 +69,17 @@ def test_every_site_is_found_among_the_kernels(monkeypatch):
     models = [rb.compile(x, ["tvm-cpu"]) for x in (network, small)]
     for times in speed.site_seconds(models, SAMPLES[0], [x for x in small._sites if x.kind == "matmul"]):
         assert len(times) == 2 and min(times.values()) > 0
+
+
+def test_a_disturbed_timing_is_not_believed(monkeypatch):
+    small = rb.quantize(network, SAMPLES, goal="size", backends=["reference"])
+    _, site, other = small._sites
+    twin = replace(site, name="twin")
+    slow_then_fast = iter([9, 9, 1, *[9] * 9])
+
+    def by_site(model, *rest):
+        return {site: 5, twin: 5, other: 5} if model == "float" else {site: 9, twin: 2, other: next(slow_then_fast)}
+
+    monkeypatch.setattr(speed, "_by_site", by_site)
+    monkeypatch.setattr(speed, "call_seconds", lambda models, sample: [1])
+    assert speed.site_seconds(["float", "quantised"], {}, [site, twin, other])[1] == {site: 2, twin: 2, other: 1}
