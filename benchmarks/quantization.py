@@ -219,7 +219,7 @@ def main() -> None:
         found = {tool: _prepared(name, model.path, tool, options) for tool in tools}
         for tool, x in found.items():
             same = "" if x["decisions"] is None else f"{x['decisions']:.3f}"
-            quality.add_row(name, tool, f"{x['cosine']:.5f}", same, f"{x['bytes'] / 1e6:.1f}", f"{x['seconds']:.0f}")
+            quality.add_row(name, tool, f"{x['cosine']:.6f}", same, f"{x['bytes'] / 1e6:.1f}", f"{x['seconds']:.0f}")
         if options.rounds:
             times = _times(model, {tool: Path(x["path"]) for tool, x in found.items()}, options)
             own = {other: times[_OURS] / times[other] for other in against if other in times}
