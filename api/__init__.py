@@ -23,6 +23,7 @@ from rabbet.runtime.compiling.records import export_records, import_records
 from rabbet.runtime.decoding.decoder import Decoder
 from rabbet.runtime.memory.arrays import empty
 from rabbet.runtime.model import Model, compile
+from rabbet.runtime.quantizing.run import quantize
 from rabbet.runtime.running.context import Context
 from rabbet.runtime.tuning.run import tune
 from rabbet.runtime.verify import verify
@@ -52,6 +53,7 @@ __all__ = [
     "import_records",
     "load",
     "nn",
+    "quantize",
     "trace",
     "tune",
     "verify",

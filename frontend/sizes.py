@@ -97,6 +97,11 @@ def within(scope: Scope) -> Iterator[Scope]:
         _scope.reset(token)
 
 
+def binds_so_far() -> list[Value]:
+    """The results of the `bind` nodes in the graph that is being traced."""
+    return [] if (scope := _scope.get()) is None else list(scope.binds)
+
+
 def body_scope() -> Scope:
     """For a loop's body or a branch that is about to be built."""
     outer, start = _scope.get(), Value(TensorType((), dtypes.bool_)).serial

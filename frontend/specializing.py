@@ -195,7 +195,7 @@ class Tracer:
 def _with_outputs(program: Program, built: Built, keep: Sequence[str]) -> Program:
     """With the network's outputs, and after them some inner tensors, or the results of some layers."""
     program = program.with_results(Role.OUTPUT, [(name, x.value) for name, x in built.outputs.items()])
-    _name_layers(program.graph.nodes, Counter())
+    name_layers(program.graph.nodes)
     if not (extra := [name for name in keep if name not in built.outputs]):
         return program
     tensors = {x.name: node.outputs[0] for node in program.graph.nodes for x in node.layers} | {**program.tensors}
@@ -207,8 +207,9 @@ def _with_outputs(program: Program, built: Built, keep: Sequence[str]) -> Progra
     return replace(program.with_results(Role.OUTPUT, results), structure=None)
 
 
-def _name_layers(nodes: Sequence[Node], counts: Counter[str]) -> None:
+def name_layers(nodes: Sequence[Node], counts: Counter[str] | None = None) -> None:
     """Make each node that no file named a layer of its own: conv_1, conv_2 and so on."""
+    counts = Counter() if counts is None else counts
     taken = {layer.name for node in nodes for layer in node.layers}
     for node in nodes:
         while not node.layers:
@@ -217,4 +218,4 @@ def _name_layers(nodes: Sequence[Node], counts: Counter[str]) -> None:
                 node.layers = (Layer(name, node.op.name),)
     for node in nodes:
         for body in node.subgraphs.values():
-            _name_layers(body.nodes, counts)
+            name_layers(body.nodes, counts)

@@ -13,6 +13,7 @@ from functools import cached_property
 
 from rabbet.graph import Graph, Kind, Node, Value, dims, fingerprint
 from rabbet.graph import primitives as p
+from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.epilogues import LAYOUTS, epilogue
 
 # Beyond this many nodes a kernel gains little more, and takes long to compile.
@@ -114,6 +115,12 @@ class _Site:
         """Whether each element of the value leads to exactly one of the output, and no other anchor is in the way."""
         return self.draft.anchor is None and all(node.op in LAYOUTS for node, _ in self.path)
 
+    @property
+    def is_arithmetic(self) -> bool:
+        """Whether an elementwise node stretches the value, perhaps after reshapes."""
+        readers = [node for node, _ in self.path if node.op is not p.reshape]
+        return bool(readers) and readers[-1].op.kind is Kind.ELEMENTWISE
+
 
 def form_sketches(region: Graph, reads: Callable[[Node, int], Reads], *, fuse: bool = True) -> list[Sketch]:
     """Cover a region with sketches, in running order. `reads(anchor, position)` says what may fuse into an operand.
@@ -147,7 +154,14 @@ def _joins(node: Node, homes: list[_Site], after_anchor: bool) -> bool:
     if node.op.kind is Kind.ANCHOR or after_anchor:
         # What could be an epilogue is not handed to a later kernel instead.
         return len(homes) == 1 and homes[0].takes_anchor
+    if _scales_by_scalar(node) and all(home.is_arithmetic for home in homes):
+        return True
     return node.op in _VIEWS or (len(homes) == 1 and homes[0].allows is Reads.ANYTHING)
+
+
+def _scales_by_scalar(node: Node) -> bool:
+    """Whether it casts one number, or multiplies constants by one, as after a dynamic quantiser: cheap to repeat."""
+    return node.op in (p.cast, e.multiply) and [x.size for x in node.inputs if not x.is_constant] == [1]
 
 
 def _operand_site(home: _Site, reader: Node, position: int, reads: Callable[[Node, int], Reads]) -> _Site:
@@ -175,7 +189,19 @@ def _after_anchor(region: Graph) -> set[Node]:
         return not any(x.op is p.cast and is_narrow and x.output.dtype.itemsize > value.dtype.itemsize for x in readers)
 
     anchors = (node for node in region.nodes if node.op.kind is Kind.ANCHOR)
-    return {node for anchor in anchors for node in epilogue(anchor, region, follows)}
+    places = {node: place for place, node in enumerate(region.nodes)}
+    found = ([anchor, *sorted(epilogue(anchor, region, follows), key=places.__getitem__)] for anchor in anchors)
+    return {node for nodes in found for node in _up_to_last_join(nodes, region)[1:]}
+
+
+def _up_to_last_join(nodes: list[Node], region: Graph) -> list[Node]:
+    """A kernel has one output, so branches of an epilogue that never meet again are better left to later kernels."""
+    waiting, count = set[Node](), 0
+    for number, node in enumerate(nodes, 1):
+        waiting.discard(node)
+        count = count if waiting else number
+        waiting.update(reader for x in node.outputs for reader in region.readers[x])
+    return nodes[:count]
 
 
 def _finish(draft: _Draft) -> Sketch:

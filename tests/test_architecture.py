@@ -14,7 +14,7 @@ FOLDERS = ["graph", "frontend", "lowering", "backends", "runtime", "api"]
 
 
 ROOMS = {
-    "runtime": ["memory", "compiling", "running", "inspecting", "model", "decoding", "verify", "tuning"],
+    "runtime": ["memory", "compiling", "running", "inspecting", "model", "decoding", "verify", "tuning", "quantizing"],
     "backends/tvm/cpu": ["machine", "native", "codegen", "schedules", "kernel_cache", "compiler"],
 }
 

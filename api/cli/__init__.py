@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from io import TextIOWrapper
 
-from rabbet.cli import backends, bench, cache, explain, generate, profile, run, tune, verify
+from rabbet.cli import backends, bench, cache, explain, generate, profile, quantize, run, tune, verify
 from rabbet.cli.terminal import Result, without_nans
 from rabbet.graph import Error
 from rabbet.runtime.inspecting.report.text import printable_lines
 
-_COMMANDS = (run, generate, bench, explain, profile, verify, tune, backends, cache)
+_COMMANDS = (run, generate, bench, explain, profile, verify, tune, quantize, backends, cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,7 +11,7 @@ from zlib import error as DeflateError
 import numpy as np
 
 from rabbet import Network
-from rabbet.cli import images, quantizing
+from rabbet.cli import images, stored_values
 from rabbet.cli.terminal import note
 from rabbet.graph import InputError, NDArray, Shape, Spec, TensorType, dtypes
 
@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--shape", type=_shape, action="append", default=[], metavar="[NAME=]1x128", help="for open dimensions")
     add(
         "--dim",
-        type=_dimension,
+        type=dimension,
         action="append",
         default=[],
         metavar="NAME=N",
@@ -64,7 +64,7 @@ def gather(
         for name, array in _read(word, sized, unfilled, args, files).items():
             if name in arrays:
                 raise InputError(f"input {name!r} was given twice")
-            arrays[name] = quantizing.for_input(array, specs[name])
+            arrays[name] = stored_values.for_input(array, specs[name])
     missing = [x.name for x in network.inputs if x.name not in arrays and x.name not in network.defaults]
     if missing and args.inputs and args.seed is None:
         raise InputError(f"input {missing[0]!r} {specs[missing[0]]} is missing; give it, or have it made with --seed 0")
@@ -182,7 +182,7 @@ def _shape(text: str) -> tuple[str, Shape]:
     return name, tuple(map(_natural, re.split("[x,]", extents) if extents else ()))
 
 
-def _dimension(text: str) -> tuple[str, range]:
+def dimension(text: str) -> tuple[str, range]:
     name, _, sizes = text.rpartition("=")
     if (match := _RANGE.fullmatch(sizes.strip())) is None:
         raise ArgumentTypeError(f"{sizes!r} is not a whole number from 0 up, nor a range such as 4..256 or 32..960:32")

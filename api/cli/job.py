@@ -32,7 +32,7 @@ def add_device_arguments(add: Callable[..., object]) -> None:
     add("-b", "--backends", type=names, metavar="A,B", help="these backends and no others, in order of preference")
     add("--precision", choices=get_args(Precision), default="float32", help="default: float32")
     add("--threads", type=count, metavar="N", help="for tvm-cpu; default: one for each core")
-    add("--device", type=_device, help="a CUDA device's number, or PLATFORM:DEVICE for OpenCL")
+    add("--device", type=device, help="a CUDA device's number, or PLATFORM:DEVICE for OpenCL")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Job:
         with working(f"loading {Path(args.model).name}"):
             network = rb.load(args.model, signature=args.signature or None)
         arrays, files = inputs.gather(network, args)
-        _refuse_overwriting([*network.files, *files], args)
+        refuse_overwriting([*network.files, *files], args)
         return cls(args, network, arrays)
 
     @property
@@ -108,7 +108,7 @@ def destination(text: str) -> Destination:
     return path
 
 
-def _refuse_overwriting(read: Sequence[Path], args: Namespace) -> None:
+def refuse_overwriting(read: Sequence[Path], args: Namespace) -> None:
     paths = [x for x in vars(args).values() if isinstance(x, Path)]
     taken = dict.fromkeys([*read, *(x for x in paths if not isinstance(x, Destination))], "reads")
     for path in (x for x in paths if isinstance(x, Destination) and not x.is_char_device()):
@@ -120,5 +120,5 @@ def _refuse_overwriting(read: Sequence[Path], args: Namespace) -> None:
         taken[path] = "also writes"
 
 
-def _device(text: str) -> int | str:
+def device(text: str) -> int | str:
     return int(text) if text.isdecimal() else text

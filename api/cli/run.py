@@ -15,7 +15,7 @@ from zipfile import ZipFile
 import numpy as np
 
 from rabbet.cli import job
-from rabbet.cli.quantizing import real_values
+from rabbet.cli.stored_values import real_values
 from rabbet.cli.terminal import Result, note
 from rabbet.graph import InputError, NDArray, TensorType, dtypes
 from rabbet.runtime.inspecting.report.text import printable, table

@@ -21,22 +21,28 @@ from rabbet.lowering.rewrites import (
 )
 from rabbet.lowering.rewrites.driver import Log, Phase, Step, run
 
-__all__ = ["Log", "Step", "optimize", "simplify"]
+__all__ = ["Log", "Step", "fold", "optimize", "simplify"]
 
 _TIDY = (*movement.RULES, *arithmetic.RULES, *control.RULES)
 _RECOGNIZE = (*normalization.RULES, *activations.RULES, *attention.RULES)
 _QUANTIZED = qdq.RULES
 
 _SIMPLIFY = [Phase(*_TIDY, *sums.RULES)]
-_OPTIMIZE = [
+_RECOGNITION = [
     Phase(*_TIDY),
     # Layers are recognised as they were exported, and again once transposes no longer cut through them.
     Phase(*_TIDY, *_RECOGNIZE, windows.space_to_batch_as_dilation),
     Phase(*_TIDY, *reshapes.RULES, sweeps=[layout.choose_layouts]),
     Phase(*_TIDY, *_RECOGNIZE, *_QUANTIZED),
+]
+_FOLDING = Phase(
+    *_TIDY, *reshapes.RULES, *epilogues.RULES, *folding.RULES, *windows.RULES, *tables.RULES, *slices.RULES
+)
+_OPTIMIZE = [
+    *_RECOGNITION,
     # What integer products have not taken stays compressed, before anything is folded into it.
     Phase(*_TIDY, *compressed.RULES, *attention.DECODER_RULES),
-    Phase(*_TIDY, *reshapes.RULES, *epilogues.RULES, *folding.RULES, *windows.RULES, *tables.RULES, *slices.RULES),
+    _FOLDING,
     Phase(*_TIDY, folding.merge_sibling_matmuls, compressed.merge_siblings),
     Phase(*_TIDY, *sums.RULES),
 ]
@@ -45,6 +51,11 @@ _OPTIMIZE = [
 def simplify(graph: Graph, log: Log | None = None) -> Graph:
     """Remove what is empty, idle or repeated, and split very long sums. Backends rely on this."""
     return run(graph, _SIMPLIFY, log)
+
+
+def fold(graph: Graph) -> Graph:
+    """The part of `optimize` that gives each product its final weights. It merges none, as that depends on sizes."""
+    return run(graph, [*_RECOGNITION, Phase(*_TIDY, *compressed.RULES), _FOLDING])
 
 
 def optimize(graph: Graph, log: Log | None = None) -> Graph:

@@ -64,3 +64,15 @@ def test_the_key_ignores_weights_but_not_numbers_that_are_in_the_code():
         return sketch.key
 
     assert key(W, 2) == key(W + 1, 2) != key(W, 3)
+
+
+def test_branches_that_never_meet_again_go_to_their_readers():
+    def function(x):
+        y = x @ W
+        return nn.softmax(xp.exp(y)), nn.softmax(-y)
+
+    assert kernels(function, (4, 8)) == ["matmul", "exp softmax", "negative softmax"]
+
+
+def test_constants_times_one_number_need_no_kernel():
+    assert kernels(lambda x, scale: (x @ W) * (scale * W[:1]), (4, 8), (1, 1)) == ["matmul multiply multiply"]
