@@ -24,6 +24,7 @@ from rabbet.runtime.decoding.decoder import Decoder
 from rabbet.runtime.exporting import export
 from rabbet.runtime.memory.arrays import empty
 from rabbet.runtime.model import Model, compile
+from rabbet.runtime.quantizing.run import quantize
 from rabbet.runtime.running.context import Context
 from rabbet.runtime.tuning.run import tune
 from rabbet.runtime.verify import verify
@@ -54,6 +55,7 @@ __all__ = [
     "import_records",
     "load",
     "nn",
+    "quantize",
     "trace",
     "tune",
     "verify",

@@ -15,7 +15,18 @@ FOLDERS = ["graph", "frontend", "lowering", "backends", "runtime", "api"]
 
 ROOMS = {
     "backends/tvm/cpu": ["permission", "machine", "native", "codegen", "schedules", "kernel_cache", "compiler"],
-    "runtime": ["memory", "compiling", "running", "inspecting", "model", "decoding", "verify", "tuning", "exporting"],
+    "runtime": [
+        "memory",
+        "compiling",
+        "running",
+        "inspecting",
+        "model",
+        "decoding",
+        "verify",
+        "tuning",
+        "quantizing",
+        "exporting",
+    ],
 }
 
 

@@ -88,9 +88,7 @@ def _host() -> Target:
         return _target("host", machine, machine.features)
     present = {name for name, enabled in binding.get_host_cpu_features().items() if enabled}
     implied = present.intersection(_llvm("features", machine.triple, machine.cpu))
-    # AMX needs the kernel's leave, which a library should not ask for on its program's behalf.
-    features = frozenset(x for x in machine.features | implied if not x.startswith("amx"))
-    return _target("host", replace(machine, features=machine.features & features), features)
+    return _target("host", machine, machine.features | {x for x in implied if not x.startswith("amx")})
 
 
 def _target(name: str, machine: Machine, features: frozenset[str]) -> Target:

@@ -54,13 +54,13 @@ class TvmCpu(FusingBackend):
     def gains_by(self, product: Node, half: DType) -> bool:
         from rabbet.backends.tvm.cpu.schedules.halves import is_faster_in
 
-        return is_faster_in(half, product, host_machine())
+        return is_faster_in(half, product, self.machine)
 
     def sketches(self, region: Graph) -> list[Sketch]:
         from rabbet.backends.tvm.cpu.schedules.bands import join_expansions
 
         sketches = super().sketches(region)
-        return join_expansions(sketches, region.outputs, host_machine()) if self.resources.options.fusion else sketches
+        return join_expansions(sketches, region.outputs, self.machine) if self.resources.options.fusion else sketches
 
     @cached_property
     def _compiler(self) -> "KernelCompiler":

@@ -83,7 +83,9 @@ class Depthwise:
         self.lanes = 8 if is_long else lanes or min(channels, writer.lanes(dtype))
         self._factor = factor = "int16" if is_long else dtype
         in_words = bool(zeros) and writer.machine.is_x86 and self.lanes in (4, 8, 16)
-        self._dot = WordDot("int16", "int16", dtype) if in_words else (LongDot if is_long else Dot)(factor, factor, dtype)
+        self._dot = (
+            WordDot("int16", "int16", dtype) if in_words else (LongDot if is_long else Dot)(factor, factor, dtype)
+        )
         self._weights: Memory | None = None
         if w.is_constant:
             layout = f"depthwise by lines {self._dot}"

@@ -14,10 +14,12 @@ _LEAST_DEPTH = {"tiles": 32, "vectors": 64}
 
 def is_faster_in(half: DType, node: Node, machine: Machine) -> bool:
     product = Contraction.of(node)
-    if half != dtypes.bfloat16 or product is None or not product.w.is_constant or is_open(product.depth):
+    if product is None or not product.w.is_constant or is_open(product.depth):
         return False
     if product.is_depthwise and product.batches > 1:
         return False
+    if half == dtypes.float16:
+        return "fullfp16" in machine.features and product.depth >= _LEAST_DEPTH["vectors"] and not has_its_window(node)
     depth = merged_taps(node) * (product.w.shape[-2] + spare_channels(node, machine))
     if depth % 2 == 0 and fills_tiles(product, depth // 2, machine):
         return product.depth >= _LEAST_DEPTH["tiles"]
