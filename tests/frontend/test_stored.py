@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import rabbet as rb
-from rabbet.backends.testing import sample
+from rabbet.backends.testing.case import sample
 from rabbet.runtime.compiling.pickling import dumps
 from tests.support.onnx_models import parse
 

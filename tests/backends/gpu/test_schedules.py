@@ -36,16 +36,10 @@ def assert_right(backend, function, *inputs, is_open=False):
     assert relative_error(np.nan_to_num(got), np.nan_to_num(want)) < {2: 1e-3, 4: 2e-6, 8: 1e-15}[want.itemsize]
 
 
-@pytest.fixture
-def any_opencl_device_takes_halves(monkeypatch):
-    """Kernels only load and store float16, which every device can do, so their code can be tested on any."""
-    monkeypatch.setattr("rabbet.backends.tvm.gpu.opencl._EXTENSIONS", {})
-
-
 @pytest.mark.parametrize("case", EVERY_CASE)
 @pytest.mark.parametrize("is_open", [False, True], ids=["fixed", "open"])
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_schedule(backend, is_open, case, any_opencl_device_takes_halves):
+def test_schedule(backend, is_open, case):
     need_backend(backend)
     assert_right(backend, *case, is_open=is_open)
 

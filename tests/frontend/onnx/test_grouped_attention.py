@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rabbet as rb
-from rabbet.backends.testing import sample
+from rabbet.backends.testing.case import sample
 from tests.support.onnx_models import MICROSOFT, compiled, judge, one_node
 
 HEADS, SHARED, DEPTH = 4, 2, 16

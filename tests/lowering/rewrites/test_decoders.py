@@ -7,7 +7,7 @@ import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
-from rabbet.backends.testing import sample
+from rabbet.backends.testing.case import sample
 from rabbet.frontend import composites as c
 from rabbet.frontend.nn.attention import AttentionOperands
 from rabbet.frontend.specializing import Request, specialize

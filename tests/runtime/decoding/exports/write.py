@@ -25,14 +25,16 @@ LLAMA = {
 }  # fmt: skip
 
 
-def make(name):
+def make(name, exporter):
     torch.manual_seed(0)
+    # The builder takes any layer with as many outputs as there are words for the last.
+    llama = LLAMA | ({"vocab_size": 72} if exporter == "genai" else {})
     if name == "llama":
         return hf.LlamaForCausalLM(
-            hf.LlamaConfig(**LLAMA | {"num_attention_heads": 4, "num_key_value_heads": 2}, head_dim=16)
+            hf.LlamaConfig(**llama | {"num_attention_heads": 4, "num_key_value_heads": 2}, head_dim=16)
         )
     if name == "mistral":
-        return hf.MistralForCausalLM(hf.MistralConfig(**LLAMA, sliding_window=12))
+        return hf.MistralForCausalLM(hf.MistralConfig(**llama, sliding_window=12))
     if name == "gpt2":
         sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_inner": 32, "n_positions": 128}
         return hf.GPT2LMHeadModel(hf.GPT2Config(**SHARED, **sizes, initializer_range=0.4))
@@ -70,6 +72,9 @@ def by_genai(name, model, folder):
     from onnxruntime_genai.models import builder
 
     model.config.eos_token_id = 2
+    if name == "mistral":
+        # The builder gives a window only to the layers that are marked so.
+        model.config.layer_types = ["sliding_attention"] * 2
     model.save_pretrained(source := folder / "source")
     hf.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(source)
     options = builder.parse_extra_options("", str(source), str(folder), "fp32", "cpu", str(source), ["hf_token=false"])
@@ -79,7 +84,7 @@ def by_genai(name, model, folder):
 def main(exporter):
     names = {"optimum": ["llama", "mistral", "gpt2", "t5", "whisper"], "genai": ["llama", "mistral", "whisper"]}
     for name in names[exporter]:
-        model, target = make(name).eval(), HERE / f"{exporter}_{name}"
+        model, target = make(name, exporter).eval(), HERE / f"{exporter}_{name}"
         shutil.rmtree(target, ignore_errors=True)
         target.mkdir()
         (target / "tokens.json").write_text(json.dumps(greedy(name, model)) + "\n")
