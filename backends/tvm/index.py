@@ -95,6 +95,10 @@ class Index:
     def varies_by_lane(self) -> bool:
         return any(atom.varies_by_lane for atom in self.terms)
 
+    @property
+    def variables(self) -> set[Atom]:
+        return {x for atom in self.terms for x in (atom.dividend.variables if isinstance(atom, Division) else [atom])}
+
     def as_ramp(self) -> tuple[Index, int, int] | None:
         """The first lane's index, the step from lane to lane, and the number of lanes; None if the steps are uneven."""
         varying = [atom for atom in self.terms if atom.varies_by_lane]

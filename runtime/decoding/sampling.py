@@ -7,7 +7,7 @@ from secrets import randbits
 
 import numpy as np
 
-from rabbet.frontend import xp
+from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.activations import widen
 from rabbet.frontend.noise import Noise
@@ -15,6 +15,7 @@ from rabbet.graph import InputError, NDArray, dtypes, primitives
 
 # A cut-off is found four bits at a time, among the 30 that tell the floats from 0 to 1 apart.
 _DIGITS, _SHIFTS = 16, range(28, -1, -4)
+_PIECE = 256
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def choose(logits: Array, places: Array, given: Mapping[str, Array]) -> Array:
     if "suppressed" in given:
         logits = xp.where(given["suppressed"], -xp.inf, logits)
     if "temperature" not in given:
-        return xp.argmax(logits, axis=1)
+        return _argmax(logits)
     weights = xp.exp((logits - xp.max(logits, axis=1, keepdims=True)) / given["temperature"])
     if "top_k" in given:
         weights = _greatest(weights, xp.ones((1, 1), dtype=dtypes.float32), given["top_k"])
@@ -66,7 +67,16 @@ def choose(logits: Array, places: Array, given: Mapping[str, Array]) -> Array:
         weights = _greatest(weights, weights, given["top_p"] * xp.sum(weights, axis=1, keepdims=True))
     # Of clocks that ring at random with these rates, each is the first with a chance in proportion to its rate.
     uniform = Noise((given["seeds"], places[:, None])).uniform((1, logits.shape[1]), dtypes.float32)
-    return xp.argmax(weights / (2.0**-25 - xp.log1p(-uniform)), axis=1)
+    return _argmax(weights / (2.0**-25 - xp.log1p(-uniform)))
+
+
+def _argmax(x: Array) -> Array:
+    """Along each row, in two rounds, so that all of a device can share one."""
+    if x.shape[1] <= 4 * _PIECE:
+        return xp.argmax(x, axis=1)
+    pieces = xp.reshape(nn.pad(x, [(0, 0), (0, -x.shape[1] % _PIECE)], value=-xp.inf), (x.shape[0], -1, _PIECE))
+    best = xp.clip(xp.argmax(xp.max(pieces, axis=2), axis=1), 0, pieces.shape[1] - 1)
+    return best * _PIECE + xp.argmax(pieces[xp.arange(x.shape[0]), best], axis=1)
 
 
 def _greatest(weights: Array, shares: Array, enough: Array) -> Array:

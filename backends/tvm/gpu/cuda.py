@@ -34,6 +34,12 @@ HELPER float from_half(ushort x) {{ float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y)
 HELPER ushort half_from_float32(float x) {{ ushort y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }}
 HELPER ushort half_from_float64(double x) {{ ushort y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y) : "d"(x)); return y; }}
 HELPER void fetch_ahead(const void* address) {{ asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }}
+HELPER void fetch_near(const void* address) {{ asm volatile("prefetch.global.L1 [%0];" :: "l"(address)); }}
+HELPER void admit_next() {{
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}}
 HELPER void await_inputs() {{{AWAIT_INPUTS}}}
 """
 # The quick ones are for results that are stored as halves, and take a quarter of the instructions.

@@ -27,6 +27,7 @@ PRELUDE = """\
 #define uint4(x, y, z, w) (uint4)(x, y, z, w)
 #define await_inputs()
 #define fetch_ahead(address)
+#define fetch_near(address)
 #define pick(condition, x, y) ((condition) ? (x) : (y))
 #define float32_from_bits(x) as_float((int)(x))
 #define bits_of_float32(x) as_int(x)

@@ -12,7 +12,7 @@ from rabbet.lowering.storage import COMPRESSED
 
 # Each row reads the weights again, from the second-level cache. Past these, a product on tensor cores is quicker.
 _MOST_ROWS: dict[Op, int] = {c.streamed_matmul: 2, c.blockwise_matmul: 8}
-_DEEPEST = 2**15
+_DEEPEST, _REPEATED = 2**15, 2**23
 
 
 def refusal(node: Node) -> str | None:
@@ -25,8 +25,13 @@ def refusal(node: Node) -> str | None:
     return None if is_even and x.shape[-1] <= _DEEPEST else f"its depth is not a multiple of 8 up to {_DEEPEST}"
 
 
+def _is_cheap_to_repeat(node: Node) -> bool:
+    """Whether every block may compute the row for itself, in less time than a launch takes."""
+    return node.inputs[0].shape[-1] * node.output.size <= _REPEATED
+
+
 def reads(node: Node, position: int) -> Reads:
-    return Reads.ANYTHING
+    return Reads.ANYTHING if _is_cheap_to_repeat(node) else Reads.VIEW
 
 
 def by_column(node: Node) -> dict[Value, Value]:
@@ -50,7 +55,7 @@ def join_norms(sketches: Sequence[Sketch], outputs: Sequence[Value]) -> list[Ske
 
 def _row_read(sketch: Sketch) -> Value | None:
     """The input that a product reads row by row, and in no other way."""
-    if sketch.anchor is None or sketch.anchor.op not in COMPRESSED:
+    if sketch.anchor is None or sketch.anchor.op not in COMPRESSED or not _is_cheap_to_repeat(sketch.anchor):
         return None
     x, readers = sketch.anchor.inputs[0], sketch.graph.readers
     while x not in sketch.graph.inputs and len(readers[x]) == 1 and x.node and x.node.op in (p.reshape, p.cast):

@@ -14,8 +14,10 @@ from rabbet.backends.tvm.gpu.codegen.writer import Writer
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function
 from rabbet.backends.tvm.stack import ir, tirx, tvm, tvm_ffi
 from rabbet.graph import fingerprint
+from rabbet.graph.conditions import provably
 
 _DEVICE_KERNEL = 2
+_SLIGHT = 4
 _NAME = "generated"
 _NO_RUNTIME = "TVM_COMPILE_FORCE_FALLBACK"
 _environment_lock = Lock()
@@ -35,15 +37,16 @@ def generate(writer: Writer) -> Function:
     # TVM's own preamble includes headers that take the compiler longer than the kernels do.
     parameters, statements = text[text.rindex(f"{_NAME}(") + len(_NAME) + 1 :].rstrip().split(") {\n", 1)
     statements = re.sub(r"\bfma\(", "multiply_add(", statements) if language == "opencl" else statements
+    if language == "cuda" and "await_inputs()" not in statements:
+        statements = "  admit_next();\n" * _is_slight(writer) + "  await_inputs();\n" + statements
     name = f"{writer.sketch.name.partition('+')[0]}_{fingerprint(parameters, statements, builder.threads)[:12]}"
-    waits = language == "cuda" and "await_inputs()" not in statements
-    text = (
-        _HEADS[language](name, parameters, builder.threads)
-        + "  await_inputs();\n" * waits
-        + _aligned(statements)
-        + "\n"
-    )
+    text = _HEADS[language](name, parameters, builder.threads) + _aligned(statements) + "\n"
     return Function(name, text, builder.blocks, builder.threads, builder.dynamic_bytes, tuple(builder.sizes))
+
+
+def _is_slight(writer: Writer) -> bool:
+    """Whether it leaves the card nearly empty, so that the kernel after it may start to fetch its weights at once."""
+    return provably(writer.builder.blocks * _SLIGHT <= writer.target.units)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ stores of up to 16 bytes, wherever the index algebra proves them aligned.
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -17,7 +17,7 @@ from rabbet.backends.tvm.builder import Buffer, Builder, both
 from rabbet.backends.tvm.expr import Expr, bits, call, literal, select, shuffle, vector_type
 from rabbet.backends.tvm.gpu.codegen.bytes import BYTES, Byte
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS
-from rabbet.backends.tvm.index import Index, IndexLike, Variable
+from rabbet.backends.tvm.index import Index, IndexLike, Position, Variable
 from rabbet.backends.tvm.stack import ir, tirx, tvm_ffi
 from rabbet.graph import dims
 from rabbet.graph.conditions import provably
@@ -113,8 +113,22 @@ class ThreadBuilder(Builder):
         """Wait here for the kernel before, rather than at the start. Until now, only weights may have been read."""
         self.call("await_inputs")
 
-    def prefetch(self, buffer: Buffer, index: IndexLike) -> None:
-        self.call("fetch_ahead", self.address_of(buffer, index))
+    def prefetch(
+        self,
+        read: Callable[[Position], object],
+        position: Position,
+        *,
+        among: Container[Buffer] | None = None,
+        near: bool = True,
+    ) -> None:
+        """Ask for what `read` would load for a position, where its address follows from the position alone.
+
+        It comes `near`, into the block's own cache, only if no kernel may still be writing it; else into the device's.
+        """
+        known = {x for index in position for x in index.variables}
+        for buffer, index in self.loads_of(lambda: read(position)):
+            if index.variables <= known and (among is None or buffer in among):
+                self.call("fetch_near" if near else "fetch_ahead", self.address_of(buffer, index))
 
     def exchange(self, value: Expr, distance: int) -> Expr:
         """The value in the thread of the same warp whose number differs by the bit `distance`."""

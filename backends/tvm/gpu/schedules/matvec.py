@@ -6,6 +6,7 @@ for the kernel ahead, so the memory stays busy from one layer to the next. It th
 
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from math import prod
 
 from rabbet.backends.tvm.elements import Elements
@@ -18,9 +19,10 @@ from rabbet.backends.tvm.index import ZERO, Index, Position, flatten, unflatten
 from rabbet.frontend import composites as c
 from rabbet.frontend.nn.compressed import LEAST_PEAK, group_size
 from rabbet.graph import Node
-from rabbet.graph import primitives as p
 
-_MOST_THREADS, _MOST_COLUMNS, _MOST_LOADS = 256, 8, 16
+_LEAST_THREADS, _MOST_THREADS, _MOST_COLUMNS, _MOST_LOADS = 64, 256, 8, 16
+# The least float is 2 to the minus this. Inputs are raised so that their products with such numbers keep their digits.
+_LEAST_EXPONENT, _RAISED = 149, 75
 
 Multiply = Callable[[list[Expr], Expr], Expr]
 """Adds to a total the products of some of a row with the weights that were loaded for it."""
@@ -34,6 +36,7 @@ class _Matvec:
     def __init__(self, writer: Writer) -> None:
         self.writer, self.builder, self.node, target = writer, writer.builder, writer.anchor, writer.target
         self.x, self.weights = self.node.inputs[:2]
+        self.has_subnormals = target.language == "cuda"
         self.is_blockwise, self.count = self.node.op is c.blockwise_matmul, self.node.output.shape[-1]
         if self.is_blockwise:
             self.span, self.depth = (
@@ -46,7 +49,7 @@ class _Matvec:
         steps = -(-spans // min(_MOST_THREADS if target.warp > 1 else 64, target.threads))
         members = -(-spans // steps)
         self.team = power_of_two(members) if members <= target.warp else -(-members // target.warp) * target.warp
-        self.teams = max(min(64, target.threads) // self.team, 1)
+        self.teams = max(min(_LEAST_THREADS, target.threads) // self.team, 1)
         self.columns = min(_MOST_COLUMNS, 1 << self.team.bit_length() - 1)
         while self.columns > 1 and (
             self.columns * steps > _MOST_LOADS or rows * self.count < self.columns * self.teams * target.units
@@ -70,10 +73,14 @@ class _Matvec:
         b.await_inputs()
         if (norm := writer.sketch.inlined) is not None:
             self._measure(norm)
+        # What the epilogue reads, such as a residual, is on its way while the sums are made.
+        column = b.clamp(self.first + self.thread, 0, self.count - 1)
+        b.prefetch(lambda position: writer.write(position, literal(0, "float32")), (*self.row, column))
         totals = [literal(0, "float32")] * self.columns
         for (part, is_real), multipliers in zip(self.parts, loaded, strict=True):
             inputs = self._inputs(partial(self._element, self.row), part, is_real)
-            inputs = self._rounded(inputs) if self.is_blockwise and self.node.attrs.rounds else inputs
+            if self.is_blockwise:
+                inputs = self._for_steps(self._rounded(inputs) if self.node.attrs.rounds else inputs)
             totals = [multiply(inputs, total) for multiply, total in zip(multipliers, totals, strict=True)]
         sums = team_sums(writer, self.thread, self.team, totals)
         with b.below(self.thread, self.teams * self.columns) as n, b.below(self.first + n, self.count) as column:
@@ -92,11 +99,8 @@ class _Matvec:
         """Those that the row is multiplied by, such as a norm's scales, would otherwise be waited for."""
         b, writer = self.builder, self.writer
         constants = set(map(writer.elements.buffer, writer.sketch.weights))
-        is_plain = self.depth == self.x.shape[-1] and all(x.op is not p.gather for x in writer.sketch.graph.nodes)
-        for part, _ in self.parts if is_plain and writer.sketch.inlined else ():
-            for buffer, index in b.loads_of(partial(self._element, self.row, part * self.span)):
-                if buffer in constants and index.terms.keys() <= part.terms.keys():
-                    b.prefetch(buffer, index)
+        for part, _ in self.parts if self.depth == self.x.shape[-1] and writer.sketch.inlined else ():
+            b.prefetch(partial(self.elements.read, self.x), (*self.row, part * self.span), among=constants)
 
     def _measure(self, norm: Node) -> None:
         """Find the mean and the factor of the norm that comes before."""
@@ -125,6 +129,15 @@ class _Matvec:
             peak = let(math.library("fmax", peak, math.abs(x)))
         inverse, scale = let(127 / peak), let(peak / 127)
         return [let(math.library("rint", x * inverse) * scale) for x in group]
+
+    def _for_steps(self, group: list[Expr]) -> list[Expr]:
+        """The inputs, each over the place value that its step has where it lies in a word; and last, minus their sum.
+
+        A step that is only masked out of its word is a subnormal float, which NVIDIA's GPUs multiply at full speed.
+        """
+        shifts, raised = cycle(range(0, 16, self.node.attrs.bits)), _RAISED * self.has_subnormals
+        scaled = [self.builder.let(x * 2.0 ** (raised - shift)) for x, shift in zip(group, shifts, strict=False)]
+        return [*scaled, self.builder.let(0 - sum(group[1:], group[0]))]
 
     def _words(self, start: Index, count: int) -> list[Expr]:
         """Weights stay as they are stored until they are used, which takes the fewest registers."""
@@ -155,16 +168,15 @@ class _Matvec:
         scale, *zeros = (self.writer.read(x, block) for x in self.node.inputs[2:])
 
         def multiply(inputs: list[Expr], total: Expr) -> Expr:
-            """A step is put in a float's last bits, where taking away the float's own value leaves it exactly."""
-            partial_sum, steps = literal(0, "float32"), []
+            sums, places = [literal(0, "float32")] * 2, iter(inputs)
             for half in (x for word in words for x in (word, let(word >> 16))):
-                for shift in range(0, 16, bits):
-                    base = (half & (2**bits - 1) << shift | (150 - shift) << 23).view("float32")
-                    steps.append(base - (2.0 ** (23 - shift) + (0 if zeros else 2 ** (bits - 1))))
-            for x, step in zip(inputs, steps, strict=True):
-                partial_sum = let(
-                    math.multiply_add(x, step - zeros[0].astype("float32") if zeros else step, partial_sum)
-                )
-            return let(math.multiply_add(partial_sum, scale.astype("float32"), total))
+                for number, shift in enumerate(range(0, 16, bits)):
+                    masked = half & (2**bits - 1) << shift
+                    step = masked.view("float32") if self.has_subnormals else masked.astype("float32")
+                    sums[number % 2] = let(math.multiply_add(next(places), step, sums[number % 2]))
+            zero = zeros[0].astype("float32") if zeros else literal(2 ** (bits - 1), "float32")
+            unit = 2.0 ** (_LEAST_EXPONENT - _RAISED) if self.has_subnormals else 1.0
+            centred = math.multiply_add(next(places), zero, (sums[0] + sums[1]) * unit)
+            return let(math.multiply_add(centred, scale.astype("float32"), total))
 
         return multiply

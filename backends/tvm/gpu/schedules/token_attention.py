@@ -5,6 +5,7 @@ they take. Keys and values are asked for together, so a short cache takes one tr
 """
 
 from functools import partial
+from itertools import product
 from math import inf
 
 from rabbet.backends.tvm.expr import Expr, literal, select
@@ -16,7 +17,7 @@ from rabbet.frontend.nn.attention import AttentionOperands
 from rabbet.graph import Node, Value, dims, dtypes
 from rabbet.graph.conditions import provably
 
-FEW_QUERIES, _DEEPEST = 4, 256
+FEW_QUERIES, _DEEPEST, _THREADS = 4, 256, 512
 
 
 def suits(node: Node) -> bool:
@@ -34,7 +35,9 @@ def write_token_attention(writer: Writer) -> None:
     (batch, queries, heads, depth), (_, keys, shared, width) = query.shape, value.shape
     vector = WIDEST_ACCESS // key.dtype.itemsize
     lanes = min(power_of_two(-(-max(depth, width) // vector)), target.warp)
-    threads = min(256 if target.warp > 1 else 32, target.threads, target.warp * target.shared_bytes // (8 * width + 16))
+    threads = min(
+        _THREADS if target.warp > 1 else 32, target.threads, target.warp * target.shared_bytes // (8 * width + 16)
+    )
     threads = 1 << threads.bit_length() - 1
     groups, warps, at_once = threads // lanes, threads // target.warp, 4 if target.warp > 1 else 1
     block, thread = b.grid(batch * queries * heads, threads)
@@ -53,6 +56,16 @@ def write_token_attention(writer: Writer) -> None:
         shift = let(select(top.equals(-inf), zero, top))
         return [let(math.library("exp", x - shift)) for x in scores]
 
+    # While the kernel before ends, the first keys and values are brought nearer, whatever it may still write to them.
+    for n, cache in product(range(at_once * (not dims.is_open(keys))), (key, value)):
+        position = (
+            sample,
+            b.clamp(n * groups + group, 0, keys - 1),
+            head // (heads // shared),
+            b.clamp(lane * vector, 0, cache.shape[3] - 1),
+        )
+        b.prefetch(partial(writer.read, cache), position, near=False)
+    b.await_inputs()
     first, end = ZERO, Index.of(keys)
     if band is not None:
         low, high = (writer.read(band, (sample, row, Index(side))).astype(b.index_dtype) for side in (0, 1))
