@@ -32,7 +32,7 @@ class Relation(Enum):
     NOT_ZERO = "!="
 
     def holds(self, number: int) -> bool:
-        return number >= 0 if self is Relation.NOT_NEGATIVE else (number == 0) is (self is Relation.ZERO)
+        return number >= 0 if self is Relation.NOT_NEGATIVE else (number == 0) == (self is Relation.ZERO)
 
 
 @dataclass(frozen=True)

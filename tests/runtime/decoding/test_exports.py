@@ -32,6 +32,13 @@ def test_rows_of_unequal_lengths_are_as_if_alone(export, name):
     assert list(last) == list(decoder.generate([4], 6, source=other))
 
 
+@pytest.mark.parametrize("name", DECODERS + WITH_ENCODERS)
+def test_every_position_of_the_model_can_be_used(export, name):
+    model = export(name)
+    decoder = model.decoder(128, backends=["reference"])
+    assert list(decoder.generate(model.prompt, 3, source=model.source)) == model.tokens[:3]
+
+
 @pytest.mark.parametrize("name", DECODERS)
 def test_plain_calls_with_past_and_present_are_onnx_runtimes(export, name):
     path, sliding = export(name).path, name == "genai_mistral"
