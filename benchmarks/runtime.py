@@ -84,16 +84,40 @@ def arena(folder: Path) -> Lines:
     yield f"ResNet-50: {sizes}, {used.working / used.peak_live:.3f}x; weights {used.weights / 1e6:.0f} MB"
 
 
+def _two_gigabytes(path: Path) -> None:
+    """32 dense layers, with their weights in a second file."""
+    rng, nodes, weights = np.random.default_rng(0), [], []
+    with path.with_name("two_gigabytes.data").open("wb") as data:
+        for n in range(32):
+            place = {"location": Path(data.name).name, "offset": str(data.tell())}
+            (rng.standard_normal((4096, 4096), "float32") / 64).tofile(data)
+            place["length"] = str(data.tell() - int(place["offset"]))
+            entries = [onnx.StringStringEntryProto(key=key, value=value) for key, value in place.items()]
+            outside = {"external_data": entries, "data_location": onnx.TensorProto.EXTERNAL}
+            weights.append(onnx.TensorProto(name=f"w{n}", dims=(4096, 4096), data_type=1, **outside))
+            nodes.append(onnx.helper.make_node("MatMul", [f"x{n}", f"w{n}"], [f"y{n}"]))
+            nodes.append(onnx.helper.make_node("Tanh", [f"y{n}"], [f"x{n + 1}"]))
+    x, y = (onnx.helper.make_tensor_value_info(name, 1, (1, 4096)) for name in ("x0", "x32"))
+    graph = onnx.helper.make_graph(nodes, "dense", [x], [y], weights)
+    onnx.save(onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 19)]), path)
+
+
+def _life(program: str) -> tuple[float, float]:
+    """A process's seconds, and its peak resident megabytes."""
+    start, report = time.perf_counter(), "; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    printed = subprocess.check_output([sys.executable, "-c", program + report])
+    return time.perf_counter() - start, int(printed) * 1024 / 1e6
+
+
 def start(folder: Path) -> Lines:
     """A new process's whole life, up to its first result, with a warm cache."""
-    setup = (
-        f"import numpy as np; path = {str(models.load('resnet50').path)!r}; "
-        "inputs = {'pixel_values': np.ones((1, 3, 224, 224), 'float32')}; "
-    )
-    commands = [partial(subprocess.run, [sys.executable, "-c", setup + x], check=True) for x in _FIRST_RESULT.values()]
-    _, *rounds = ([_seconds(command) for command in commands] for _ in range(6))
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    yield f"ResNet-50: {ours:.2f} s, against ONNX Runtime's {theirs:.2f} s, {ours / theirs:.2f}x"
+    cases = {name: (models.load(name).path, "pixel_values", (1, 3, 224, 224)) for name in ("resnet50", "vit")}
+    cases["2 GB"] = models.cached("two_gigabytes", _two_gigabytes), "x0", (1, 4096)
+    for name, (path, input, shape) in cases.items():
+        setup = f"import numpy as np; path = {str(path)!r}; inputs = {{{input!r}: np.ones({shape}, 'float32')}}; "
+        _, *rounds = ([_life(setup + x) for x in _FIRST_RESULT.values()] for _ in range(6))
+        for unit, (ours, theirs) in zip(("s", "MB"), np.median(rounds, axis=0).T, strict=True):
+            yield f"{name}: {ours:.2f} {unit}, against ONNX Runtime's {theirs:.2f}, {ours / theirs:.2f}x"
 
 
 def shapes(folder: Path) -> Lines:
