@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from rabbet.graph import NDArray, TensorType, dims
+from rabbet.graph import NDArray, Role, TensorType, dims
 from rabbet.lowering.lifetimes import Lifetimes
 from rabbet.lowering.memory import Block, lay_out
 from rabbet.lowering.plan import Arena, Branch, Buffer, Copy, Loop, Offset, Port, Step, Storage, Tensor
@@ -108,18 +108,22 @@ class Buffers:
         lifetimes = Lifetimes(steps, [x.tensor.buffer for x in entries], [x.tensor.buffer for x in exits])
         epochs = {symbol: number for number, bind in enumerate(lifetimes.binds, 1) for symbol in bind.symbols}
         blocks: defaultdict[str, dict[int, Block]] = defaultdict(dict)
+        updated = _updated(entries, steps, exits) if not lifetimes.binds else set()
         for number, buffer in enumerate(buffers):
             placed = blocks[buffer.space]
             if buffer.storage is Storage.ARENA:
                 epoch = max((epochs.get(symbol, 0) for symbol in dims.symbols_in([buffer.nbytes])), default=0)
-                placed[number] = Block(buffer.nbytes, *lifetimes.span(number), epoch)
+                span = (0, lifetimes.end) if number in updated else lifetimes.span(number)
+                placed[number] = Block(buffer.nbytes, *span, epoch, number in updated)
         arenas, definitions = {}, []
         for name, placed in blocks.items():
             space = self._spaces[name]
             arenas[name], offsets, found = lay_out(list(placed.values()), space.alignment, space.largest_block, name)
+            spared = sum(dims.estimate(block.size) for block in placed.values() if block.is_topmost)
+            arenas[name] = Arena(*(max(n - spared, 0) for n in arenas[name]))
             definitions += found
             for number, offset in zip(placed, offsets, strict=True):
-                buffers[number] = replace(buffers[number], offset=offset)
+                buffers[number] = replace(buffers[number], offset=offset, is_topmost=placed[number].is_topmost)
         return Layout(entries, steps, exits, tuple(buffers), tuple(definitions), arenas)
 
     def _is_own(self, tensor: Tensor) -> bool:
@@ -151,3 +155,11 @@ class Buffers:
                 continue
             kept.append(step)
         return tuple(kept)
+
+
+def _updated(entries: Sequence[Port], steps: Sequence[Step], exits: Sequence[Port]) -> set[int]:
+    """The buffers of outputs that start as copies of inputs, and of those inputs. A decoder's cache is both."""
+    inputs = {port.tensor.buffer for port in entries if port.role is Role.INPUT}
+    outputs = {port.tensor.buffer for port in exits if port.role is Role.OUTPUT}
+    copies = [x for x in steps if isinstance(x, Copy) and x.source.space == x.target.space]
+    return {y.buffer for x in copies if x.source.buffer in inputs and x.target.buffer in outputs for y in x.tensors}

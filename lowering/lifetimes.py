@@ -41,8 +41,9 @@ class Lifetimes:
         for buffer in entering:
             self.accesses[buffer].append(Access(0, True))
         self._visit(steps, _Scope(0))
+        self.end = self._position + 1
         for buffer in leaving:
-            self.accesses[buffer].append(Access(self._position + 1, False))
+            self.accesses[buffer].append(Access(self.end, False))
 
     def _visit(self, steps: Sequence[Step], scope: _Scope) -> None:
         for step in steps:

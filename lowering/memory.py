@@ -19,6 +19,8 @@ class Block(NamedTuple):
     last: int
     epoch: int = 0
     """How many steps must have bound symbols before its size is known."""
+    is_topmost: bool = False
+    """It is placed after the others."""
 
     @property
     def steps(self) -> range:
@@ -63,7 +65,7 @@ def pack(blocks: Sequence[Block], alignment: int) -> tuple[Arena, list[int]]:
     """
     blocks = [block._replace(size=-(-block.size // alignment) * alignment) for block in blocks]
     peak = max((sum(blocks[i].size for i in live) for live in _live_sets(blocks)), default=0)
-    urgency = [float(block.size) for block in blocks]
+    urgency = [0.0 if block.is_topmost else float(block.size) for block in blocks]
     attempts = []
     for _ in range(min(_MOST_ATTEMPTS, 3 + _MOST_PLACEMENTS // (len(blocks) or 1))):
         offsets = _fit(blocks, sorted(range(len(blocks)), key=lambda i: -urgency[i]))

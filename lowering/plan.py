@@ -43,6 +43,8 @@ class Buffer:
     """What the backends that use it ask of its address."""
     is_bound: bool = False
     """Whether some kernel is bound to its address, so that moving it has a cost."""
+    is_topmost: bool = False
+    """Whether it lies above the rest of its arena, which needs no room for it in a call that brings its own."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,9 @@ class OpenClCommandList(CommandList):
 
     def copy(self, target: Address, source: Address, nbytes: int) -> None:
         buffers, offsets = zip(*map(self._located, (source, target)), strict=True)
-        self._enqueue("clEnqueueCopyBuffer", *buffers, *offsets, nbytes)
+        alike = self.compute(Opcode.ADD, self.compute(Opcode.EQUAL, *buffers), self.compute(Opcode.EQUAL, *offsets))
+        with self.unless_equal(alike, self.number(2)):
+            self._enqueue("clEnqueueCopyBuffer", *buffers, *offsets, nbytes)
 
     def read_byte(self, source: Address, target: int) -> None:
         buffer, offset = self._located(source)

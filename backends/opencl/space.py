@@ -59,7 +59,7 @@ class OpenClStream(Stream):
     def copy(self, target: Handle, source: Handle) -> None:
         if not (target.flags.c_contiguous and source.flags.c_contiguous):
             self.upload(target, self._span(source)[1])
-        elif source.size:
+        elif self.space.address(target) != self.space.address(source):
             driver.copy_buffer(self.space.device, self.queue, target, source)
 
     def borrow(self, array: NDArray) -> Handle:

@@ -58,7 +58,9 @@ class Addresses:
         for tensor in (x for step in flattened(self.plan.steps) for x in step.writes if x.type.is_open):
             if self.plan.buffers[tensor.buffer].storage is Storage.KERNEL:
                 refuse_over(limits.MOST_ELEMENTS, tensor.type.size, tensor.space)
-        for buffer in (x for x in self.plan.buffers if x.storage is Storage.ARENA):
+        for number, buffer in enumerate(self.plan.buffers):
+            if buffer.storage is not Storage.ARENA or self._is_spared(number):
+                continue
             space = self.workspace.spaces[buffer.space]
             refuse_over(space.largest_block, buffer.nbytes, buffer.space)
             if dims.is_open(end := buffer.offset + dims.ceil_divide(buffer.nbytes, space.alignment) * space.alignment):
@@ -71,6 +73,9 @@ class Addresses:
         for (bind, name), found in ends.items():
             needs[bind][name] = registers.fold(Opcode.MAXIMUM, found)
         return needs
+
+    def _is_spared(self, buffer: int) -> bool:
+        return self.plan.buffers[buffer].is_topmost and (buffer in self._loose or buffer in self._pinned)
 
     # Asking for registers, which all comes before the first run
 
@@ -152,7 +157,9 @@ class Addresses:
         return TensorType(tuple(map(self.registers.values.__getitem__, measures[0])), tensor.type.dtype)
 
     def slot(self, tensor: Tensor) -> Handle:
-        """A tensor's place in the arena, which a loose buffer has too."""
+        """A tensor's place in the arena, which a loose buffer has too; or a new array, if no room was made for it."""
+        if self._is_spared(tensor.buffer):
+            return self.workspace.spaces[tensor.space].empty(self.type_of(tensor))
         if (measures := self._measures.get(tensor)) is None:
             return self.workspace.view(
                 tensor.space, self.plan.buffers[tensor.buffer].offset + tensor.offset, tensor.type

@@ -142,9 +142,7 @@ def policies(plan: Plan, spaces: Spaces, operands: Operands, mode: Mode) -> Iter
             own = own if given else Mode.AUTO
         else:
             route, reason = _route(port, buffer, given, space, home, own, are_small, plan.domain.is_open)
-        # Where a handle is not an address, only a bound call can tell that a copy is idle.
-        may_replace = not is_input and route is Route.IMPORT and (home.free_views or mode is Mode.BOUND)
-        entry = plan.in_place.get(port.tensor.buffer) if may_replace else None
+        entry = plan.in_place.get(port.tensor.buffer) if not is_input and route is Route.IMPORT else None
         return Policy(port, is_input, given, space, home, own, buffer.alignment, route, reason, entry and entry.name)
 
     for port in plan.entries:

@@ -292,3 +292,19 @@ def test_import_cannot_cross_to_a_device_unless_it_shares_the_hosts_memory(event
     y = sine("on-device").run({"x": x}, memory="import")["y"]
     assert launches == [("on-device", [HOST.address(x)], [HOST.address(y)])]
     assert (events["borrow"], events["settle"], events["upload"], events["download"]) == (2, 2, 0, 0)
+
+
+@pytest.mark.parametrize("backend", ["tvm-cpu", "reference"])
+def test_an_input_that_is_updated_in_place_takes_no_working_memory(backend):
+    network = rb.Network()
+    cache, row = network.input("cache", (4096, 256)), network.input("row", (1, 256))
+    network.output("next", rb.nn.update_slice(cache, row * 2, network.input("place", (), "int64"), axis=0))
+    model, buffer = rb.compile(network, [backend]), rb.empty((4096, 256))
+    buffer[...], inputs = 1, {"row": random(1, 256), "place": np.array(7)}
+    want = np.ones_like(buffer)
+    want[7] = inputs["row"] * 2
+    # One that kernels cannot use where it lies is copied.
+    np.testing.assert_array_equal(model.run({"cache": np.asfortranarray(buffer), **inputs})["next"], want)
+    model.run({"cache": buffer, **inputs}, out={"next": buffer})
+    np.testing.assert_array_equal(buffer, want)
+    assert backend == "reference" or model.memory["host"].allocated < buffer.nbytes / 100

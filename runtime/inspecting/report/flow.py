@@ -76,7 +76,7 @@ class Flow:
         slots: dict[int, Slot] = {}
         for position, station in enumerate(self.stations):
             for tensor in (station.tensor,) if isinstance(station, Port) else station.tensors:
-                if (buffer := self.plan.buffers[tensor.buffer]).storage is Storage.ARENA:
+                if (buffer := self.plan.buffers[tensor.buffer]).storage is Storage.ARENA and not buffer.is_topmost:
                     place = self.number(buffer.offset), self.number(buffer.nbytes)
                     first = slots.get(tensor.buffer) or Slot(tensor.name, buffer.space, *place, position, position)
                     slots[tensor.buffer] = first._replace(last=position)
