@@ -1,6 +1,7 @@
 """rabbet runs neural networks: it splits one over the backends that a machine has, and can say why."""
 
 import sys
+from typing import TYPE_CHECKING, Any
 
 from rabbet.backends.registry import available_backends
 from rabbet.frontend import nn, xp
@@ -19,15 +20,38 @@ from rabbet.graph import (
     Spec,
     UnsupportedError,
 )
+from rabbet.graph.interrupts import import_whole
 from rabbet.runtime.compiling.records import export_records, import_records
-from rabbet.runtime.decoding.decoder import Decoder
-from rabbet.runtime.exporting import export
 from rabbet.runtime.memory.arrays import empty
 from rabbet.runtime.model import Model, compile
-from rabbet.runtime.quantizing.run import quantize
 from rabbet.runtime.running.context import Context
-from rabbet.runtime.tuning.run import tune
-from rabbet.runtime.verify import verify
+
+if TYPE_CHECKING:
+    from rabbet.runtime.decoding.decoder import Decoder
+    from rabbet.runtime.exporting import export
+    from rabbet.runtime.quantizing.run import quantize
+    from rabbet.runtime.tuning.run import tune
+    from rabbet.runtime.verify import verify
+
+# A process that only runs a model starts sooner without these.
+_ON_FIRST_USE = {
+    "Decoder": "decoding.decoder",
+    "export": "exporting",
+    "quantize": "quantizing.run",
+    "tune": "tuning.run",
+    "verify": "verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'rabbet' has no attribute {name!r}")
+    return getattr(import_whole(f"rabbet.runtime.{_ON_FIRST_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
 
 # The namespaces live in the frontend. This lets `import rabbet.xp` and `from rabbet.nn import relu` find them.
 sys.modules.update({module.__name__.replace(".frontend", ""): module for module in (nn, xp, xp.fft, xp.linalg)})

@@ -5,6 +5,7 @@ from typing import Any
 
 from rabbet.frontend.network import Network
 from rabbet.frontend.sources import Source
+from rabbet.frontend.stored import LARGE_FILE, WeightFile
 from rabbet.graph import limits, require
 from rabbet.graph.interrupts import import_whole
 
@@ -41,10 +42,17 @@ def load(path: Any, *, signature: str | None = None) -> Network:
         else:
             importer = _importer(head, source.name)
             require(signature is None, f"{source.name} has no signatures; only TFLite files do")
-            network = import_whole(f"rabbet.frontend.{importer}").load(source)
+            network = _load_onnx(source) if importer == "onnx" else import_whole("rabbet.frontend.archive").load(source)
     if source.path is not None:
         network.files = (source.path.absolute(), *network.files)
     return network
+
+
+def _load_onnx(source: Source) -> Any:
+    """A large file is opened first, so that its digest is found while the importer is being imported."""
+    path = source.path if source.contents is None else None
+    own = WeightFile(path) if path and path.stat().st_size >= LARGE_FILE else None
+    return import_whole("rabbet.frontend.onnx").load(source, own)
 
 
 def _importer(head: bytes, name: str) -> str:

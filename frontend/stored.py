@@ -3,8 +3,10 @@
 import hashlib
 import os
 import weakref
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from rabbet.graph.attributes import Attributes
 
 LARGE_FILE, LARGE_TENSOR = 16 << 20, 64 << 10
 """The bytes from which a file's tensors, and which of them, are left in it."""
-_PIECE = 1 << 20
+_PIECE = 8 << 20
 
 
 class WeightFile:
@@ -24,7 +26,19 @@ class WeightFile:
         self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._stamp = self._current_stamp()
-        self.size, self.digest = self._stamp[0], self._current_digest()
+        self.size, self._digest = self._stamp[0], Future[str]()
+        Thread(target=self._find_digest, name="rabbet-digest", daemon=True).start()
+
+    def _find_digest(self) -> None:
+        try:
+            self._digest.set_result(self._current_digest())
+        except BaseException as error:
+            self._digest.set_exception(error)
+
+    @property
+    def digest(self) -> str:
+        """Of the bytes that it was opened with. They are read while the opener goes on."""
+        return self._digest.result()
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)

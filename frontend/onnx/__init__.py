@@ -30,18 +30,18 @@ from rabbet.frontend.onnx.registry import NEWEST_OPSET
 from rabbet.frontend.onnx.tensors import ExternalData, spec_of
 from rabbet.frontend.onnx.unused import Unused, needed_for, parse_unused
 from rabbet.frontend.sources import Source
-from rabbet.frontend.stored import LARGE_FILE, WeightFile
+from rabbet.frontend.stored import WeightFile
 from rabbet.graph import ModelError, Spec, UnsupportedError, Value, fingerprint, require
 
 # The state variable of a model that draws random numbers.
 _CALLS = "calls"
 
 
-def load(source: Source) -> Network:
-    """The network in an ONNX file."""
+def load(source: Source, own: WeightFile | None) -> Network:
+    """The network in an ONNX file. Its large tensors stay in it, if it is given as `own` too."""
     external = ExternalData(source)
     try:
-        model, digest = _read(source, external)
+        model, digest = _read(source, own, external)
     except DecodeError:
         raise ModelError(f"{source.name} is cut short or damaged, or is no ONNX, TFLite or .rabbet file") from None
     with source.named_in_errors():
@@ -51,11 +51,11 @@ def load(source: Source) -> Network:
     return network
 
 
-def _read(source: Source, external: ExternalData) -> tuple[onnx.ModelProto, str]:
-    if source.contents is not None or source.path is None or source.path.stat().st_size < LARGE_FILE:
+def _read(source: Source, own: WeightFile | None, external: ExternalData) -> tuple[onnx.ModelProto, str]:
+    if own is None:
         contents = source.read()
         return onnx.ModelProto.FromString(contents), hashlib.sha256(contents).hexdigest()
-    external.large[ITSELF] = own = WeightFile(source.path)
+    external.large[ITSELF] = own
     with source.open() as file:
         return onnx.ModelProto.FromString(outline(file, own.size)), own.digest
 

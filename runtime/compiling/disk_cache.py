@@ -43,9 +43,10 @@ def source_fingerprint() -> str:
 
     digest = hashlib.sha256()
     for package in (graph, frontend, lowering, backends, runtime):
-        for path in sorted(Path(package.__path__[0]).rglob("*")):
-            if path.is_file() and path.parent.name != "__pycache__":
-                digest.update(path.read_bytes())
+        for folder, inner, names in os.walk(package.__path__[0]):
+            inner[:] = sorted(set(inner) - {"__pycache__"})
+            for name in sorted(names):
+                digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()
 
 
