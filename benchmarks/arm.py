@@ -19,6 +19,7 @@ from rabbet.backends.tvm.cpu.schedules.table import write_kernel
 from rabbet.frontend.specializing import Request, specialize
 from rabbet.graph import TensorType
 from rabbet.lowering.sketches import Sketch
+from rabbet.runtime.exporting.plans import CrossCpu
 from rabbet.runtime.exporting.targets import Target
 
 CORES = ("cortex-a55", "neoverse-n1")
@@ -55,6 +56,7 @@ def assembly(case: Case, core: str, **options: Any) -> str:
     network, machine = case.network(), Target.named(core).machine
     types = {spec.name: TensorType(x.shape, x.dtype) for spec, x in zip(network.inputs, case.inputs, strict=True)}
     compiler = rb.compile(network, ["tvm-cpu"], **options).plans.compiler
+    compiler.backends = {"tvm-cpu": CrossCpu(compiler.resources, machine)}
     kernels = compiler.compile(specialize(network, Request(types))).kernels
     phases = [phase for x in kernels for phase in write_kernel(Sketch(x.graph), machine, 4, {}).phases]
     return "\n".join(llvm.build_module({"kernel": x.function}, machine).inspect_source("asm") for x in phases)

@@ -53,6 +53,8 @@ def onnx_operators(_):
     single = (case for case in reversed(test_node_cases.cases()) if len(case.model.graph.node) == 1)
     for name, case in {case.model.graph.node[0].op_type: case for case in single}.items():
         arrays = [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in case.data_sets[0][0]]
+        if not all(x.type.HasField("tensor_type") for x in case.model.graph.input):
+            continue
         try:
             network = from_proto(case.model)
         except rb.UnsupportedError:

@@ -44,7 +44,8 @@ def test_the_files_may_be_touched_or_deleted_and_a_pickle_needs_none(tmp_path, e
 
 
 def test_a_file_that_was_written_over_is_an_error_and_never_other_weights(tmp_path):
-    network = rb.load(saved(tmp_path / "model.onnx"))
+    # These weights are in no cache, which would still have the right ones.
+    network = rb.load(saved(tmp_path / "model.onnx", TABLE + 2))
     assert rb.load(saved(tmp_path / "model.onnx", TABLE + 1)).key != network.key
     with pytest.raises(rb.ModelError, match="has changed since it was loaded"):
         assert_whole(network)

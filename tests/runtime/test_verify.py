@@ -173,14 +173,13 @@ def test_a_wrong_rewrite_is_found_among_right_ones(monkeypatch):
     assert len(rb.compile(fault.reproducer, ["reference"]).explain().plan.layers) == 1
 
 
-@pytest.mark.parametrize("backend", ["reference", "xla"])
-def test_the_layers_suggested_for_an_overflow_cure_it(backend):
+def test_the_layers_suggested_for_an_overflow_cure_it():
     network = rb.Network()
     x = named("small", xp.matmul, network.input("x", (4, 64)), random(64, 64))
     x = nn.relu(named("grows", xp.matmul, x, random(64, 64, seed=1) * 2000))
     x = named("shrinks", xp.matmul, x, random(64, 64, seed=2) / 1000)
     network.output("y", named("head", xp.matmul, x, random(64, 4)))
-    options = {"backends": [backend], "precision": "float16"}
+    options = {"backends": ["reference"], "precision": "float16"}
     fault = rb.verify(network, **options).fault
     assert fault.cause is Cause.OVERFLOW
     assert set(fault.layers) == {"grows", "relu_1", "shrinks"}

@@ -1,7 +1,6 @@
 """Computing a cheap tensor again in each kernel that reads it, where that moves fewer bytes than storing it would.
 
-That is how a widening cast reaches its readers, a centred tensor a norm's two passes, and a squeeze-excite block's
-scaling the convolution after it.
+That is how a widening cast reaches its readers, and a squeeze-excite block's scaling the convolution after it.
 """
 
 from collections.abc import Sequence

@@ -45,13 +45,12 @@ def saved_kernels(function, *inputs):
     [
         (squeeze_excite(), 1),
         (squeeze_excite(taps=3), 0),
-        (standardized, 1),
         (widened, 1),
         (lambda x: (y := x + 1, xp.sum(y, axis=0)), 0),
         (lambda x: xp.sum(y := xp.exp(x), axis=0) + xp.max(y, axis=0), 0),
         (lambda x: xp.take(x + 1, np.zeros(99, np.int64), axis=0), 0),
     ],
-    ids=["a gate", "a gate before a window", "a centred tensor", "a cast", "an output", "costly", "read many times"],
+    ids=["a gate", "a gate before a window", "a cast", "an output", "costly", "read many times"],
 )
 def test_only_a_cheap_tensor_that_is_read_once_for_each_element_is_computed_again(function, saved):
     assert saved_kernels(function, half(2, 6, 6, 40) if function is widened else random(2, 6, 6, 40)) == saved
