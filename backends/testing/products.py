@@ -149,6 +149,7 @@ PRODUCTS = [
     ),
     _attention("plain", (2, 70, 3, 32), (2, 45, 3, 32)),
     _attention("long", (1, 330, 4, 28), (1, 301, 2, 28)),
+    _attention("deep", (1, 30, 2, 128), (1, 150, 1, 128)),
     _attention("short", (1, 5, 2, 6), (1, 3, 2, 6)),
     _attention("one-query", (1, 1, 4, 16), (1, 20, 2, 16)),
     _attention("key-mask", (2, 33, 2, 24), (2, 33, 2, 24), sample(2, 1, 1, 33) > -1),

@@ -24,15 +24,17 @@ from rabbet.backends.tvm.cpu.schedules.token_attention import (
     write_token_attention,
 )
 from rabbet.backends.tvm.expr import Expr, select
-from rabbet.backends.tvm.index import Index, Position, flatten, lane
+from rabbet.backends.tvm.index import Index, IndexLike, Position, flatten, lane
 from rabbet.frontend.nn.attention import AttentionOperands
 from rabbet.graph import Node, Value
 from rabbet.graph.conditions import possibly, provably
-from rabbet.graph.dims import ceil_divide, divide, estimate, is_open, same
+from rabbet.graph.dims import LARGEST, ceil_divide, divide, estimate, is_open, same
 
 Item = TypeVar("Item")
 
 _MANY_ELEMENTS = 2**13
+# Deeper values are taken so many keys at a time, which stay in the nearest cache for all of an item's tiles.
+_SHALLOW, _CHUNK = 64, 64
 
 
 def write_attention(writer: Writer) -> None:
@@ -155,16 +157,21 @@ class _Item:
         height = min(
             8 if is_open(self.keys) else self.keys, 8, (phase.writer.machine.registers - 1) // self.vectors - 1
         )
+        tops = [b.cell(dtype, self.lanes, sink_score(phase, self.head)) for _ in range(self.vectors)]
+        is_plain = len(self.node.inputs) == 3
         with b.loop(self.first // height, (self.end + height - 1) // height) as number:
             block = phase.block(number, height, self.keys)
             keys, tile = [block[row] for row in range(height)], Tile(phase, self.dot, height, self.vectors, self.lanes)
             with b.loop(depth) as k:
                 tile.step(lambda row: self.read(1, keys[row], k), lambda v: phase.load(transposed, self.slot(k, v)))
             for row, vector, total in tile.sums():
-                phase.store(self.scores, self.slot(keys[row], vector), total * self.node.attrs.scale)
+                phase.store(self.scores, self.slot(keys[row], vector), score := b.let(total * self.node.attrs.scale))
+                if is_plain:
+                    tops[vector].set(tops[vector].get().at_least(score))
+        if is_plain:
+            return tops
         queries = [self.queries[vector * self.lanes + lane(self.lanes)] for vector in range(self.vectors)]
         operands, read = AttentionOperands.of(self.node), phase.elements.read
-        tops = [b.cell(dtype, self.lanes, sink_score(phase, self.head)) for _ in range(self.vectors)]
         bands = [
             [b.let(read(operands.band, (self.sample, query, Index(side))).astype("int32")) for side in (0, 1)]
             for query in queries
@@ -173,12 +180,11 @@ class _Item:
         with b.loop(self.first, self.end) as key:
             for vector, greatest in enumerate(tops):
                 score = phase.load(self.scores, self.slot(key, vector))
-                if len(self.node.inputs) > 3:
-                    score = adjusted(phase, score, (self.sample, self.head, queries[vector], key))
-                    if bands:
-                        place, (first, end) = b.render(key).astype("int32"), bands[vector]
-                        score = b.let(select((first <= place) & (end > place), score, float("-inf")))
-                    phase.store(self.scores, self.slot(key, vector), score)
+                score = adjusted(phase, score, (self.sample, self.head, queries[vector], key))
+                if bands:
+                    place, (first, end) = b.render(key).astype("int32"), bands[vector]
+                    score = b.let(select((first <= place) & (end > place), score, float("-inf")))
+                phase.store(self.scores, self.slot(key, vector), score)
                 greatest.set(greatest.get().at_least(score))
         return tops
 
@@ -209,23 +215,39 @@ class _Item:
         fewest = phase.writer.least(depth, phase.writer.lanes(self.dot.total))
         lanes = min(fewest, phase.writer.lanes(self.dot.total))
         height, vectors = tile_shapes(self.size, -(-fewest // lanes), 128, phase.writer.machine.registers)[0]
-        count = Index.of(self.queries.count)
-        with b.loop(ceil_divide(depth, vectors * lanes)) as panel, b.loop((count + height - 1) // height) as number:
-            top = phase.block_start(number, height, self.size)
+        count, panels = Index.of(self.queries.count), ceil_divide(depth, vectors * lanes)
+        tiles, is_short = ceil_divide(self.size, height), provably(self.keys <= _CHUNK) or estimate(depth) <= _SHALLOW
+        carried = phase.writer.scratch(
+            "sums", self.dot.total, panels * tiles * height * vectors * lanes, per_thread=True
+        )
+        chunks = Index(1) if is_short else b.clamp((self.end - self.first + _CHUNK - 1) // _CHUNK, 1, LARGEST)
+        with b.loop(chunks) as chunk, b.loop(panels) as panel, b.loop((count + height - 1) // height) as number:
+            top, first = phase.block_start(number, height, self.size), self.first + chunk * _CHUNK
 
             def element(vector: Index | int) -> Index:
                 return phase.block_start(panel * vectors + vector, lanes, depth) + lane(lanes)
 
+            def slot(row: IndexLike, vector: IndexLike) -> Index:
+                place = flatten([panel, number, Index.of(row), Index.of(vector)], (panels, tiles, height, vectors))
+                return place * lanes + lane(lanes)
+
             tile, elements = Tile(phase, self.dot, height, vectors, lanes), [element(v) for v in range(vectors)]
-            with b.loop(self.first, self.end) as key:
+            end = (
+                self.end
+                if is_short
+                else b.variable(b.let(b.render(first + _CHUNK)).at_most(b.render(self.end)), 0, self.keys)
+            )
+            with b.when(b.less(0, chunk)):
+                tile.resume(lambda row, vector: phase.load(carried, slot(row, vector)))
+            with b.loop(b.variable(b.render(first), 0, self.keys), end) as key:
                 tile.step(
                     lambda row: phase.load(self.scores, key * self.size + top + row),
                     lambda vector: self.read(2, key, elements[vector]),
                 )
-            result = tile.spill(lanes)
+            for row, vector, total in tile.sums():
+                phase.store(carried, slot(row, vector), total)
             rest = height if self.queries.extent is None else b.clamp(count - top, 0, height)
-            with b.loop(rest) as row, b.loop(vectors) as vector:
-                position = (self.sample, self.queries.existing(top + row), self.head, element(vector))
-                phase.elements.write(
-                    position, phase.math.rounded_product(result(row, vector), b.load(factors, top + row))
-                )
+            with b.when(b.less(chunks, chunk + 2)), b.loop(rest) as line, b.loop(vectors) as part:
+                position = (self.sample, self.queries.existing(top + line), self.head, element(part))
+                result = phase.load(carried, slot(line, part))
+                phase.elements.write(position, phase.math.rounded_product(result, b.load(factors, top + line)))

@@ -127,6 +127,11 @@ class Tile:
             for total, vector in zip(sums, vectors, strict=True):
                 total.set(self.dot.step(self.phase, total.get(), element, vector))
 
+    def resume(self, read: Callable[[int, int], Expr]) -> None:
+        """Go on from the sums that `read` gives by row and vector."""
+        for row, vector in product(range(self.rows), range(self.vectors)):
+            self._sums[row][vector].set(read(row, vector))
+
     def add(self, other: "Tile") -> None:
         for own, added in zip(chain(*self._sums), chain(*other._sums), strict=True):
             own.set(self.phase.math.add(own.get(), added.get()))
