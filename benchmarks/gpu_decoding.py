@@ -163,7 +163,7 @@ def bandwidth() -> float:
 
     source, target = cupy.ones(2**31, "uint8"), cupy.empty(2**31, "uint8")
     copy = partial(target.data.copy_from_device_async, source.data, source.nbytes)
-    return 2 * source.nbytes / float(benchmark(copy, n_repeat=10).gpu_times.min())
+    return 2 * source.nbytes / float(benchmark(copy, n_repeat=10, name="copy").gpu_times.min())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
