@@ -31,6 +31,7 @@ from rabbet.runtime.inspecting.report import Report
 from rabbet.runtime.memory.arrays import seeded, type_of
 from rabbet.runtime.memory.workspace import Allocator
 from rabbet.runtime.running.context import Arrays, Context, arrange
+from rabbet.runtime.running.io_policy import Mode
 from rabbet.runtime.running.submit_queue import SubmitQueue
 from rabbet.runtime.running.submitting import hand_over
 from rabbet.runtime.running.warming import warm
@@ -232,7 +233,8 @@ class Model:
 
     def explain(self, inputs: Arrays | None = None, *, out: Arrays | None = None, memory: str = "auto") -> Report:
         """What a call would do, and why. A model of fixed shapes needs no inputs."""
-        return explain(self._default, self.example_inputs() if inputs is None else inputs, out or {}, memory)
+        inputs = self.example_inputs() if inputs is None else inputs
+        return explain(self._default, inputs, out or {}, Mode.named(memory))
 
     def profile(self, inputs: Arrays | None = None, *, runs: int = 20) -> Profile:
         """The time of each kernel and transfer, as medians. It runs in a context of its own."""

@@ -15,9 +15,11 @@ from rabbet.runtime.decoding.rows import Row
 from rabbet.runtime.decoding.sampling import Sampling
 from rabbet.runtime.decoding.session import Session, Tokens
 from rabbet.runtime.decoding.steps import FAILED, Steps, encoding
+from rabbet.runtime.inspecting.explain import explain
 from rabbet.runtime.inspecting.profile import Profile, profile
 from rabbet.runtime.inspecting.report import Report
 from rabbet.runtime.model import Model, compile
+from rabbet.runtime.running.io_policy import Mode
 
 MOST_LENGTH, MOST_ROWS = 2**20, 1024
 _LEAST_SOURCE, _MOST_COMPILED, _MOST_IDLE = 64, 8, 2
@@ -125,7 +127,8 @@ class Decoder:
         """What the greedy step for one token does, and why. With an encoder, it is for the latest source."""
         with self._lock:
             model, session = self._latest()
-            return model.explain(session.inputs(), out=session.outputs(), memory="import")
+            with model.context() as context:
+                return explain(context, session.inputs(), session.outputs(), Mode.BOUND)
 
     def profile(self, *, runs: int = 20) -> Profile:
         """The time of each kernel of that step, with the cache as the latest generation left it."""

@@ -13,9 +13,9 @@ from rabbet.runtime.running.io_policy import Mode, Operands, policies
 from rabbet.runtime.running.output_buffers import adopt_buffers, check_buffers
 
 
-def explain(context: Context, inputs: Arrays, out: Arrays, memory: str) -> Report:
+def explain(context: Context, inputs: Arrays, out: Arrays, mode: Mode) -> Report:
     """Nothing is run, unless the plan computes sizes."""
-    workspace, mode = context.workspace, Mode.named(memory)
+    workspace = context.workspace
 
     def attempt(request: Request, tried: Sequence[Plan]) -> tuple[Plan, dict[dims.Symbol, int]]:
         plan = context.plans.find(request, tried)
@@ -25,7 +25,7 @@ def explain(context: Context, inputs: Arrays, out: Arrays, memory: str) -> Repor
         return plan, rehearse(Call(plan, workspace, bare, Mode.AUTO), bare)
 
     with context.lock:
-        operands = Operands(context.adopt(inputs), context.handles, adopt_buffers(workspace.spaces, out, memory))
+        operands = Operands(context.adopt(inputs), context.handles, adopt_buffers(workspace.spaces, out, mode.value))
         plan, sizes = context.search(context.request(operands), attempt)
     check_buffers(plan, operands.buffers)
     callers = [x for x in policies(plan, workspace.spaces, operands, mode) if x.port.role in (Role.INPUT, Role.OUTPUT)]

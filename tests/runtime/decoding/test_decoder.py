@@ -63,6 +63,14 @@ def test_long_and_unequal_prompts_on_each_backend(backends):
     assert list(map(list, rows)) == [greedy(prompt, 5) for prompt in prompts]
 
 
+@pytest.mark.parametrize("backend", ["tvm-cpu", "xla", "reference"])
+def test_looking_at_a_step_changes_no_answer(backend):
+    decoder = rb.Decoder(built(), 16, backends=[backend])
+    first = list(decoder.generate([3, 1, 4], 3))
+    assert backend in str(decoder.explain()) and backend in str(decoder.profile(runs=1))
+    assert first + list(decoder.generate([3, 1, 4, *first], 3)) == greedy([3, 1, 4], 6)
+
+
 @pytest.mark.parametrize("options", [{"static": True}, {"window": 3}, {"tokens": 1}], ids=str)
 def test_other_ways_to_build_one(options):
     tokens = rb.Decoder(built(**options), 16, backends=["reference"]).generate(np.array([3, 1, 4, 1, 5]), 11)
