@@ -11,8 +11,8 @@ from rabbet.graph.primitives import elementwise as e
 
 
 def known(value: Value) -> NDArray | None:
-    """A constant's elements, unless it is one of the model's weights, which no rule looks into."""
-    return value.data if value.is_constant and not value.is_weight else None
+    """A constant's elements, unless it is one of the model's weights, which no rule looks into. A mask is not one."""
+    return value.data if value.is_constant and (not value.is_weight or value.dtype == dtypes.bool_) else None
 
 
 def unstretched(value: Value) -> Value:

@@ -15,6 +15,12 @@ def encoder(x):
     return nn.layer_norm(xp.reshape(nn.attention(heads, heads, heads), (x.shape[0], -1, 64)))
 
 
+def biased(x):
+    """A bias for each pair of a query and a key, alone and within a band."""
+    heads, bias = xp.reshape(x, (x.shape[0], -1, 2, 8)), (x @ xp.flip(x, axis=2).mT)[:, None]
+    return nn.attention(heads, heads, heads, bias), nn.attention(heads, heads, heads, bias, causal=True, window=21)
+
+
 def skewed(x):
     """Attention by relative position, whose reshapes divide by the length."""
     n = x.shape[1]
@@ -61,7 +67,7 @@ def opened(function, rank, backend="tvm-cpu", **options):
     return rb.compile(rb.trace(function), [backend], shapes={"x": shape}, **options)
 
 
-@pytest.mark.parametrize("function", [encoder, skewed, vocoder, statistics, in_order, joined, image, integers])
+@pytest.mark.parametrize("function", [encoder, biased, skewed, vocoder, statistics, in_order, joined, image, integers])
 def test_one_plan_is_right_at_many_shapes(function):
     is_image = function in (image, integers)
     model, reference = opened(function, 3 + is_image, threads=2), rb.compile(rb.trace(function), ["reference"])

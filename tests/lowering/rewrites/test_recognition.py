@@ -132,6 +132,15 @@ def test_a_selecting_mask_still_hides_a_key_that_is_nan():
     assert "attention" in rewritten(ATTENTIONS["where"], q, k, v, SEEN).ops
 
 
+def test_a_stored_mask_that_hides_no_query_leaves_a_bias_for_the_keys_alone():
+    def attend(x, seen):
+        mask = nn.weight(np.ones((1, 1, 1024, 1), bool)) & seen
+        return nn.softmax(x @ x.mT + xp.where(mask, np.float32(0), np.float32(-1e30))) @ x
+
+    graph = rewritten(attend, random(1, 2, 1024, 4), random(1, 1, 1, 1024) > 0).graph
+    assert [node.inputs[3].shape for node in graph.nodes if node.op.name == "attention"] == [(1, 1, 1, 1024)]
+
+
 def test_attention_without_heads():
     assert "attention" in rewritten(lambda q, k, v: nn.softmax(q @ k.mT) @ v, *QKV).ops
 

@@ -4,7 +4,7 @@ An item is one head and one block of queries, a few vectors wide. Its scores are
 that softmax needs no sums across lanes, and keys and values need no transposing. Only that block's scores exist.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from rabbet.backends.tvm.cpu.schedules.tiles import Tile, tile_shapes
 from rabbet.backends.tvm.cpu.schedules.token_attention import (
     FEW_QUERIES,
     adjusted,
+    bias_at,
     key_range,
     normaliser,
     sink_score,
@@ -168,25 +169,57 @@ class _Item:
                 phase.store(self.scores, self.slot(keys[row], vector), score := b.let(total * self.node.attrs.scale))
                 if is_plain:
                     tops[vector].set(tops[vector].get().at_least(score))
-        if is_plain:
-            return tops
-        queries = [self.queries[vector * self.lanes + lane(self.lanes)] for vector in range(self.vectors)]
-        operands, read = AttentionOperands.of(self.node), phase.elements.read
-        bands = [
-            [b.let(read(operands.band, (self.sample, query, Index(side))).astype("int32")) for side in (0, 1)]
-            for query in queries
-            if operands.band is not None
-        ]
-        with b.loop(self.first, self.end) as key:
-            for vector, greatest in enumerate(tops):
-                score = phase.load(self.scores, self.slot(key, vector))
-                score = adjusted(phase, score, (self.sample, self.head, queries[vector], key))
-                if bands:
-                    place, (first, end) = b.render(key).astype("int32"), bands[vector]
-                    score = b.let(select((first <= place) & (end > place), score, float("-inf")))
-                phase.store(self.scores, self.slot(key, vector), score)
-                greatest.set(greatest.get().at_least(score))
+        if not is_plain:
+            self._adjust(tops)
         return tops
+
+    def _adjust(self, tops: list[Cell]) -> None:
+        """Cap the scores, add their biases, and hide those outside the band."""
+        phase, b, band = self.phase, self.phase.builder, AttentionOperands.of(self.node).band
+        queries = [self.queries[vector * self.lanes + lane(self.lanes)] for vector in range(self.vectors)]
+        bands = [
+            [b.let(phase.elements.read(band, (self.sample, query, Index(side))).astype("int32")) for side in (0, 1)]
+            for query in queries
+            if band is not None
+        ]
+        for key, vector, bias in self._biases(queries):
+            score = adjusted(phase, phase.load(self.scores, self.slot(key, vector)), bias)
+            if bands:
+                place, (first, end) = b.render(key).astype("int32"), bands[vector]
+                score = b.let(select((first <= place) & (end > place), score, float("-inf")))
+            phase.store(self.scores, self.slot(key, vector), score)
+            tops[vector].set(tops[vector].get().at_least(score))
+
+    def _biases(self, queries: list[Index]) -> Iterator[tuple[Index, int, Expr | None]]:
+        """Loops over the keys and the vectors of queries.
+
+        A bias that differs between queries lies along the keys, so squares of it are transposed, rather than gathered.
+        """
+        phase, b, lanes, rest = self.phase, self.phase.builder, self.lanes, self.first
+        bias = AttentionOperands.of(self.node).bias
+        if (
+            bias is not None
+            and possibly(bias.shape[2] > 1)
+            and possibly(bias.shape[3] >= lanes)
+            and lanes in (4, 8, 16)
+        ):
+            rows, columns = (b.allocate(self.dot.total, size * lanes) for size in (lanes, self.size))
+            squares = (self.end - self.first) // lanes
+            with b.loop(squares) as square:
+                start = b.variable(b.render(self.first + square * lanes), 0, self.keys - lanes)
+                with b.loop(self.vectors) as part:
+                    with b.loop(lanes) as row:
+                        position = (self.sample, self.head, self.queries[part * lanes + row], start + lane(lanes))
+                        found = phase.elements.read(bias, position).astype(self.dot.total)
+                        b.store(rows, row * lanes + lane(lanes), found)
+                    with b.across(lanes, []) as k:
+                        b.store(columns, self.slot(k, part), b.load(rows, lane(lanes) * lanes + k))
+                with b.loop(lanes) as k:
+                    yield from ((start + k, v, b.load(columns, self.slot(k, v))) for v in range(self.vectors))
+            rest = b.variable(b.render(self.first + squares * lanes), 0, self.keys)
+        with b.loop(rest, self.end) as key:
+            for vector, query in enumerate(queries):
+                yield key, vector, bias_at(phase, (self.sample, self.head, query, key))
 
     def normalise(self, tops: list[Cell]) -> Buffer:
         """Turn scores into weights, but for a factor for each query. It is given, and applied to the fewer results."""

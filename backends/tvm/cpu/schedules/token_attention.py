@@ -35,15 +35,17 @@ def key_range(phase: Phase, sample: Index, query: Callable[[Index], Index], coun
     return b.variable(start, 0, keys), b.variable(b.let(end.get().at_least(start)).at_most(b.size(keys)), 0, keys)
 
 
-def adjusted(phase: Phase, score: Expr, position: Position) -> Expr:
+def bias_at(phase: Phase, position: Position) -> Expr | None:
+    bias = AttentionOperands.of(phase.writer.anchor).bias
+    return None if bias is None else phase.elements.read(bias, position)
+
+
+def adjusted(phase: Phase, score: Expr, bias: Expr | None) -> Expr:
     """A scaled score, capped and with its bias."""
-    operands, read = AttentionOperands.of(phase.writer.anchor), phase.elements.read
-    if operands.softcap is not None:
-        cap = read(operands.softcap, ()).astype(score.dtype)
+    if (softcap := AttentionOperands.of(phase.writer.anchor).softcap) is not None:
+        cap = phase.elements.read(softcap, ()).astype(score.dtype)
         score = phase.math.library("tanh", score / cap) * cap
-    return phase.builder.let(
-        score if operands.bias is None else score + read(operands.bias, position).astype(score.dtype)
-    )
+    return phase.builder.let(score if bias is None else score + bias.astype(score.dtype))
 
 
 def sink_score(phase: Phase, head: Index) -> Expr:
@@ -118,7 +120,8 @@ def write_token_attention(writer: Writer) -> None:
             top, total_weight = b.cell(dtype, lanes, -inf), b.cell(dtype, lanes, 0)
             with b.loop((count + lanes - 1) // lanes) as vector:
                 places = vector * lanes + lane(lanes)
-                score = adjusted(phase, phase.load(scores, slot(n, places)), (sample, which, row, at(places)))
+                bias = bias_at(phase, (sample, which, row, at(places)))
+                score = adjusted(phase, phase.load(scores, slot(n, places)), bias)
                 score = b.let(select(b.render(places) < b.render(count), score, -inf))
                 phase.store(scores, slot(n, places), score)
                 top.set(top.get().at_least(score))
