@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from benchmarks.harness import Ready
 
@@ -25,7 +26,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 def built(repository: str, folder: Path) -> Path:
     """A model with 4-bit weights, as onnxruntime-genai's builder writes it."""
     if not (folder / "genai_config.json").exists():
-        options = ["-m", repository, "-o", folder, "-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"]
+        options = ["-m", repository, "-o", folder, "-c", HF_HUB_CACHE, "-p", "int4", "-e", "cpu"]
+        options += ["--extra_options", "hf_token=false"]
         subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *options], check=True)
     return folder
 

@@ -114,7 +114,8 @@ def _locate(given: str) -> tuple[str, Path]:
     except Exception as error:
         raise rb.ModelError(f"cannot download {given}: {str(error).strip().partition(chr(10))[0]}") from error
     if inner not in files:
-        inside = PurePosixPath(inner)
+        if (inside := PurePosixPath(inner)).suffix in (".onnx", ".rabbet"):
+            raise rb.InputError(f"{repository} has no file {inner}")
         inner = str(_decoder_among(given, lambda name: str(inside / name) in files, inside.joinpath))
     own = (root / inner).parent
     return f"{hub.SCHEME}{owner}/{named}/{inner}", own if (own / "tokenizer_config.json").exists() else root

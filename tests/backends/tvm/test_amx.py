@@ -65,7 +65,9 @@ class EmulatedRegisters:
 @pytest.fixture
 def with_amx(monkeypatch):
     if not (host := host_machine()).features >= AMX_FEATURES:
-        monkeypatch.setattr(cpu, "host_machine", lambda: replace(host, features=host.features | AMX_FEATURES))
+        # Only AMD's processors, which have no AMX, gain by the vector instruction for bfloat16.
+        features = host.features - {"avx512bf16"} | AMX_FEATURES
+        monkeypatch.setattr(cpu, "host_machine", lambda: replace(host, features=features))
         monkeypatch.setattr(llvm, "feature_flags", lambda _: machine.feature_flags(host))
         monkeypatch.setattr(amx, "TileRegisters", EmulatedRegisters)
 
