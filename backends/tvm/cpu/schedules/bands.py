@@ -63,17 +63,21 @@ def _staging_heights(conv: Convolution) -> list[int]:
     def size(height: int) -> int:
         return _span(conv.node, height) * row_bytes
 
+    # A band also spares threads from reading what another has staged, which is worth smaller ones.
+    is_threaded = writer.threads > 1
+    enough = _ENOUGH_PIXELS // 2 if is_threaded and w.type.nbytes <= room else _ENOUGH_PIXELS
+
     def suits(height: int) -> bool:
         bands = -(-rows // height)
         items = estimate(batch) * bands
         is_shared = items % writer.threads == 0 or items >= 8 * writer.threads
-        is_large = height * prod(rest) >= _ENOUGH_PIXELS and _span(conv.node, height) <= 2 * height * stride
+        is_large = height * prod(rest) >= enough and _span(conv.node, height) <= 2 * height * stride
         return is_shared and is_large and bands * height <= rows * _MOST_WASTE and size(height) <= 4 * room
 
     # Small weights are cheap to read again, so their bands may be small enough for the first-level cache.
     wanted = room // 4 if w.type.nbytes <= room // 2 else room
     found = sorted(filter(suits, _even_heights(rows) - {rows}), key=lambda n: (abs(size(n) - wanted), n))[:3]
-    return [*found, 0] if rows * stride * row_bytes > room // 2 else [0, *found]
+    return [*found, 0] if is_threaded or rows * stride * row_bytes > room // 2 else [0, *found]
 
 
 def _even_heights(rows: int) -> set[int]:
