@@ -21,8 +21,9 @@ from rabbet.graph.dims import estimate
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
-from rabbet.lowering.rewrites.matching import either_order, known, scalar
+from rabbet.lowering.rewrites.matching import either_order, known, scalar, stretched_to
 from rabbet.lowering.rewrites.ranges import value_range
+from rabbet.lowering.rewrites.reshapes import blocks, reshaped_operand
 
 _BYTES = (dtypes.int8, dtypes.uint8)
 _MOST_TERMS = 2**31 // 255**2
@@ -53,8 +54,9 @@ class _Stored(NamedTuple):
 
 def _stored(value: Value, accepted: tuple[object, ...] = _BYTES) -> _Stored | None:
     """The integers that a value or a weight was dequantised from, moved and padded with zeros as it was since."""
-    moves = []
-    while value.node is not None and value.node.op in (p.transpose, p.reshape, p.pad):
+    # A transposed convolution also picks its weights' taps, and repeats its bias.
+    moves, followed = [], (p.transpose, p.reshape, p.pad, *((p.gather, p.broadcast) if value.is_constant else ()))
+    while value.node is not None and value.node.op in followed:
         moves.append(value.node)
         value = value.node.inputs[0]
     if value.node is None or value.node.op is not DEQUANTIZE or value.dtype != dtypes.float32:
@@ -63,17 +65,22 @@ def _stored(value: Value, accepted: tuple[object, ...] = _BYTES) -> _Stored | No
     if operands[0].dtype not in accepted or not _can_store(operands[0].dtype, operands[2]):
         return None
     for move in reversed(moves):
+        others = list(move.inputs[1:])
         if move.op is p.pad:
-            if scalar(move.inputs[1]) != 0 or not _Stored(*operands).is_per_tensor:
+            if scalar(others[0]) != 0 or (fill := _common(operands[2])) is None:
                 return None
-            fill = xp.astype(xp.reshape(Array(operands[2]), ()), operands[0].dtype)
-            operands[0] = move.rebuild([operands[0], fill.value])[0]
-            continue
+            others = [xp.astype(fill, operands[0].dtype).value]
         parameters = [_moved(x, move) for x in operands[1:]]
         if None in parameters:
             return None
-        operands = [*move.rebuild(operands[:1]), *filter(None, parameters)]
+        operands = [*move.rebuild([operands[0], *others]), *filter(None, parameters)]
     return _Stored(*operands)
+
+
+def _common(zero_point: Value) -> Array | None:
+    """The one number that a zero point is everywhere."""
+    is_even = zero_point.size == 1 or (zero_point.is_constant and len(np.unique(zero_point.data)) == 1)
+    return xp.reshape(Array(zero_point), -1)[0] if is_even else None
 
 
 def _can_store(dtype: DType, zero_point: Value) -> bool:
@@ -92,17 +99,31 @@ def _rescaled(op: Op, scale: Value, other: Value) -> Value | None:
 
 
 def _moved(parameter: Value, move: Node) -> Value | None:
-    """A scale or a zero point after a transpose, or after a reshape that keeps its axis."""
+    """A scale or a zero point after a move, unless that would pad it, pick from it or make it large."""
     source, target = move.inputs[0].shape, move.output.shape
     if move.op is p.transpose:
         return move.rebuild([parameter])[0]
     if parameter.size == 1:
         return reshaped(parameter, (1,) * len(target))
-    axis = int(np.argmax(parameter.shape))
-    for place, extent in enumerate(target):
-        if parameter.size == extent == source[axis] and prod(target[:place]) == prod(source[:axis]):
-            return reshaped(parameter, tuple(n if i == place else 1 for i, n in enumerate(target)))
-    return None
+    if move.op is p.broadcast:
+        return parameter
+    if move.op is p.pad:
+        is_untouched = all(
+            n == 1 or ends == (0, 0) for n, ends in zip(parameter.shape, move.attrs.padding, strict=True)
+        )
+        return parameter if is_untouched else None
+    if move.op is p.gather:
+        end = move.attrs.axis + len(move.inputs) - 1
+        after = parameter.shape[end:]
+        return reshaped(parameter, (1,) * (len(target) - len(after)) + after) if prod(after) == parameter.size else None
+    if move.output.is_constant:
+        # It is repeated along the axes that are merged with its own.
+        merged = {
+            axis for old, _ in blocks(source, target) if any(parameter.shape[i] != 1 for i in old) for axis in old
+        }
+        shape = tuple(n if axis in merged else 1 for axis, n in enumerate(source))
+        parameter = stretched_to(parameter, shape) if prod(shape) <= target[-1] else parameter
+    return reshaped_operand(parameter, source, target)
 
 
 def _real(sums: Array, scale: Value) -> Value:
@@ -244,8 +265,9 @@ def hoist_quantize(node: Node, editor: Editor) -> Value | None:
         return xp.clip(Array(quantized(first)), Array(low), Array(high)).value
     picks = inner.op in (p.reduce, p.window_reduce) and inner.attrs.reducer in ("max", "min")
     if picks or inner.op in (p.slice, p.gather):
-        # These drop elements, which it would be a waste to quantise unless they were integers already.
-        return inner.rebuild([quantized(first), *others])[0] if _stored(first) else None
+        # These drop elements, which it would be a waste to quantise unless they are few, or were integers already.
+        is_crop = inner.op is p.slice and 2 * estimate(x.size) > estimate(first.size)
+        return inner.rebuild([quantized(first), *others])[0] if is_crop or _stored(first) else None
     if inner.op in (p.reshape, p.transpose, p.pad, p.concat, e.maximum, e.minimum):
         return inner.rebuild([quantized(operand) for operand in inner.inputs])[0]
     return None

@@ -30,6 +30,11 @@ def conv(x, bias_scale=SCALES * 0.0213):
     return nn.conv2d(real(x), w, bias, padding=1, channels_first=True)
 
 
+def transposed_conv(x, **options):
+    w = nn.dequantize(random(3, 3, 8 // options.get("groups", 1), 4, dtype="int8"), SCALES, np.zeros(4, "int8"), axis=3)
+    return nn.conv_transpose(real(x), w, nn.dequantize(random(4, dtype="int32") * 50, SCALES * 0.0213), **options)
+
+
 def pooled(pool, x, **options):
     return xp.permute_dims(pool(xp.permute_dims(x, (0, 2, 3, 1)), 3, **options), (0, 3, 1, 2))
 
@@ -47,6 +52,8 @@ PATTERNS = {
     "clipped conv": lambda x: stored(xp.clip(conv(x), -1, 2)),
     "conv and relu6": lambda x: stored(nn.relu6(conv(x)), 0.05003),
     "padded conv": lambda x: stored(nn.conv2d(nn.pad(real(x), [(0, 0), (1, 0), (0, 1), (0, 0)]), real(FILTERS))),
+    "transposed conv": lambda x: stored(transposed_conv(x, stride=2, padding=1)),
+    "transposed conv in groups": lambda x: stored(transposed_conv(x, stride=(3, 2), groups=2)),
     "product of activations": lambda x: stored(real(x) @ real(x, 0.01).mT),
     "add": lambda x: stored(real(x) + real(x[:, :1], 0.05)),
     "subtract a constant": lambda x: stored(real(x) - real(IMAGE[0, 0, 0], 0.05)),
