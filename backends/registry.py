@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 from pkgutil import resolve_name
 
 from rabbet.backends import forks
@@ -20,6 +21,7 @@ _BUILT_IN = {
     "xla": "rabbet.backends.xla:Xla",
     "reference": "rabbet.backends.reference:Reference",
 }
+_NEED_CUPY = ("cupy", "tvm-cuda")
 _COMPILERS = ("tvm-cpu", "xla")
 """Those that come with rabbet, and need no device."""
 
@@ -97,7 +99,9 @@ def missing_compilers() -> list[str]:
 def select(names: Sequence[str] | None) -> list[type[Stack]]:
     """The backends of these names, or the default ones. A plugin is used only when it is asked for."""
     if names is None:
-        found = map(entry, _BUILT_IN)
+        # Importing these takes much longer than seeing that they cannot run.
+        hopeless = _NEED_CUPY if find_spec("cupy") is None else ()
+        found = (entry(name) for name in _BUILT_IN if name not in hopeless)
         return [x.stack for x in found if x.stack is not None and x.status.usable and x.status.default]
     stacks = []
     for chosen in map(entry, names):

@@ -1,6 +1,5 @@
 """Weights that stay in their file until a backend packs them, so that a large model is in memory only once."""
 
-import hashlib
 import os
 import weakref
 from concurrent.futures import Future
@@ -10,6 +9,7 @@ from threading import Thread
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 
 from rabbet.graph import Kind, ModelError, NDArray, Node, Primitive, TensorType, Value
 from rabbet.graph.attributes import Attributes
@@ -45,7 +45,7 @@ class WeightFile:
         return status.st_size, status.st_mtime_ns
 
     def _current_digest(self) -> str:
-        digest, piece, offset = hashlib.sha256(), memoryview(bytearray(_PIECE)), 0
+        digest, piece, offset = blake3(), memoryview(bytearray(_PIECE)), 0
         while count := os.preadv(self._descriptor, [piece], offset):
             digest.update(piece[:count])
             offset += count

@@ -1,6 +1,5 @@
 """Reading a `.rabbet` file. Nothing in it is trusted: each field is checked, and each node's types derived anew."""
 
-import hashlib
 import json
 from base64 import b64decode
 from collections.abc import Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 from zipfile import ZIP_STORED, BadZipFile, ZipFile
 
 import numpy as np
+from blake3 import blake3
 
 from rabbet.frontend import nn  # noqa: F401 (it defines the layers)
 from rabbet.frontend.archive import fields, schema
@@ -60,7 +60,7 @@ def load(source: Source) -> Network:
         raise ModelError(f"{source.name} is cut short or damaged ({error}); copy or save it again") from None
     except (TypeError, ValueError, IndexError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise ModelError(f"{source.name} is damaged: {error}") from error
-    network.key = fingerprint(*(hashlib.sha256(part).hexdigest() for part in (contents, tensors)))
+    network.key = fingerprint(*(blake3(part).hexdigest() for part in (contents, tensors)))
     return network
 
 

@@ -1,6 +1,5 @@
 """The ONNX importer."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from blake3 import blake3
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from rabbet.frontend.array import Array
@@ -54,7 +54,7 @@ def load(source: Source, own: WeightFile | None) -> Network:
 def _read(source: Source, own: WeightFile | None, external: ExternalData) -> tuple[onnx.ModelProto, str]:
     if own is None:
         contents = source.read()
-        return onnx.ModelProto.FromString(contents), hashlib.sha256(contents).hexdigest()
+        return onnx.ModelProto.FromString(contents), blake3(contents).hexdigest()
     external.large[ITSELF] = own
     with source.open() as file:
         return onnx.ModelProto.FromString(outline(file, own.size)), own.digest

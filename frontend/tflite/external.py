@@ -1,9 +1,9 @@
 """Weights that lie in files beside the model. The names of those files are not trusted."""
 
-import hashlib
 from pathlib import Path
 
 import numpy as np
+from blake3 import blake3
 
 from rabbet.frontend.sources import Source
 from rabbet.graph import ModelError, NDArray, require
@@ -30,7 +30,7 @@ class ExternalFiles:
 
     def digests(self) -> tuple[str, ...]:
         """A hash of each file that was read."""
-        return tuple(hashlib.sha256(contents).hexdigest() for contents in self._contents.values())
+        return tuple(blake3(contents).hexdigest() for contents in self._contents.values())
 
     @property
     def paths(self) -> tuple[Path, ...]:

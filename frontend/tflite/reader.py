@@ -1,12 +1,12 @@
 """From a flatbuffer's bytes to a `Model`. The file is not trusted: every count and index is checked here."""
 
-import hashlib
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 
 from rabbet.frontend.names import Names
 from rabbet.frontend.nn.quantized import Encoding
@@ -61,7 +61,7 @@ class _Reader:
             self.unknown.append(f"version {self.root.Version()} of the schema")
         if self.unknown:
             raise UnsupportedError(f"it has {self.unknown[0]}, which rabbet does not know")
-        digests = (hashlib.sha256(self.data).hexdigest(), *self.files.digests())
+        digests = (blake3(self.data).hexdigest(), *self.files.digests())
         return Model(subgraphs, signatures, metadata, digests, self.files.paths)
 
     def metadata(self) -> dict[str, str | bytes]:
