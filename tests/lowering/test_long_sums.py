@@ -9,11 +9,21 @@ from rabbet.graph import primitives as p
 from tests.support import BACKENDS, need_backend, random
 
 TERM = float(np.float32(0.1)) * float(np.float32(1.1))
+# PoCL takes a second to build each of a deep convolution's 128 pieces.
+SLOW = pytest.param("tvm-opencl", marks=[pytest.mark.gpu(needed=False), pytest.mark.large])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("weights", "groups"), [((8, 8, 8192, 8), 1), ((256, 256, 1, 4), 4)], ids=["deep", "wide"])
-def test_a_convolution_keeps_its_digits(backend, weights, groups):
+def test_a_wide_convolution_keeps_its_digits(backend):
+    check_convolution(backend, (256, 256, 1, 4), 4)
+
+
+@pytest.mark.parametrize("backend", [SLOW if getattr(x, "values", None) == SLOW.values else x for x in BACKENDS])
+def test_so_does_a_deep_one(backend):
+    check_convolution(backend, (8, 8, 8192, 8), 1)
+
+
+def check_convolution(backend, weights, groups):
     need_backend(backend)
     w, x = np.full(weights, 0.1, "float32"), np.full((1, *weights[:2], weights[2] * groups), 1.1, "float32")
     model = rb.compile(rb.trace(lambda x: nn.conv(x, w, groups=groups)), [backend], optimize=False)
