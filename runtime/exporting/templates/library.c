@@ -89,7 +89,8 @@ static void release(block *x) {
 
 /* Make a block hold so many bytes. If it has to grow, it loses its contents, and takes `growth` halves of its size. */
 static int reserve(block *x, size_t bytes, size_t growth) {
-    enum { MOST_SPARE = 1 << 30, HUGE_PAGES_FROM = 4 << 20 };
+    /* Much of a small model's arena is scratch for threads that it may not have, which huge pages would make resident. */
+    enum { MOST_SPARE = 1 << 30, HUGE_PAGES_FROM = 32 << 20 };
     if (x->data && bytes <= x->bytes) return 1;
     size_t ample = x->bytes / 2 * growth;
     if (ample > bytes) bytes = ample - bytes < MOST_SPARE ? ample : bytes + MOST_SPARE;
