@@ -224,3 +224,13 @@ def test_a_group_norm_stores_only_its_statistics(shape):
     assert [kernel.graph.outputs[0].size for kernel in Stepper(alone.context(), {"x": x}).compiled.kernels].count(
         x.size
     ) == 1
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_query_that_sees_no_key_still_shows_a_value_that_is_not_finite(queries):
+    q, k, v = sample(1, queries, 4, 8), sample(1, 6, 2, 8), sample(1, 6, 2, 8)
+    v[0, 3, 1, 5] = np.inf
+    network = rb.trace(lambda q, k, v, seen: nn.attention(q, k, v, seen, nan_to_zero=True))
+    wanted = np.zeros_like(q)
+    wanted[0, :, 2:, 5] = np.nan
+    np.testing.assert_array_equal(rb.compile(network, ["tvm-cpu"])(q, k, v, np.zeros(6, bool)), wanted)

@@ -166,7 +166,20 @@ def write_token_attention(writer: Writer) -> None:
             return b.let(sum(terms, term))
 
         factor = normaliser(phase, joined(width + 1), greatest, position[2])
-        is_zero = phase.math.isnan(factor) if node.attrs.nan_to_zero else b.size(keys).equals(0)
+        is_lost = phase.math.isnan(factor) if node.attrs.nan_to_zero else b.size(keys).equals(0)
         for k in phase.vectors(width, lanes):
-            result = phase.math.rounded_product(joined(k), factor)
-            phase.elements.write((*position, k), select(is_zero, result.like(0), result))
+            weighted = phase.math.rounded_product(joined(k), factor)
+            (result := b.cell(dtype, weighted.lanes)).set(weighted)
+            with b.when(is_lost):
+                result.set(_with_no_weights(phase, position, k, weighted.lanes))
+            phase.elements.write((*position, k), result.get())
+
+
+def _with_no_weights(phase: Phase, position: Position, k: Index, lanes: int) -> Expr:
+    """Zero times the values, which is NaN where one of them is not finite."""
+    (query, _, value, *_), b, (sample, row, head) = phase.writer.anchor.inputs, phase.builder, position
+    total = b.cell(held_as(query.dtype), lanes, 0)
+    with b.loop(*key_range(phase, sample, lambda _: row, 1)) as key:
+        element = phase.elements.read(value, (sample, key, head // (query.shape[2] // value.shape[2]), k))
+        total.set(multiply_add(element.spread(lanes), total.get().like(0), total.get()))
+    return total.get()
