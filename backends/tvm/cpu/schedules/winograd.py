@@ -27,7 +27,7 @@ from rabbet.lowering.contraction import Contraction
 # In the time of one vector multiply-add, main memory delivers about this many weights.
 _WEIGHTS_A_STEP = 1.0
 # A block's points fit the second-level cache, and the weights that it meets the third.
-_BLOCK_BYTES, _MOST_BLOCKED_WEIGHT_BYTES = 256 << 10, 4 << 20
+_BLOCK_BYTES, _SMALL_WEIGHT_BYTES, _MOST_BLOCKED_WEIGHT_BYTES = 256 << 10, 1 << 20, 4 << 20
 # Against a tile's largest result: what may be only rounding errors, and what has lost a third of its digits. Of 128
 # ordinary results, about one is faint. The products before the transform count too, as they may cancel.
 _NOISE, _FAINT, _MOST_FAINT, _PRODUCTS_WEIGHT = 2.0**-16, 2.0**-8, 7, 2.0**-3
@@ -129,7 +129,11 @@ def _block_sizes(gemm: Gemm, threads: int) -> list[int]:
     tiles = _BLOCK_BYTES // (4 * problem.batches * (inputs + outputs))
     sizes = [max(1, n // gemm.height) * gemm.height for n in (tiles, tiles // 2, tiles * 2)]
     sizes = [n for n in dict.fromkeys(sizes) if n * 4 * threads <= count]
-    return [*sizes, 0] if 4 * problem.batches * inputs * outputs <= _MOST_BLOCKED_WEIGHT_BYTES else [0, *sizes]
+    weight_bytes = 4 * problem.batches * inputs * outputs
+    # With one block for each thread, no points pass between cores, which costs more than reading small weights twice.
+    if not sizes and threads > 1 and count >= threads * gemm.height and weight_bytes <= _SMALL_WEIGHT_BYTES:
+        sizes = [ceil_divide(count, threads * gemm.height) * gemm.height]
+    return [*sizes, 0] if weight_bytes <= _MOST_BLOCKED_WEIGHT_BYTES else [0, *sizes]
 
 
 @dataclass(frozen=True)
