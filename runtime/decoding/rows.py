@@ -137,7 +137,10 @@ class Row:
             presents = [outputs[x.present or ""].value for x in ports.cache]
             logits = [] if prompt else [xp.reshape(outputs[ports.logits], -1).value]
         if trace.scope.binds or unknown:
-            raise UnsupportedError("the decoder has a size that does not follow from its lengths")
+            raise UnsupportedError(
+                "the decoder has a size that does not follow from its lengths, such as how many tokens each of its "
+                "experts gets; run it with rb.compile and model.run"
+            )
         for x, present in zip(ports.cache, presents, strict=True):
             wanted = self.layout.shape(x, past + lengths.new if self.layout.grows else past)
             update = present.node if present.node and present.node.op in (c.update_slice, p.scatter) else None
