@@ -135,7 +135,8 @@ class Decoder:
         with self._lock:
             model, session = self._latest()
             with model.context() as context:
-                return profile(context, session.inputs(), self.explain(), runs, session.outputs())
+                inputs, out = session.inputs(), session.outputs()
+                return profile(context, inputs, explain(context, inputs, out, Mode.BOUND), runs, out)
 
     def close(self) -> None:
         """Free the caches, the plans and the weights. A generation that is under way goes on."""

@@ -8,7 +8,7 @@ import pytest
 import rabbet as rb
 from rabbet import nn, xp
 from rabbet.runtime.decoding import session
-from tests.support import need_backend
+from tests.support import CPU_BACKENDS, need_backend
 
 WORDS, DEPTH = 40, 32
 RANDOM = np.random.default_rng(0)
@@ -63,7 +63,7 @@ def test_long_and_unequal_prompts_on_each_backend(backends):
     assert list(map(list, rows)) == [greedy(prompt, 5) for prompt in prompts]
 
 
-@pytest.mark.parametrize("backend", ["tvm-cpu", "xla", "reference"])
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_looking_at_a_step_changes_no_answer(backend):
     decoder = rb.Decoder(built(), 16, backends=[backend])
     first = list(decoder.generate([3, 1, 4], 3))

@@ -169,7 +169,7 @@ def write_token_attention(writer: Writer) -> None:
         is_lost = phase.math.isnan(factor) if node.attrs.nan_to_zero else b.size(keys).equals(0)
         for k in phase.vectors(width, lanes):
             weighted = phase.math.rounded_product(joined(k), factor)
-            (result := b.cell(dtype, weighted.lanes)).set(weighted)
+            result = b.cell(dtype, weighted.lanes, weighted)
             with b.when(is_lost):
                 result.set(_with_no_weights(phase, position, k, weighted.lanes))
             phase.elements.write((*position, k), result.get())
