@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--cache", type=Path, help="where rabbet keeps its kernels from run to run, instead of an empty folder")
     add("--fusion", nargs="+", choices=["on", "off"], default=["on"], help="give both to see what fusion buys")
     add("--tune", type=float, default=0, metavar="SECONDS", help="also time rabbet after tuning each model this long")
+    add("--jobs", type=int, default=1, help="models that compile side by side; they are still timed alone")
     add("--rounds", type=int, default=10, help="turns for each engine")
     add("--seconds", type=float, default=0.2, help="the length of a turn")
     add("--published", type=Path, default=models.PUBLISHED, help="the folder of the small published models")
@@ -64,8 +66,8 @@ def _load(name: str, options: argparse.Namespace) -> models.Model:
     return models.Model(architectures.onnx_file(architecture), architectures.inputs(architecture, 1), check)
 
 
-def _measure(name: str, options: argparse.Namespace) -> Iterator[Row]:
-    model = _load(name, options)
+def _measure(name: str, loaded: Future[models.Model], options: argparse.Namespace) -> Iterator[Row]:
+    model = loaded.result()
     right = harness.outputs_of(engines.judge(model))
     check = model.check if options.precision == "float32" else agreement.aligned
     for threads in options.threads:
@@ -123,9 +125,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not 0 < min(options.threads) <= max(options.threads) <= (cpus := len(os.sched_getaffinity(0))):
         parser.error(f"--threads must lie between 1 and the {cpus} CPUs that this process may use")
     console, rows, failures = Console(width=130, markup=False, highlight=False), [], {}
-    for name in dict.fromkeys(name for chosen in options.models for name in _SETS.get(chosen, [chosen])):
+    names = dict.fromkeys(name for chosen in options.models for name in _SETS.get(chosen, [chosen]))
+    # PyTorch exports one model at a time, and must have ended before any is timed.
+    with ThreadPoolExecutor(1) as pool:
+        loaded = {name: pool.submit(_load, name, options) for name in names}
+    with ThreadPoolExecutor(options.jobs) as pool:
+        futures = {name: pool.submit(list[Row], _measure(name, loaded[name], options)) for name in names}
+    for name, future in futures.items():
         try:
-            rows += _measure(name, options)
+            rows += future.result()
         except Exception as error:  # One model's failure is reported at the end, and does not cost the others' results.
             failures[name] = f"{type(error).__name__}: {error}"
     console.print(_table(rows))

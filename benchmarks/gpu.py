@@ -8,17 +8,14 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 from tempfile import TemporaryDirectory
-from threading import Lock
 
 import numpy as np
-import psutil
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -29,7 +26,6 @@ from benchmarks.harness import Engine, Result
 _OURS, _TUNED, _PEER = "rabbet", "rabbet, tuned", "torch.compile"
 _TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 1e-1}
 _RESTART = "from benchmarks.gpu_engines import _rabbet; import os; _rabbet(*{!r}).run(); os._exit(0)"
-_one_at_a_time = Lock()
 
 
 @dataclass(frozen=True)
@@ -66,24 +62,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@contextmanager
-def _alone() -> Iterator[None]:
-    """Suspend the processes of this run that are still compiling, so that a case has the machine to itself."""
-    with _one_at_a_time:
-        paused = []
-        for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                if child.status() != psutil.STATUS_STOPPED:
-                    child.suspend()
-                    paused.append(child)
-        try:
-            yield
-        finally:
-            for child in paused:
-                with suppress(psutil.NoSuchProcess):
-                    child.resume()
-
-
 def _measure(name: str, precision: str, batch: int, judged: gpu_engines.Judged, options: argparse.Namespace) -> Row:
     (right, operations), case, errors = judged.answers[batch], (judged.path, name, batch, precision), {}
     is_float = name in architectures.ARCHITECTURES
@@ -99,13 +77,13 @@ def _measure(name: str, precision: str, batch: int, judged: gpu_engines.Judged, 
             engines[_TUNED] = gpu_engines.ours(*case, Path(empty, "tuned"), options.tune)
         if is_float and not options.no_peer:
             engines[_PEER] = gpu_engines.peer(name, batch, precision, Path(empty), options.jobs)
-        results = harness.compare(engines, check, rounds=options.rounds, seconds=options.seconds, timing=_alone())
+        results = harness.compare(engines, check, rounds=options.rounds, seconds=options.seconds)
         restart = _restart(engines[_OURS], (str(judged.path), *case[1:])) if options.restart else None
     return Row(name, precision, batch, results, errors, operations, restart)
 
 
 def _restart(engine: Engine, case: tuple[object, ...]) -> float:
-    with _alone():
+    with harness.alone():
         start = time.perf_counter()
         subprocess.run([sys.executable, "-c", _RESTART.format(case)], env=os.environ | engine.environment, check=True)
         return time.perf_counter() - start

@@ -15,15 +15,18 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
 import psutil
+
+_one_at_a_time = Lock()
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,24 @@ def process(engine: Engine, cores: int | None) -> Iterator[Callable[..., Any]]:
                 child.resume()
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Suspend the processes of this run that are still compiling, so that a case has the machine to itself."""
+    with _one_at_a_time:
+        paused = []
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if child.status() != psutil.STATUS_STOPPED:
+                    child.suspend()
+                    paused.append(child)
+        try:
+            yield
+        finally:
+            for child in paused:
+                with suppress(psutil.NoSuchProcess):
+                    child.resume()
+
+
 def outputs_of(engine: Engine) -> list[np.ndarray]:
     with process(engine, None) as call:
         return list(call("start"))
@@ -154,12 +175,11 @@ def compare(
     rounds: int = 10,
     seconds: float = 0.2,
     cores: int | None = None,
-    timing: AbstractContextManager[object] | None = None,
 ) -> dict[str, Result]:
     """Time the engines in interleaved rounds of so many seconds each, on so many cores.
 
     First `check` gets each engine's name and outputs. If it says what is wrong, `Disagreement` is raised.
-    The rounds, and nothing else, run within `timing`.
+    Several threads may call this at once: the rounds run `alone`.
     """
     with ExitStack() as stack:
         calls = {}
@@ -169,7 +189,7 @@ def compare(
                 raise Disagreement(f"{name}: {problem}")
         names = list(engines)
         times: dict[str, list[float]] = {name: [] for name in names}
-        with timing or nullcontext():
+        with alone():
             for _ in range(rounds):
                 for name in names:
                     times[name].append(calls[name]("turn", seconds))

@@ -147,6 +147,15 @@ class LayerNorm(Attributes):
     epsilon: float
 
 
+class GroupNorm(Attributes):
+    groups: int
+    axis: int
+    """That of the channels."""
+    axes: tuple[int, ...]
+    """Those of the pixels."""
+    epsilon: float
+
+
 class Attention(Attributes):
     scale: float
     nan_to_zero: bool

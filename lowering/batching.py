@@ -108,7 +108,7 @@ def _attention(node: Node, operands: list[_Operand], count: int) -> Sequence[Val
 
 _ON_FIRST = (
     p.reshape, p.transpose, p.broadcast, p.slice, p.pad, p.reduce, p.arg_reduce, p.cumulative,
-    c.softmax, c.layer_norm, c.rms_norm, c.blockwise_matmul,
+    c.softmax, c.layer_norm, c.rms_norm, c.group_norm, c.blockwise_matmul,
 )  # fmt: skip
 _RULES: dict[Op | Kind, Callable[[Node, list[_Operand], int], Sequence[Value] | None]] = {
     **dict.fromkeys(_ON_FIRST, _on_first),

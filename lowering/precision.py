@@ -24,11 +24,12 @@ _HALVES = {"float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
 _FACTORS: dict[Op, int] = {p.conv: 2, p.matmul: 2, c.attention: 3, c.blockwise_matmul: 1}
 """The products, with how many of their operands are multiplied. Attention's mask is not."""
 
-# Softmax and layer norm compute in float32 whatever they read.
+# Softmax and the norms compute in float32 whatever they read.
 _TAME = frozenset(
     {
         e.abs, e.add, e.erf, e.maximum, e.minimum, e.negative, e.subtract, e.tanh, p.where,
-        c.gelu, c.layer_norm, c.rms_norm, c.update_slice, c.prelu, c.relu, c.relu6, c.sigmoid, c.silu, c.softmax,
+        c.gelu, c.prelu, c.relu, c.relu6, c.sigmoid, c.silu,
+        c.group_norm, c.layer_norm, c.rms_norm, c.softmax, c.update_slice,
     }
 )  # fmt: skip
 

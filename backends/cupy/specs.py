@@ -130,7 +130,7 @@ class CudnnSpec:
     @property
     def may_lose(self) -> float | None:
         """The special number that some kernels turn into 0: NaN in a clip, or -inf in a convolution without one."""
-        if self.operations[-1].type is OpType.CLIP:
+        if any(step.type is OpType.CLIP for step in self.operations):
             return nan
         return -inf if {step.type for step in self.operations} - {OpType.ADD} == {OpType.CONV} else None
 

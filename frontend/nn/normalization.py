@@ -73,15 +73,24 @@ def group_norm(x: Any, groups: int, scale: Any = None, bias: Any = None, *, epsi
         x.ndim >= 2 and assume(groups > 0) and x.shape[-1] % groups == 0,
         f"{x.shape} has no {groups} groups of channels",
     )
+    source, axes = x if scale is None and bias is None else widen(x), tuple(range(1, x.ndim - 1))
+    return _affine(
+        _group_norm(source, groups=groups, axis=x.ndim - 1, axes=axes, epsilon=float(epsilon)), scale, bias, x
+    )
+
+
+@layer(Kind.ANCHOR, attributes.GroupNorm)
+def _group_norm(x: Array, *, groups: int, axis: int, axes: tuple[int, ...], epsilon: float) -> Array:
+    """The scale and the shift are its epilogue."""
 
     def group_mean(y: Array) -> Array:
-        """Channel by channel first, so that the large tensor keeps its shape, and any layout suits it."""
-        each = xp.mean(y, axis=tuple(range(1, y.ndim - 1)), keepdims=True)
-        grouped = xp.reshape(each, (y.shape[0], groups, y.shape[-1] // groups))
-        return xp.reshape(xp.broadcast_to(xp.mean(grouped, axis=-1, keepdims=True), grouped.shape), each.shape)
+        """Channel by channel first, so that the large tensor keeps its shape."""
+        each = xp.mean(y, axis=axes, keepdims=True)
+        grouped = xp.reshape(each, (*each.shape[:axis], groups, y.shape[axis] // groups, *each.shape[axis + 1 :]))
+        return xp.reshape(xp.broadcast_to(xp.mean(grouped, axis=axis + 1, keepdims=True), grouped.shape), each.shape)
 
     centred = widen(x) - group_mean(widen(x))
-    return _affine(centred * (1 / xp.sqrt(group_mean(centred * centred) + epsilon)), scale, bias, x)
+    return xp.astype(centred * (1 / xp.sqrt(group_mean(centred * centred) + epsilon)), x.dtype)
 
 
 def instance_norm(x: Any, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5) -> Array:

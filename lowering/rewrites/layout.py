@@ -18,7 +18,8 @@ from rabbet.lowering.rewrites.movement import moves_nothing
 from rabbet.lowering.rewrites.reshapes import Axes, inverse, permuted, reshape_first, transpose_first
 
 _ANY_ORDER = {
-    p.arg_reduce, p.broadcast, p.concat, p.cumulative, p.pad, p.reduce, p.slice, p.sort, p.window_reduce, c.softmax,
+    p.arg_reduce, p.broadcast, p.concat, p.cumulative, p.pad, p.reduce, p.slice, p.sort, p.window_reduce,
+    c.group_norm, c.softmax,
 }  # fmt: skip
 
 # How each attribute of those operators follows a new order of axes.

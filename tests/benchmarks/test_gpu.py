@@ -4,14 +4,14 @@ import sys
 import pytest
 
 from benchmarks import gpu_traffic
-from benchmarks.gpu import _alone
+from benchmarks.harness import alone
 
 
 def test_other_cases_are_suspended_while_one_is_timed_and_go_on_after_it_fails():
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
 
         def time_and_fail():
-            with _alone():
+            with alone():
                 other.stdin.write(b"\n")
                 other.stdin.flush()
                 other.wait(0.3)

@@ -51,6 +51,7 @@ def product(
     bias: bool = False,
     residual: bool = False,
     activation: Activation | None = None,
+    gate: bool = False,
     *,
     tf32: bool,
 ) -> CudnnSpec:
@@ -65,7 +66,9 @@ def product(
     for addend in reversed(addends):
         result = graph.apply(OpType.ADD, result, addend)
     if activation:
-        graph.apply(activation.type, result, detail=activation)
+        result = graph.apply(activation.type, result, detail=activation)
+    if gate:
+        graph.apply(OpType.MULTIPLY, result, graph.operand(dtype, y))
     return graph.finish(dtype, tensor_cores=tf32 or dtype != dtypes.float32)
 
 

@@ -166,7 +166,7 @@ class ProductTactics:
             yield from self._gemm(prefix, gemm, x, y, _PRECOMPILED)
             # On the few rows of one short sequence, cuDNN's smaller kernels are often a microsecond or two faster.
             timed = 2 if self.product.anchor.op is p.matmul and 16 < rows <= 256 else _RESERVE
-            yield self._cudnn(f"{prefix}cudnn", x, y, layouts, None, timed)
+            yield self._cudnn(f"{prefix}cudnn", x, y, layouts, None, _COMPILED if self.product.gate else timed)
         else:
             yield self._cudnn(f"{prefix}cudnn", x, y, layouts, None, _COMPILED)
             yield from self._gemm(prefix, gemm, x, y, _RESERVE)
@@ -177,7 +177,7 @@ class ProductTactics:
         activation = self._gemm_activation if fused else None
         spec = replace(gemm, bias=bias, residual=residual, activation=activation, scale=product.scale)
         spec = replace(spec, widens=product.result.dtype != gemm.dtype)
-        gives = product.result if fused else product.linear
+        gives = product.ungated if fused else product.linear
         yield self._tactic(f"{prefix}cublaslt", spec, [x, y, *product.addends()], gives, timed)
         if spec != gemm:
             yield self._tactic(f"{prefix}cublaslt unfused", gemm, [x, y], product.anchor.output, _RESERVE)
@@ -204,8 +204,10 @@ class ProductTactics:
     ) -> Tactic:
         product = self.product
         bias, residual = product.bias is not None, product.residual is not None
-        spec = cudnn_graphs.product(x.dtype, layouts, window, bias, residual, product.activation, tf32=self._tf32)
-        return self._tactic(name, spec, [x, w, *product.addends(pixels)], product.result, timed)
+        gates = [product.gate] if product.gate else []
+        epilogue = bias, residual, product.activation, bool(gates)
+        spec = cudnn_graphs.product(x.dtype, layouts, window, *epilogue, tf32=self._tf32)
+        return self._tactic(name, spec, [x, w, *product.addends(pixels), *gates], product.result, timed)
 
     def _tactic(
         self, name: str, spec: Spec, inputs: Sequence[Value], gives: Value, timed: int, lanes: int = 1

@@ -35,7 +35,7 @@ _LONGEST_PROLOGUE = 4
 
 @dataclass(frozen=True)
 class FusedProduct:
-    """A convolution or a matmul, with as much of its epilogue as the libraries know: sums, and then an activation."""
+    """A convolution or a matmul, with as much of its epilogue as the libraries know: sums, activation and gate."""
 
     nodes: Group
     linear: Value
@@ -45,6 +45,8 @@ class FusedProduct:
     activation: Activation | None = None
     scale: float = 1.0
     """What the product is multiplied by first."""
+    gate: Value | None = None
+    """The tensor that it is multiplied by last, as in a gated linear unit. Only cuDNN does that."""
 
     @classmethod
     def of(cls, group: Sequence[Node]) -> "FusedProduct":
@@ -65,6 +67,10 @@ class FusedProduct:
         return self.nodes[-1].output
 
     @property
+    def ungated(self) -> Value:
+        return self.nodes[-2 if self.gate else -1].output
+
+    @property
     def needs_cublaslt(self) -> bool:
         return self.scale != 1 or self.result.dtype != self.anchor.output.dtype
 
@@ -72,9 +78,13 @@ class FusedProduct:
     def _is_gemm(self) -> bool:
         return self.anchor.op is p.matmul or (Convolution.of(self.anchor).is_pointwise and not is_stem(self.anchor))
 
+    @property
+    def _can_gate(self) -> bool:
+        return self.anchor.op is p.matmul and self.result.dtype in HALVES and not self.anchor.has_open_sizes
+
     def _added_to_float32(self, rest: Sequence[Node]) -> "FusedProduct | None":
         """This product of halves, if all that is left is to add it to a float32 tensor, as to a residual stream."""
-        if [node.op for node in rest] != [p.cast, e.add] or self.residual or self.activation:
+        if [node.op for node in rest] != [p.cast, e.add] or self.residual or self.activation or self.gate:
             return None
         wide, total = (node.output for node in rest)
         is_widened = self.result.dtype in HALVES and wide.dtype == dtypes.float32 and not self.anchor.has_open_sizes
@@ -93,6 +103,8 @@ class FusedProduct:
 
     def _with(self, node: Node) -> "FusedProduct | None":
         """This product with the next node of its epilogue taken into its fields, if the libraries can do that."""
+        if self.gate:
+            return None
         if node.op in ACTIVATIONS and self.activation is None:
             approximate = node.op is c.gelu and node.attrs.approximate
             return replace(self, activation=GELU_TANH if approximate else ACTIVATIONS[node.op])
@@ -104,6 +116,8 @@ class FusedProduct:
         if node.op is e.multiply and is_number and len(self.nodes) == 1 and self._is_gemm:
             # With a factor of 0 the library would skip the product, and so lose its NaN.
             return replace(self, scale=scale, linear=node.output) if (scale := float(other.data.item())) else None
+        if node.op is e.multiply and other.shape == node.output.shape and self._can_gate:
+            return replace(self, gate=other)
         if node.op is e.add and self.activation is None:
             if self.bias is None and other.size == other.shape[-1] == node.output.shape[-1]:
                 return replace(self, bias=other, linear=node.output)

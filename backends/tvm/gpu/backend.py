@@ -62,7 +62,7 @@ class GpuBackend(FusingBackend, DeviceStack):
         if len(node.inputs) > _MOST_CONCATENATED:
             return f"a kernel takes at most {_MOST_CONCATENATED} tensors"
         if node.op is c.attention and not self.target.tensor_cores:
-            from rabbet.backends.tvm.gpu.schedules.token_attention import suits
+            from rabbet.backends.tvm.gpu.schedules.attention.tokens import suits
 
             if not suits(node):
                 return "it has attention of many queries only on tensor cores"

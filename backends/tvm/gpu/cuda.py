@@ -12,7 +12,7 @@ from rabbet.backends.cuda import CudaStack
 from rabbet.backends.cuda.cubins import AWAIT_INPUTS, Cubin, compile_cubin
 from rabbet.backends.tvm.gpu.backend import GpuBackend
 from rabbet.backends.tvm.gpu.schedules import tensor_cores
-from rabbet.backends.tvm.gpu.schedules.mma import source as mma
+from rabbet.backends.tvm.gpu.schedules.helpers import helpers_for
 from rabbet.backends.tvm.gpu.target import Function, Target
 from rabbet.frontend import composites as c
 from rabbet.graph import Node, dtypes
@@ -41,6 +41,17 @@ HELPER void admit_next() {{
 #endif
 }}
 HELPER void await_inputs() {{{AWAIT_INPUTS}}}
+"""
+_CLUSTERS = """\
+HELPER void await_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+template <int BLOCKS, class T, class Value> HELPER void store_in_cluster(T* place, Value value) {
+#pragma unroll
+  for (int rank = 0; rank < BLOCKS; ++rank) {
+    T* other;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(place), "r"(rank));
+    *other = value;
+  }
+}
 """
 # The quick ones are for results that are stored as halves, and take a quarter of the instructions.
 _ACTIVATIONS = """\
@@ -103,12 +114,8 @@ def cuda_target(multiprocessors: int, capability: int = 75) -> Target:
 
 
 def cuda_source(functions: Sequence[Function]) -> str:
-    def calls(*names: str) -> bool:
-        return any(name in function.text for function in functions for name in names)
-
-    helpers = [tensor_cores.source()] if calls("sum_tile<", "take_queries<", *mma.CALLS) else []
-    helpers += [mma.source()] if calls(*mma.CALLS) else []
-    return "\n".join([PRELUDE, _ACTIVATIONS, _BYTE_HELPERS, *helpers, *(function.text for function in functions)])
+    text = "\n".join(function.text for function in functions)
+    return "\n".join([PRELUDE, _CLUSTERS, _ACTIVATIONS, _BYTE_HELPERS, *helpers_for(text), text])
 
 
 def compile_functions(functions: Sequence[Function], capability: int, cache: CodeCache) -> CudaModule:

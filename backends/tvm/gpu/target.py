@@ -24,6 +24,11 @@ class Target:
     """Whether four warps can drive the tensor cores together, straight from shared memory, as Hopper's can."""
 
     @property
+    def clusters(self) -> bool:
+        """Whether a few blocks can write to each other's shared memory. That came with warp groups."""
+        return self.warp_groups
+
+    @property
     def launch_cycles(self) -> int:
         """Roughly what one more kernel costs. CUDA replays them as a graph, and OpenCL's host must queue each."""
         return 0 if self.language == "cuda" else 10_000

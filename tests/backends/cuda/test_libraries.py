@@ -56,6 +56,11 @@ CASES = {
     "linear odd": linear((1, 33), 7, nn.relu),
     "linear residual": (lambda x: x + nn.linear(x, random(32, 32) / 6, random(32)), [(2, 5, 32)]),
     "wide residual": (lambda x, y: y + nn.linear(x, random(32, 24) / 6, random(24)), [(2, 50, 32), (2, 50, 24)]),
+    "gated": (lambda x: nn.silu(x @ (random(64, 96) / 8)) * nn.relu(x @ (random(64, 96, seed=1) / 8)), [(3, 40, 64)]),
+    "gated by an input": (
+        lambda x, y: nn.relu(nn.linear(x, random(32, 24) / 6, random(24))) * nn.sigmoid(y),
+        [(50, 32), (50, 24)],
+    ),
     "scaled": (lambda x, y: nn.relu(x @ y * 0.25), [(40, 32), (32, 24)]),
     "batched": (lambda x, y: nn.relu(x @ y), [(2, 3, 17, 16), (2, 3, 16, 9)]),
     "stretched batches": (lambda x, y: x @ y, [(2, 1, 8, 16), (1, 3, 16, 8)]),

@@ -81,7 +81,16 @@ CASES = {
         (lambda x: nn.softmax(x * 30), random(11, 77)),
         (lambda x: nn.softmax(x, axis=1), random(2, 21, 10)),
         (lambda x: nn.softmax(x), random(2, 40004)),
+        (lambda x: xp.argmax(x, axis=1), random(3, 300_001)),
+        (lambda x: xp.all(x > -4, axis=0), random(50_000, 6)),
         (lambda x, y: nn.layer_norm(x + y + 10, random(200), random(200)), random(7, 200), random(7, 200, seed=1)),
+    ],
+    "groups": [
+        (lambda x: nn.silu(nn.group_norm(x + 10, 4, random(40), random(40))), random(2, 9, 7, 40)),
+        (lambda x: nn.group_norm(x, 1), random(2, 40, 91, 36)),
+        (lambda x: nn.instance_norm(x), with_nan(random(3, 50, 12))),
+        (lambda x: nn.group_norm(x, 3), random(5, 21)),
+        (lambda x: xp.moveaxis(nn.group_norm(xp.moveaxis(x, 1, -1), 2), -1, 1), half(2, 6, 5, 8)),
     ],
     "windows": [
         (lambda x: nn.max_pool(x, 3, stride=2, padding=1), with_nan(random(2, 13, 12, 8))),

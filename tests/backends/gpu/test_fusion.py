@@ -94,17 +94,6 @@ def test_sigmoid_in_float32_is_within_a_few_steps():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("queries", "keys", "depth", "width"), [(49, 49, 32, 32), (70, 130, 30, 36), (5, 64, 16, 7), (129, 3, 128, 24)]
-)
-def test_attention_of_fixed_sizes_and_any_depth(queries, keys, depth, width):
-    shapes = (queries, 4, depth), (keys, 2, depth), (keys, 2, width)
-    operands, bias = [random(2, *shape, seed=i) for i, shape in enumerate(shapes)], random(1, 4, queries, keys)
-    model = assert_close(lambda q, k, v: nn.attention(q, k, v, bias), *operands, tolerance=2e-3, precision="float16")
-    assert any("attend<" in code.source() for plan in model.plans for code in plan.code)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("backends", [["cupy"], ["tvm-cuda"]])
 def test_a_layer_scale_too_small_for_float16_still_runs_in_it(backends):
     def block(x):

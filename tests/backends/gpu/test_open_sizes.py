@@ -165,7 +165,7 @@ def test_flash_attention(depth, width, heads, options, precision):
     for batch, queries, keys in [(2, 19, 70), (1, 1, 1), (1, 130, 64), (3, 64, 5)]:
         inputs = random(batch, queries, 4, depth), *(random(batch, keys, heads, n, seed=n) for n in (depth, width))
         assert relative_error(model(*inputs), reference(*inputs)) < TOLERANCES[precision]
-    assert "attend<" in sources(model)
+    assert "_queries<" in sources(model)
 
 
 @pytest.mark.gpu

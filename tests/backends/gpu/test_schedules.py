@@ -113,7 +113,7 @@ def test_a_large_separable_convolution_is_worth_two_kernels():
 def cuda_functions(function, *inputs):
     graph = expand_layers(graph_of(function, *inputs), keep=lambda node: node.op.kind is Kind.ANCHOR)
     sketches = form_sketches(graph, lambda node, position: Reads.VIEW)
-    return [write_function(sketch, cuda_target(132)) for sketch in sketches if not sketch.is_view]
+    return [write_function(sketch, cuda_target(132, 90)) for sketch in sketches if not sketch.is_view]
 
 
 def test_large_tensors_are_read_sixteen_bytes_at_a_time():
@@ -140,4 +140,4 @@ def test_every_schedule_gives_cuda_source_without_a_gpu(tmp_path):
     # Where CUDA's compiler is installed, it has the last word.
     if shutil.which("nvcc"):
         (tmp_path / "kernels.cu").write_text(cuda_source(list(functions.values())))
-        subprocess.run(["nvcc", "-ptx", "-arch=sm_90", *OPTIONS, "kernels.cu"], cwd=tmp_path, check=True)
+        subprocess.run(["nvcc", "-ptx", "-arch=compute_90a", *OPTIONS, "kernels.cu"], cwd=tmp_path, check=True)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.backends.tvm.expr import bits, literal
+from rabbet.backends.tvm.gpu.codegen.threads import ThreadBuilder
 from rabbet.backends.tvm.gpu.codegen.writer import Writer
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function
 from rabbet.backends.tvm.stack import ir, tirx, tvm, tvm_ffi
@@ -39,8 +40,9 @@ def generate(writer: Writer) -> Function:
     statements = re.sub(r"\bfma\(", "multiply_add(", statements) if language == "opencl" else statements
     if language == "cuda" and "await_inputs()" not in statements:
         statements = "  admit_next();\n" * _is_slight(writer) + "  await_inputs();\n" + statements
-    name = f"{writer.sketch.name.partition('+')[0]}_{fingerprint(parameters, statements, builder.threads)[:12]}"
-    text = _HEADS[language](name, parameters, builder.threads) + _aligned(statements) + "\n"
+    digest = fingerprint(parameters, statements, builder.threads, builder.cluster)
+    name = f"{writer.sketch.name.partition('+')[0]}_{digest[:12]}"
+    text = _HEADS[language](name, parameters, builder) + _aligned(statements) + "\n"
     return Function(name, text, builder.blocks, builder.threads, builder.dynamic_bytes, tuple(builder.sizes))
 
 
@@ -70,19 +72,20 @@ def _source_only(language: str) -> Iterator[None]:
                 os.environ[_NO_RUNTIME] = before
 
 
-def _cuda_head(name: str, parameters: str, threads: int) -> str:
+def _cuda_head(name: str, parameters: str, builder: ThreadBuilder) -> str:
+    cluster = f" __cluster_dims__({builder.cluster})" * (builder.cluster > 1)
     # No pointer is `restrict`, which would let loads move above the wait for the kernel before.
-    return f'extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters}) {{\n'
+    return f'extern "C" __global__ void{cluster} __launch_bounds__({builder.threads}) {name}({parameters}) {{\n'
 
 
-def _opencl_head(name: str, parameters: str, threads: int) -> str:
+def _opencl_head(name: str, parameters: str, builder: ThreadBuilder) -> str:
     """The signature, with a buffer and an offset for each tensor: sub-buffers cannot start at every 16th byte."""
     tensors = [parameter.rsplit(" ", 1) for parameter in parameters.split(", ") if "*" in parameter]
     sizes = "".join(f", {parameter}" for parameter in parameters.split(", ") if "*" not in parameter)
     buffers = ", ".join(f"__global uint4* restrict {x}_buffer" for _, x in tensors)
     offsets = ", ".join(f"uint {x}_offset" for _, x in tensors)
     pointers = "".join(f"  {type} {x} = ({type})({x}_buffer + {x}_offset);\n" for type, x in tensors)
-    size = f"__attribute__((reqd_work_group_size({threads}, 1, 1)))"
+    size = f"__attribute__((reqd_work_group_size({builder.threads}, 1, 1)))"
     return f"__kernel {size} void {name}({buffers}, {offsets}{sizes}) {{\n{pointers}"
 
 

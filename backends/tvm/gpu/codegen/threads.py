@@ -51,7 +51,7 @@ class ThreadBuilder(Builder):
 
     def __init__(self, index_dtype: str) -> None:
         super().__init__(index_dtype)
-        self.blocks = self.threads = 1
+        self.blocks = self.threads = self.cluster = 1
         self.dynamic_bytes = 0
         """Dynamic shared memory, for helpers that do not declare how much they use."""
         self.sizes: dict[int, Any] = {}
@@ -79,9 +79,16 @@ class ThreadBuilder(Builder):
 
     # Threads
 
-    def grid(self, blocks: int, threads: int) -> tuple[Index, Index]:
-        """Set the size of the grid. Gives the number of the block, and that of the thread within it."""
-        self.blocks, self.threads = blocks, threads
+    def grid(self, blocks: int, threads: int, cluster: int = 1) -> tuple[Index, Index]:
+        """Set the size of the grid. Gives the number of the block, and that of the thread within it.
+
+        Each `cluster` of neighbouring blocks runs at one time, and its blocks can write to each other's shared memory.
+        """
+        self.blocks, self.threads, self.cluster = blocks, threads, cluster
+        if cluster > 1:
+            # A block's memory exists only once it has started.
+            self.barrier(of_cluster=True)
+            self.await_inputs()
         return self._axis("blockIdx.x", blocks), self._axis("threadIdx.x", threads)
 
     def _axis(self, tag: str, extent: int) -> Index:
@@ -104,9 +111,12 @@ class ThreadBuilder(Builder):
         with self.when(self.less(index, extent)):
             yield index if provably(index.high < extent) else self.variable(self.render(index), index.low, extent - 1)
 
-    def barrier(self) -> None:
-        """Wait for the block's other threads, and see what they stored to shared memory."""
-        self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
+    def barrier(self, *, of_cluster: bool = False) -> None:
+        """Wait for the block's other threads, or the cluster's, and see what they stored to shared memory."""
+        if of_cluster:
+            self.call("await_cluster")
+        else:
+            self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
         self._barriers += 1
 
     def await_inputs(self) -> None:
@@ -240,6 +250,10 @@ class ThreadBuilder(Builder):
             self._held[buffer, Index.of(index)] = self.let(value)
         else:
             super().store(buffer, index, value)
+
+    def store_in_cluster(self, buffer: DeviceBuffer, index: IndexLike, value: Expr) -> None:
+        """Store to the shared memory of every block in the cluster."""
+        self.call(f"store_in_cluster<{self.cluster}>", self.address_of(buffer, index), value)
 
     @contextmanager
     def vectorized_stores(self) -> Iterator[None]:

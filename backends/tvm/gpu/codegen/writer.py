@@ -51,11 +51,11 @@ class Writer:
 
     def zero_unless(self, condition: Expr | bool, x: Value, read: Callable[[], Expr], zero: Expr) -> Expr:
         """`read()`, which only gives or packs elements of `x`, where a condition holds."""
-        if self._is_view(x):
+        if self.is_view(x):
             return self.builder.masked(condition, read, zero)
         return self.builder.choose(condition, read, lambda: zero, 1)
 
-    def _is_view(self, x: Value) -> bool:
+    def is_view(self, x: Value) -> bool:
         """Whether reading an element of a value does nothing but load it from an input."""
         while x not in self.sketch.graph.inputs:
             if x.is_constant or x.node is None or x.node.op not in (p.reshape, p.transpose, p.slice, p.broadcast):

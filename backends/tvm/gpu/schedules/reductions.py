@@ -1,16 +1,18 @@
-"""Reductions, softmax and layer norm: a team of threads shares each row, which is all that gives one result."""
+"""Reductions, softmax and norms: a team of threads shares each row, which is all that gives one result."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from math import prod
 from typing import TypeAlias
 
 from rabbet.backends.tvm.builder import Builder
 from rabbet.backends.tvm.expr import Expr, select
 from rabbet.backends.tvm.gpu.codegen.writer import Writer, last_long_axis, power_of_two
-from rabbet.backends.tvm.index import Index, IndexLike, Position, unflatten
+from rabbet.backends.tvm.index import Index, IndexLike, Position, flatten, unflatten
+from rabbet.graph import Node, Shape
 from rabbet.graph.conditions import provably
 from rabbet.graph.dims import ceil_divide, estimate, is_open, upper_bound
+from rabbet.graph.dtypes import is_float
 
 Totals: TypeAlias = tuple[Expr, ...]
 Combine: TypeAlias = Callable[[Totals, Totals], Totals]
@@ -19,6 +21,8 @@ Combine: TypeAlias = Callable[[Totals, Totals], Totals]
 _MOST_UNROLLED = 32
 _CHUNK = 32
 _BUSY = 1024
+_LARGEST_CLUSTER, _MANY_VECTORS = 8, 8
+_LARGEST_GROUP, _LONGEST_COLUMN, _MOST_SCATTERED, _SECTOR = 2**18, 2**12, 2**22, 32
 
 
 class _Running:
@@ -40,12 +44,14 @@ class Rows:
     """The rows of the anchor's operand, dealt out to threads, which take vectors along its contiguous axis.
 
     If that axis is reduced, a team is neighbouring threads, on one row. Otherwise a thread has several neighbouring
-    rows, and the members of its team are far apart, so that loads stay coalesced.
+    rows, and the members of its team are far apart, so that loads stay coalesced. The `axes` are those
+    of `shape`, if the operand is to be seen in another.
     """
 
-    def __init__(self, writer: Writer, axes: Sequence[int]) -> None:
+    def __init__(self, writer: Writer, axes: Sequence[int], shape: Shape | None = None) -> None:
         self.writer, self.builder, self.x = writer, writer.builder, writer.anchor.inputs[0]
-        shape, last = self.x.shape, last_long_axis(self.x.shape)
+        self._shape = shape = shape or self.x.shape
+        last = last_long_axis(shape)
         self._kept = [1 if axis in axes else extent for axis, extent in enumerate(shape)]
         self._reduced = [extent if axis in axes else 1 for axis, extent in enumerate(shape)]
         self.length, self._along = prod(self._reduced), last in axes
@@ -53,17 +59,21 @@ class Rows:
         self._vector, width = (vector, 1) if self._along else (1, vector)
         teams = prod(self._kept) // width
         self._team = self._team_size(teams, vector)
-        self._steps = ceil_divide(self.length, self._vector * self._team)
         together = max(writer.target.block // self._team, 1 if self._along else 8 if self._team <= 32 else 2)
         together = together if is_open(teams) else min(power_of_two(teams), together)
         together = min(together, writer.target.threads // self._team)
         threads = max(together * self._team, writer.target.warp)
         together = threads // self._team
-        block, self._thread = self.builder.grid(ceil_divide(teams, together), threads)
+        self._cluster = self._cluster_size(clusters := ceil_divide(teams, together), width)
+        block, self._thread = self.builder.grid(clusters * self._cluster, threads, self._cluster)
+        block, self._rank = divmod(block, self._cluster)
         if self._along:
             team, self._member = divmod(self._thread, self._team)
         else:
             self._member, team = divmod(self._thread, together)
+        self._seat, self._member = (team, self._member), self._rank * self._team + self._member
+        self._members = self._cluster * self._team
+        self._steps = ceil_divide(self.length, self._vector * self._members)
         self._stride = 1 if self._along else together
         # Threads past the last row repeat it, as they must reach the barriers, and store nothing.
         self._is_real = self.builder.less(team := block * together + team, teams)
@@ -90,20 +100,39 @@ class Rows:
             team *= 2
         return team
 
+    def _cluster_size(self, clusters: int, width: int) -> int:
+        """The blocks that share very long rows: so that shares fit registers, or fewer multiprocessors are idle."""
+        target, size = self.writer.target, 1
+        if not target.clusters or is_open(clusters, self.length):
+            return 1
+        vectors = self.length // (self._vector * self._team)
+        rereads = self.writer.anchor.output.shape == self.x.shape
+        while size < _LARGEST_CLUSTER and (
+            (vectors // size >= _MANY_VECTORS and 2 * size * clusters <= target.units)
+            or (rereads and vectors // size * self._vector * width > _MOST_UNROLLED)
+        ):
+            size *= 2
+        return size
+
     def _passes(self, first: IndexLike, count: IndexLike) -> Iterator[Index]:
         """The starts of some of this thread's vectors: one after another, or from the counter of a loop."""
         if isinstance(count, int) and count * self._vector * len(self.starts) <= _MOST_UNROLLED:
-            yield from ((self._member + (first + step) * self._team) * self._vector for step in range(count))
+            yield from ((self._member + (first + step) * self._members) * self._vector for step in range(count))
         else:
             with self.builder.loop(count) as step:
-                yield (self._member + (first + step) * self._team) * self._vector
+                yield (self._member + (first + step) * self._members) * self._vector
 
     def _elements(self, start: Index) -> Iterator[tuple[int, Index, Position]]:
         """The row, the place in it, and the position of each element of a vector."""
         for place in (start + step for step in range(self._vector)):
             within = unflatten(place, self._reduced)
             for row, first in enumerate(self.starts):
-                yield row, place, tuple(i + j for i, j in zip(first, within, strict=True))
+                position = tuple(i + j for i, j in zip(first, within, strict=True))
+                yield row, place, self._in_operand(position)
+
+    def _in_operand(self, position: Position) -> Position:
+        is_same = self._shape is self.x.shape
+        return position if is_same else unflatten(flatten(position, self._shape), self.x.shape)
 
     def _read(self, place: Index, position: Position) -> Expr:
         read = partial(self.writer.read, self.x, position)
@@ -132,7 +161,8 @@ class Rows:
                             running[row].add(term(row, place, value))
             return [totals.get() for totals in running]
 
-        return self._across_team(fold_passes(0, self._steps, self._steps), combine)
+        totals = self._across_team(fold_passes(0, self._steps, self._steps), combine)
+        return self._across_cluster(totals, combine) if self._cluster > 1 else totals
 
     def reduce(self, reducer: str, term: Callable[[int, Expr], Expr] = lambda row, x: x) -> list[Expr]:
         totals = self.fold(
@@ -168,6 +198,23 @@ class Rows:
             if (distance := distance * parts) < end:
                 builder.barrier()
         return rows
+
+    def _across_cluster(self, rows: list[Totals], combine: Combine) -> list[Totals]:
+        """Each block leaves its totals in the shared memory of all."""
+        builder, (team, member) = self.builder, self._seat
+        size = builder.threads // self._team * len(rows) * self._cluster
+        tables = [builder.shared(_storable(x).dtype, size) for x in rows[0]]
+        starts = [(team * len(rows) + row) * self._cluster for row in range(len(rows))]
+        with builder.when(builder.less(member, 1)):
+            for start, totals in zip(starts, rows, strict=True):
+                for table, total in zip(tables, totals, strict=True):
+                    builder.store_in_cluster(table, start + self._rank, _storable(total))
+        builder.barrier(of_cluster=True)
+
+        def part(place: Index) -> Totals:
+            return tuple(builder.load(t, place).astype(x.dtype) for t, x in zip(tables, rows[0], strict=True))
+
+        return [reduce(combine, [part(start + rank) for rank in range(self._cluster)]) for start in starts]
 
     def write_totals(self, totals: Sequence[Expr]) -> None:
         """Store one result for each row."""
@@ -229,8 +276,37 @@ def write_softmax(writer: Writer) -> None:
 
 
 def write_layer_norm(writer: Writer) -> None:
-    """Layer norm in two passes: the mean square less the squared mean loses all its digits where the mean is large."""
-    let, rows = writer.builder.let, Rows(writer, [writer.anchor.output.ndim - 1])
+    _standardize(Rows(writer, [writer.anchor.output.ndim - 1]))
+
+
+def write_group_norm(writer: Writer) -> None:
+    _standardize(Rows(writer, *_groups(writer.anchor)))
+
+
+def _groups(node: Node) -> tuple[list[int], Shape]:
+    """The axes of one group, in the shape that has one axis for the groups and one for their channels."""
+    shape, axis, groups = node.output.shape, node.attrs.axis, node.attrs.groups
+    axes = sorted([axis + 1, *(x + (x > axis) for x in node.attrs.axes)])
+    return axes, (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
+
+
+def group_norm_refusal(node: Node) -> str | None:
+    """One block has a group. Where that leaves the card idle, or wastes its memory's sectors, several kernels win."""
+    (axes, shape), dtype = _groups(node), node.output.dtype
+    if not is_float(dtype) or is_open(node.attrs.groups, length := prod(shape[axis] for axis in axes)):
+        return "it is not of floats, or the size of its groups is open"
+    last = last_long_axis(shape)
+    if last not in axes:
+        return None if length <= _LONGEST_COLUMN else f"its channels have over {_LONGEST_COLUMN} pixels"
+    is_scattered = shape[last] * dtype.itemsize < _SECTOR and last - 1 not in axes
+    if length > _LARGEST_GROUP or (is_scattered and estimate(node.output.size) > _MOST_SCATTERED):
+        return "its groups are too large, or too narrow for so many"
+    return None
+
+
+def _standardize(rows: Rows) -> None:
+    """In two passes: the mean square less the squared mean loses all its digits where the mean is large."""
+    writer, let = rows.writer, rows.builder.let
     sums = rows.reduce("sum")
     length = writer.builder.size(rows.length).astype(sums[0].dtype) if is_open(rows.length) else rows.length
     means = [let(total / length) for total in sums]

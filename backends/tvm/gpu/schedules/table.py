@@ -68,6 +68,7 @@ def schedules() -> Mapping[Op, Schedule[Any]]:
         c.softmax: Schedule(reductions.write_softmax, refusal=_needs_floats),
         c.layer_norm: Schedule(reductions.write_layer_norm, refusal=_needs_floats),
         c.rms_norm: Schedule(reductions.write_rms_norm, refusal=_needs_floats),
+        c.group_norm: Schedule(reductions.write_group_norm, refusal=reductions.group_norm_refusal),
         c.attention: Schedule(attention.write_attention, attention.reads, attention.refusal),
         c.update_slice: Schedule(scatter.write_update_slice, update_reads),
         **dict.fromkeys(COMPRESSED, Schedule(matvec.write_matvec, streaming.reads, streaming.refusal)),
@@ -125,7 +126,8 @@ def choices(sketch: Sketch, target: Target, results: int = 0) -> Iterator[Choice
         # The schedule's own rule comes first.
         yield {}
         if sketch.anchor.op is c.attention:
-            yield from ({"warps": count} for count in (2, 1, 8)[: 3 if sketch.anchor.output.dtype.itemsize == 2 else 2])
+            counts = (8, 4, 2, 1) if sketch.anchor.output.dtype.itemsize == 2 else (2, 1)
+            yield from ({"warps": count} for count in counts)
         else:
             yield from ({"tile": list(tile)} for tile in window_tiles(sketch.anchor.output.shape))
 

@@ -36,6 +36,14 @@ HELPER void multiply(int* upper, int* lower, const uint* left, const uint* right
   if constexpr (TYPE == BFLOAT16) MULTIPLY("m16n8k16.row.col.f32.bf16.bf16.f32");
 }
 
+template <Type TYPE>
+HELPER uint pair_of_halves(float low, float high) {
+  uint pair;
+  if constexpr (TYPE == FLOAT16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 // A tile's row is chunks of 16 bytes. They are shuffled so that eight rows of one chunk lie in different banks.
 template <int ROUND>
 HELPER int chunk_at(int row, int chunk) { return row * ROUND + (chunk ^ (row * ROUND >> 7) % (ROUND / 16)) * 16; }

@@ -6,8 +6,6 @@ epilogue is written on those.
 """
 
 from dataclasses import astuple, dataclass
-from functools import cache
-from importlib import resources
 from itertools import product
 from math import gcd, prod
 from typing import TYPE_CHECKING
@@ -33,31 +31,6 @@ _MOST_ELEMENTS = 2**30
 _SIZE_TYPES = {"int32": "int", "int64": "int64_t"}
 # Weights are signed bytes once their zero point is taken off, if it is this one.
 _MIDDLES = {dtypes.int8: 0, dtypes.uint8: 128}
-# By the type of the left operand: the rest of a warp group's instruction, and its last operands, which scale nothing.
-_GROUP_INSTRUCTIONS = {
-    "UINT8": ("k32.s32.u8.s8", "1"),
-    "INT8": ("k32.s32.s8.s8", "1"),
-    "FLOAT16": ("k16.f32.f16.f16", "1, 1, 1, 0, 0"),
-    "BFLOAT16": ("k16.f32.bf16.bf16", "1, 1, 1, 0, 0"),
-}
-
-
-@cache
-def source() -> str:
-    """The helpers that these kernels call. A warp group's instruction names each of its sums, so it is spelt out."""
-    lines = [
-        f"enum Type {{ {', '.join(_GROUP_INSTRUCTIONS)} }};",
-        "template <Type TYPE, int SPANS> HELPER void group_instruction(int* sums, uint64_t x, uint64_t w) {",
-    ]
-    for (type, (suffix, scales)), spans in product(_GROUP_INSTRUCTIONS.items(), (1, 2)):
-        count, name = 32 * spans, f"wgmma.mma_async.sync.aligned.m64n{_SPAN * spans}{suffix}"
-        # It takes two of the upper row's and two of the lower row's by turns.
-        sums = ", ".join(f'"+r"(sums[{i}])' for i in np.arange(count).reshape(2, -1, 2).swapaxes(0, 1).flat)
-        operands = f"{{{', '.join(f'%{i}' for i in range(count))}}}, %{count}, %{count + 1}, {scales}"
-        lines.append(f"  if constexpr (TYPE == {type} && SPANS == {spans})")
-        lines.append(f'    asm volatile("{name} {operands};" : {sums} : "l"(x), "l"(w));')
-    files = (resources.files(__package__).joinpath(name).read_text() for name in ("tensor_cores.cuh", "attention.cuh"))
-    return "\n".join([*lines, "}", *files])
 
 
 def takes(node: Node) -> bool:

@@ -192,7 +192,7 @@ HELPER int add_floats_as_group(int* sums, const uint* left, const void* packed, 
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   for_each_product([&](int x, int w, int half) {
     const uint64_t tile = LAYOUT | Weights::stage(round) / 16 % (1 << 14) + w * COLUMNS * 4 + 2 * half;
-    multiply_as_group<COLUMNS>(partial, parts.words[x] + 4 * half, tile, w == 2 && half == 0);
+    multiply_as_group<BFLOAT16, COLUMNS, false>(partial, parts.words[x] + 4 * half, tile, w == 2 && half == 0);
   });
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   if (group == 0 || round + 1 < ROUNDS) pass_turn<GROUPS>(group);

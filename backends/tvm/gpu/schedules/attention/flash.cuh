@@ -1,4 +1,4 @@
-// One warp's share of flash attention: 16 queries, against 64 keys at a time. See attention.py.
+// One warp's share of flash attention: 16 queries, against 64 keys at a time. See flash.py.
 //
 // A tile in shared memory has a row of halves for each query or key, with 8 more so that rows lie in different banks.
 // Scores and sums are float32, held as their bits: for each 8 columns, two of an upper row and then two of a lower one.
@@ -7,14 +7,6 @@ HELPER void load_transposed(uint (&into)[4], const char* source) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(into[0]), "=r"(into[1]), "=r"(into[2]), "=r"(into[3])
                : "r"((uint)__cvta_generic_to_shared(source)) : "memory");
-}
-
-template <Type TYPE>
-HELPER uint pair_of_halves(float low, float high) {
-  uint pair;
-  if constexpr (TYPE == FLOAT16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
 }
 
 HELPER int share_halves(ushort* place, const uint* words) {
@@ -82,14 +74,19 @@ HELPER void weigh(float* weights, int* sums, float* greatest, float* totals, con
   }
 }
 
+template <Type TYPE, int WIDTH>
+HELPER void weigh_as_halves(uint* weights, int* sums, float* greatest, float* totals, const int* scores) {
+  float wide[32];
+  weigh<64, WIDTH>(wide, sums, greatest, totals, scores, [](float x) { return quick_exp2(x * 1.442695041f); });
+#pragma unroll
+  for (int i = 0; i < 16; ++i) weights[i] = pair_of_halves<TYPE>(wide[2 * i], wide[2 * i + 1]);
+}
+
 // Adds the values, weighted, to the sums.
 template <Type TYPE, int WIDTH>
 HELPER int attend(int* sums, float* greatest, float* totals, const int* scores, const ushort* tile) {
-  float wide[32];
-  weigh<64, WIDTH>(wide, sums, greatest, totals, scores, [](float x) { return quick_exp2(x * 1.442695041f); });
   uint weights[16];
-#pragma unroll
-  for (int i = 0; i < 16; ++i) weights[i] = pair_of_halves<TYPE>(wide[2 * i], wide[2 * i + 1]);
+  weigh_as_halves<TYPE, WIDTH>(weights, sums, greatest, totals, scores);
   const ushort* row = tile + threadIdx.x % 16 * (WIDTH + 8) + threadIdx.x / 16 % 2 * 8;
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
@@ -101,6 +98,79 @@ HELPER int attend(int* sums, float* greatest, float* totals, const int* scores, 
       multiply<TYPE>(sums + j * 8 + 4, sums + j * 8 + 6, weights + k * 4, values + 2);
     }
   }
+  return 0;
+}
+
+// For warp groups, a tile is panels of 64 columns, whose rows are shuffled as `chunk_at` says. It is named by its offset.
+HELPER char* shared_at(uint offset) {
+  extern __shared__ __align__(1024) char tiles[];
+  return tiles + offset;
+}
+
+// With a panel's address go the distance from eight rows to the next, and the kind of shuffle. All count chunks.
+HELPER uint64_t panel_at(uint offset) {
+  return 1ull << 16 | 64ull << 32 | 1ull << 62 | (uint)__cvta_generic_to_shared(shared_at(offset)) / 16 % (1 << 14);
+}
+
+// With 0 bytes nothing is read, and the chunk is zeros.
+HELPER int copy_chunk(uint panel, uint row, uint chunk, const void* source, int bytes) {
+  const uint target = __cvta_generic_to_shared(shared_at(panel + chunk_at<128>(row, chunk)));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+  return 0;
+}
+
+HELPER int await_chunks() {
+  asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
+  __syncthreads();
+  return 0;
+}
+
+template <int DEPTH, int ROWS, int TILE>
+HELPER int take_copied_queries(uint* queries) {
+  const uint row = threadIdx.x / 32 * 16 + threadIdx.x % 16;
+#pragma unroll
+  for (int k = 0; k < DEPTH / 16; ++k) {
+    uint found[4];
+    load_fragments(found, shared_at(TILE + k / 4 * ROWS * 128 + chunk_at<128>(row, k % 4 * 2 + threadIdx.x / 16 % 2)));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) queries[k * 4 + i] = found[i];
+  }
+  return 0;
+}
+
+// A group waits for its products. Meanwhile the other groups of its multiprocessor work on their softmax.
+template <int COUNT>
+HELPER void await_products(int* sums) {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  hold<COUNT>(sums);
+}
+
+template <Type TYPE, int DEPTH>
+HELPER int score_as_group(int* scores, const uint* queries, uint tile) {
+  const uint64_t keys = panel_at(tile);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int k = 0; k < DEPTH / 16; ++k)
+    multiply_as_group<TYPE, 64, false>(scores, queries + k * 4, keys + k / 4 * 512 + k % 4 * 2, k == 0);
+  await_products<32>(scores);
+  return 0;
+}
+
+template <Type TYPE, int WIDTH>
+HELPER int attend_as_group(int* sums, float* greatest, float* totals, const int* scores, uint tile) {
+  const uint64_t values = panel_at(tile);
+  uint weights[16];
+  weigh_as_halves<TYPE, WIDTH>(weights, sums, greatest, totals, scores);
+  hold<16>((int*)weights);
+  hold<WIDTH / 2>(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    multiply_as_group<TYPE, WIDTH < 64 ? WIDTH : 64, true>(sums, weights + k * 4, values + k * 128, false);
+    if constexpr (WIDTH > 64)
+      multiply_as_group<TYPE, WIDTH - 64, true>(sums + 32, weights + k * 4, values + 512 + k * 128, false);
+  }
+  await_products<WIDTH / 2>(sums);
   return 0;
 }
 

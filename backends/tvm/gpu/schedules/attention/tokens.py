@@ -8,16 +8,22 @@ from functools import partial
 from itertools import product
 from math import inf
 
+from rabbet.backends.tvm.builder import both
 from rabbet.backends.tvm.expr import Expr, literal, select
 from rabbet.backends.tvm.gpu.codegen.writer import Writer, power_of_two
+from rabbet.backends.tvm.gpu.schedules.attention.keys import keys_seen, zero_times_values
 from rabbet.backends.tvm.gpu.schedules.teams import across_lanes
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS
-from rabbet.backends.tvm.index import ZERO, Index, Position, unflatten
+from rabbet.backends.tvm.index import Index, Position, unflatten
 from rabbet.frontend.nn.attention import AttentionOperands
 from rabbet.graph import Node, Value, dims, dtypes
 from rabbet.graph.conditions import provably
 
-FEW_QUERIES, _DEEPEST, _THREADS = 4, 256, 512
+_FEW_QUERIES, _DEEPEST, _THREADS = 4, 256, 512
+
+
+def has_few_queries(node: Node) -> bool:
+    return provably(node.inputs[0].shape[1] <= _FEW_QUERIES)
 
 
 def suits(node: Node) -> bool:
@@ -26,12 +32,12 @@ def suits(node: Node) -> bool:
     if dims.is_open(*query.shape[2:], *value.shape[2:]) or dtypes.accumulator(query.dtype) != dtypes.float32:
         return False
     has_cache = band is not None and not dims.same(query.shape[1], key.shape[1])
-    return max(query.shape[3], value.shape[3]) <= _DEEPEST and (has_cache or provably(query.shape[1] <= FEW_QUERIES))
+    return max(query.shape[3], value.shape[3]) <= _DEEPEST and (has_cache or has_few_queries(node))
 
 
-def write_token_attention(writer: Writer) -> None:
+def write(writer: Writer) -> None:
     b, math, node, target, let = writer.builder, writer.math, writer.anchor, writer.target, writer.builder.let
-    query, key, value, bias, band, sinks, softcap = AttentionOperands.of(node)
+    query, key, value, bias, _, sinks, softcap = AttentionOperands.of(node)
     (batch, queries, heads, depth), (_, keys, shared, width) = query.shape, value.shape
     vector = WIDEST_ACCESS // key.dtype.itemsize
     lanes = min(power_of_two(-(-max(depth, width) // vector)), target.warp)
@@ -47,9 +53,11 @@ def write_token_attention(writer: Writer) -> None:
     def own(extent: int) -> list[Index]:
         return [lane * vector + start + n for start in range(0, extent, lanes * vector) for n in range(vector)]
 
-    def read(x: Value, position: Position) -> list[Expr]:
-        inside = ((b.less(k, x.shape[3]), partial(writer.read, x, (*position, k))) for k in own(x.shape[3]))
-        return [b.choose(condition, element, lambda: zero, 1) for condition, element in inside]
+    def read(x: Value, position: Position, exists: Expr | bool = True) -> list[Expr]:
+        return [
+            b.choose(both(exists, b.less(k, x.shape[3])), partial(writer.read, x, (*position, k)), lambda: zero, 1)
+            for k in own(x.shape[3])
+        ]
 
     def powers(scores: list[Expr], top: Expr) -> list[Expr]:
         """While every key is hidden, taking off -inf would give NaN."""
@@ -66,10 +74,7 @@ def write_token_attention(writer: Writer) -> None:
         )
         b.prefetch(partial(writer.read, cache), position, near=False)
     b.await_inputs()
-    first, end = ZERO, Index.of(keys)
-    if band is not None:
-        low, high = (writer.read(band, (sample, row, Index(side))).astype(b.index_dtype) for side in (0, 1))
-        first, end = (b.variable(let(x.at_least(0)).at_most(b.size(keys)), 0, keys) for x in (low, high))
+    first, end = keys_seen(writer, sample, row, 1)
     own_query = read(query, (sample, row, head))
     greatest, total = b.cell("float32", 1, hidden), b.cell("float32", 1, zero)
     sums = [b.cell("float32", 1, zero) for _ in own(width)]
@@ -77,9 +82,14 @@ def write_token_attention(writer: Writer) -> None:
     with b.loop((count + groups * at_once - 1) // (groups * at_once)) as turn:
         wanted = [b.let(b.render(first + (turn * at_once + n) * groups + group)) for n in range(at_once)]
         places = [b.variable(x.at_most(b.render(end - 1)), 0, keys - 1) for x in wanted]
-        found = [[read(x, (sample, place, head // (heads // shared))) for x in (key, value)] for place in places]
+        exist = [let(x < b.render(end)) for x in wanted]
+        # Past the end there are zeros, since a weight of 0 would not hide an infinity.
+        found = [
+            [read(x, (sample, place, head // (heads // shared)), is_key) for x in (key, value)]
+            for is_key, place in zip(exist, places, strict=True)
+        ]
         scores = []
-        for number, place, (elements, _) in zip(wanted, places, found, strict=True):
+        for is_key, place, (elements, _) in zip(exist, places, found, strict=True):
             score = zero
             for x, y in zip(own_query, elements, strict=True):
                 score = let(math.multiply_add(x, y, score))
@@ -87,7 +97,7 @@ def write_token_attention(writer: Writer) -> None:
             if softcap is not None:
                 score = math.library("tanh", score / (cap := writer.read(softcap, ()))) * cap
             score = score if bias is None else score + writer.read(bias, (sample, head, row, place)).astype("float32")
-            scores.append(let(select(number < b.render(end), score, hidden)))
+            scores.append(let(select(is_key, score, hidden)))
         top = before = greatest.get()
         for score in scores:
             top = let(math.library("fmax", top, score))
@@ -125,4 +135,7 @@ def write_token_attention(writer: Writer) -> None:
             weight = let(math.multiply_add(b.load(table, warp * record + width), share, weight))
             result = let(math.multiply_add(b.load(table, k + warp * record), share, result))
         is_zero = (weight > 0).negated() if node.attrs.nan_to_zero else b.size(keys).equals(0)
-        writer.write((sample, row, head, k), select(is_zero, zero, result / weight))
+        mean = b.cell("float32", 1, result / weight)
+        with b.when(is_zero):
+            mean.set(*zero_times_values(writer, sample, head, first, end, [k]))
+        writer.write((sample, row, head, k), mean.get())
