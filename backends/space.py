@@ -54,6 +54,9 @@ class Stream(ABC):
         """Wait until kernels are done with a borrowed handle, and the host sees what they wrote."""
         raise NotImplementedError
 
+    def stall(self) -> None:  # noqa: B027
+        """Keep a device busy for a moment, so that `time` does not count how long the host takes to queue a kernel."""
+
     @abstractmethod
     def time(self, launch: Callable[[], object]) -> float:
         """The seconds that the device spends on what `launch` queues."""

@@ -21,6 +21,9 @@ T = TypeVar("T")
 
 _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 _STAGING_BYTES = 1 << 20
+_BUSY = cupy.RawKernel(
+    'extern "C" __global__ void busy() { for (auto t = clock64(); clock64() - t < 500000;); }', "busy"
+)
 
 
 class DeviceMemoryError(Error, MemoryError):
@@ -132,6 +135,9 @@ class CudaStream(Stream):
             graph.launch(self._stream)
 
         return replay
+
+    def stall(self) -> None:
+        _BUSY((1,), (1,), (), stream=self._stream)
 
     def time(self, launch: Callable[[], object]) -> float:
         start, end = cupy.cuda.Event(), cupy.cuda.Event()

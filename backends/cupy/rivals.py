@@ -47,7 +47,10 @@ def _library_nanoseconds(group: Sequence[Node], gemm: mma.Gemm, target: Target) 
 
 
 def attention_is_faster(node: Node, target: Target) -> bool:
-    """cuDNN's tiles are too large for few or shallow keys, and it is slower to start."""
+    """cuDNN's tiles are too large for few or shallow keys, and it is slower to start. A mask slows it more."""
     (batch, queries, heads, depth), keys = node.inputs[0].shape, node.inputs[1].shape[1]
-    is_brief = batch * heads * queries <= _WINDOW * target.units
+    blocks = batch * heads * queries / _WINDOW / target.units
+    is_brief = blocks <= 1
+    if target.warp_groups and (blocks <= 1.5 or len(node.inputs) > 3 or depth <= _SHALLOW):
+        return True
     return keys <= _WINDOW or (keys <= _WINDOW * _FEW_TURNS and (is_brief or depth <= _SHALLOW))

@@ -33,7 +33,8 @@ _RECOGNITION = [
     Phase(*_TIDY),
     # Layers are recognised as they were exported, and again once transposes no longer cut through them.
     Phase(*_TIDY, *_RECOGNIZE, windows.space_to_batch_as_dilation),
-    Phase(*_TIDY, *reshapes.RULES, sweeps=[layout.choose_layouts]),
+    # A patch's best order depends on those of the patches after it, which the first sweep has not yet chosen.
+    Phase(*_TIDY, *reshapes.RULES, sweeps=[layout.choose_layouts] * 2),
     Phase(*_TIDY, *_RECOGNIZE, *_QUANTIZED),
 ]
 _FOLDING = Phase(

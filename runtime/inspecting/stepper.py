@@ -82,7 +82,8 @@ class Stepper:
                         inputs = [space.store(self.read(x)) for x in inputs]
                     if step not in bound or not frame.is_bound_once(step):
                         bound[step] = frame.bind(step)
-                    seconds = (stream := workspace.stream(space)).time(bound[step])
+                    (stream := workspace.stream(space)).stall()
+                    seconds = stream.time(bound[step])
                     yield Stop(step, kernel, inputs, [addresses.handle(x) for x in step.writes], stream, seconds)
                 call.raise_failed_checks()
 

@@ -20,6 +20,9 @@ from rabbet.runtime.running.recordings import Recordings
 
 Handles = Mapping[str, Handle]
 
+# From this many bytes, copying an output takes a device longer than the host takes to allocate it beforehand.
+_LARGE = 8 << 20
+
 
 class _Port(NamedTuple):
     """A policy, with what a run needs of it at hand."""
@@ -73,6 +76,8 @@ class Call:
         self._checks, self._outputs, self._updates = (
             [x for x in exits if x.role is role] for role in (Role.CHECK, Role.OUTPUT, Role.STATE)
         )
+        new = (x for x in self._outputs if not x.policy.given and x.policy.space is x.policy.home is not HOST)
+        self._large_outputs = [x for x in new if not x.tensor.type.is_open and x.tensor.type.nbytes >= _LARGE]
         self._filled: dict[int, Handle] = {}
         """During a run, the arrays in which kernels write results."""
         self._loans: list[Callable[[], None]] = []
@@ -121,11 +126,14 @@ class Call:
             try:
                 self.feed(inputs, state, buffers)
                 self.frame.run()
-                if self._checks:
+                # A check waits for the device, so copies are queued first, unless they fill the caller's buffers.
+                if self._checks and buffers:
                     self.raise_failed_checks()
                 outputs = {}
                 for port in self._outputs:
                     outputs[port.name] = self._take(port, buffers)
+                if self._checks and not buffers:
+                    self.raise_failed_checks()
                 if self._updates:
                     state.update({port.name: self._take(port, buffers) for port in self._updates})
                 return outputs
@@ -137,6 +145,19 @@ class Call:
                 raise
             finally:
                 self.release()
+
+    def recorded(self, inputs: Handles, buffers: Handles) -> tuple["Call", Handles]:
+        """The call that is recorded for these addresses, or this one; and the buffers to run it with.
+
+        Large outputs are allocated first. A pool gives the same few addresses again, so kernels can write to them.
+        """
+        assert self.recordings is not None
+        if self._large_outputs:
+            with self._streams[0]:
+                new = {x.name: _allocate(x.policy, x.tensor.type) for x in self._large_outputs}
+            if call := self.recordings.find(inputs, both := {**buffers, **new}):
+                return call, both
+        return self.recordings.find(inputs, buffers) or self, buffers
 
     def entered(self) -> ExitStack:
         """Make the streams current, and order them with the caller's, until the result is closed."""

@@ -129,10 +129,11 @@ class Context:
             if (call := self._calls.get(_key(memory, signature, inputs, state, buffers, by_rank))) is None:
                 call, outputs = self._first_run(Operands(inputs, state, buffers), memory, signature)
             else:
+                filled = buffers
                 if call.recordings is not None:
-                    call = call.recordings.find(inputs, buffers) or call
+                    call, filled = call.recorded(inputs, buffers)
                 try:
-                    outputs = call.run(inputs, state, buffers)
+                    outputs = call.run(inputs, state, filled)
                 except GuardFailure as failure:
                     call, outputs = self._first_run(Operands(inputs, state, buffers), memory, signature, failure)
         if out:

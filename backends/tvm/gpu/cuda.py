@@ -44,13 +44,13 @@ HELPER void await_inputs() {{{AWAIT_INPUTS}}}
 """
 _CLUSTERS = """\
 HELPER void await_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+template <class T> HELPER T* in_block(T* shared, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
 template <int BLOCKS, class T, class Value> HELPER void store_in_cluster(T* place, Value value) {
 #pragma unroll
-  for (int rank = 0; rank < BLOCKS; ++rank) {
-    T* other;
-    asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(place), "r"(rank));
-    *other = value;
-  }
+  for (int rank = 0; rank < BLOCKS; ++rank) *in_block(place, rank) = value;
 }
 """
 # The quick ones are for results that are stored as halves, and take a quarter of the instructions.

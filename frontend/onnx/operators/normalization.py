@@ -42,13 +42,21 @@ def batch_norm(
     return (nn.batch_norm(x, scale, bias, mean, variance, epsilon=epsilon, axis=min(1, x.ndim - 1)),)
 
 
+def _is_all(x: Array, number: float) -> bool:
+    return x.value.is_constant and bool((x.value.data == number).all())
+
+
 @operator("InstanceNormalization")
 def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
     # Exporters spell a group norm as this, on an image that is reshaped to a row for each group.
     if (rows := x.value.made_by(primitives.reshape)) and x.ndim == 3 and possibly(x.size > 0):
         image, groups = Array(rows.inputs[0]), x.shape[1]
         if image.ndim >= 3 and provably(image.shape[0] == x.shape[0]) and provably(image.shape[1] % groups == 0):
-            return xp.reshape(group_norm(image, scale, bias, num_groups=groups, epsilon=epsilon), x.shape)
+            if _is_all(scale, 1) and _is_all(bias, 0):
+                normalized = to_channels_first(nn.group_norm(to_channels_last(image), groups, epsilon=epsilon))
+            else:
+                normalized = group_norm(image, scale, bias, num_groups=groups, epsilon=epsilon)
+            return xp.reshape(normalized, x.shape)
     return to_channels_first(nn.instance_norm(to_channels_last(x), scale, bias, epsilon=epsilon))
 
 

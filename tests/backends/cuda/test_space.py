@@ -151,3 +151,12 @@ def test_an_array_with_only_the_cuda_array_interface_is_taken(cupy):
     x = random(4, 64)
     model = rb.compile(rb.trace(lambda x: nn.relu(x @ W)))
     assert relative_error(model(Foreign(cupy.asarray(x))).get(), expected(x)) < 1e-5
+
+
+def test_large_outputs_that_kernels_write_in_place_are_the_callers_to_keep(cupy):
+    model, x = rb.compile(rb.trace(lambda x: x + 1), ["tvm-cuda"]), cupy.zeros(2**22, "float32")
+    kept = []
+    for step in range(40):
+        x.fill(step)
+        kept += [(step, model(x))][: step % 5 == 4]
+    assert all(bool((y == step + 1).all()) for step, y in kept)

@@ -19,6 +19,7 @@ from tests.support.rewriting import graph_of
 SIZES = [
     (2, 49, 49, 32, 32), (2, 70, 130, 30, 36), (2, 5, 64, 16, 7), (2, 129, 3, 128, 24), (1, 200, 333, 40, 40),
     (2, 64, 192, 80, 128), (2, 90, 77, 8, 96), (70, 256, 129, 64, 64), (140, 128, 70, 128, 16),
+    (1, 70, 520, 64, 64), (1, 30, 1000, 20, 128),
 ]  # fmt: skip
 MASKS = {
     "none": lambda batch, queries, keys: {},
@@ -66,6 +67,28 @@ def test_values_that_are_not_finite_show_as_in_plain_sums(backend, queries, dtyp
     wanted = rb.compile(network, ["reference"])(q, k, v, seen)
     assert np.isinf(wanted).any() and np.isnan(wanted[0, 1:3, 2:, 5]).all()
     np.testing.assert_allclose(rb.compile(network, [backend])(q, k, v, seen), wanted, atol=3e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_keys_that_blocks_share_out_may_be_hidden_or_not_finite(queries, dtype):
+    q, k, v = (x.astype(dtype) for x in operands_of(3, queries, 2100, 32, 32))
+    seen = np.arange(2100) >= np.array([0, 2000, 2100])[:, None, None, None]
+    v[0, 1500, 1, 5], v[2, 2099, 0, 1], k[1, 2050, 0, 0] = np.inf, np.nan, np.nan
+    network = rb.trace(lambda q, k, v, seen: nn.attention(q, k, v, seen, nan_to_zero=True))
+    wanted = rb.compile(network, ["reference"])(q, k, v, seen)
+    tolerance = {"float32": 1e-6, "float16": 1e-3}[dtype]
+    np.testing.assert_allclose(rb.compile(network, ["tvm-cuda"])(q, k, v, seen), wanted, atol=tolerance)
+
+
+@pytest.mark.gpu
+def test_a_long_cache_is_read_as_far_as_it_is_in_use():
+    (q, k, v), sinks = operands_of(1, 1, 5000, 64, 64), random(4)
+    network = rb.trace(lambda q, k, v, n: nn.attention(q, k, v, causal=True, offset=n, window=4000, sinks=sinks))
+    model, reference = (rb.compile(network, [backend]) for backend in ("tvm-cuda", "reference"))
+    for length in np.array([[0], [130], [1023], [1024], [4999]]):
+        np.testing.assert_allclose(model(q, k, v, length), reference(q, k, v, length), atol=1e-6)
 
 
 def function_of(attend, *inputs, capability=90):

@@ -156,7 +156,7 @@ def attend(*operands):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scales", [(1, 1, 1), (4, 4, 1e30), (1e-34, 1e34, 1e-36)])
 @pytest.mark.parametrize(
-    ("queries", "keys", "depth", "width"), [(49, 49, 32, 32), (70, 300, 40, 7), (16, 64, 112, 112)]
+    ("queries", "keys", "depth", "width"), [(49, 49, 32, 32), (70, 300, 40, 7), (16, 64, 112, 112), (20, 290, 112, 112)]
 )
 def test_attention_in_float32_errs_at_most_twice_as_much_as_plain_sums(queries, keys, depth, width, scales):
     shapes = (queries, 2, depth), (keys, 2, depth), (keys, 2, width)

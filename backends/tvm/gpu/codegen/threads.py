@@ -88,7 +88,6 @@ class ThreadBuilder(Builder):
         if cluster > 1:
             # A block's memory exists only once it has started.
             self.barrier(of_cluster=True)
-            self.await_inputs()
         return self._axis("blockIdx.x", blocks), self._axis("threadIdx.x", threads)
 
     def _axis(self, tag: str, extent: int) -> Index:

@@ -21,7 +21,7 @@ Combine: TypeAlias = Callable[[Totals, Totals], Totals]
 _MOST_UNROLLED = 32
 _CHUNK = 32
 _BUSY = 1024
-_LARGEST_CLUSTER, _MANY_VECTORS = 8, 8
+_LARGEST_CLUSTER, _MANY_VECTORS = 8, 4
 _LARGEST_GROUP, _LONGEST_COLUMN, _MOST_SCATTERED, _SECTOR = 2**18, 2**12, 2**22, 32
 
 
@@ -66,6 +66,9 @@ class Rows:
         together = threads // self._team
         self._cluster = self._cluster_size(clusters := ceil_divide(teams, together), width)
         block, self._thread = self.builder.grid(clusters * self._cluster, threads, self._cluster)
+        if self._cluster > 1:
+            # The blocks have met while the kernel before still ran.
+            self.builder.await_inputs()
         block, self._rank = divmod(block, self._cluster)
         if self._along:
             team, self._member = divmod(self._thread, self._team)

@@ -126,8 +126,8 @@ def choices(sketch: Sketch, target: Target, results: int = 0) -> Iterator[Choice
         # The schedule's own rule comes first.
         yield {}
         if sketch.anchor.op is c.attention:
-            counts = (8, 4, 2, 1) if sketch.anchor.output.dtype.itemsize == 2 else (2, 1)
-            yield from ({"warps": count} for count in counts)
+            yield from ({"splits": count} for count in (1, 2, 4) if target.clusters)
+            yield from ({"warps": count} for count in (2, 1, 8)[: 3 if sketch.anchor.output.dtype.itemsize == 2 else 2])
         else:
             yield from ({"tile": list(tile)} for tile in window_tiles(sketch.anchor.output.shape))
 

@@ -46,6 +46,9 @@ HELPER int score(int* scores, const uint* queries, const ushort* tile) {
   return 0;
 }
 
+// What is taken off scores. While every key is hidden, taking off -inf would give NaN.
+HELPER float shift_for(float greatest) { return greatest == __int_as_float(0xff800000) ? 0.0f : greatest; }
+
 // Turns scores into weights. For each row, `greatest` is the greatest score so far, by whose exponential the weights and
 // the sums are divided, and `totals` is this thread's part of the weights' sum.
 template <int KEYS, int WIDTH, class Exp>
@@ -57,8 +60,7 @@ HELPER void weigh(float* weights, int* sums, float* greatest, float* totals, con
     for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, __int_as_float(scores[i / 2 * 4 + row * 2 + i % 2]));
     top = fmaxf(top, exchange(top, 1));
     top = fmaxf(top, exchange(top, 2));
-    // While every key is hidden, taking off -inf would give NaN.
-    const float shift = top == __int_as_float(0xff800000) ? 0.0f : top, factor = power(greatest[row] - shift);
+    const float shift = shift_for(top), factor = power(greatest[row] - shift);
     greatest[row] = top;
 #pragma unroll
     for (int i = 0; i < WIDTH / 4; ++i) {
@@ -171,6 +173,43 @@ HELPER int attend_as_group(int* sums, float* greatest, float* totals, const int*
       multiply_as_group<TYPE, WIDTH - 64, true>(sums + 32, weights + k * 4, values + 512 + k * 128, false);
   }
   await_products<WIDTH / 2>(sums);
+  return 0;
+}
+
+// The blocks of a cluster have the same queries, and each its own keys. Each ends up with the whole sums of some warps.
+template <int WIDTH, int SPLITS, int TABLE>
+HELPER int merge_splits(int* sums, float* greatest, float* totals) {
+  constexpr int SEATS = 128 / SPLITS, VECTORS = WIDTH / 8;
+  const uint split = blockIdx.x % SPLITS, owner = threadIdx.x / SEATS;
+  float4* table = (float4*)shared_at(TABLE) + threadIdx.x % SEATS;
+  float4* record = in_block(table + split * (VECTORS + 1) * SEATS, owner);
+  record[0] = make_float4(greatest[0], greatest[1], totals[0], totals[1]);
+#pragma unroll
+  for (int i = 0; i < VECTORS; ++i)
+    *(int4*)(record + (i + 1) * SEATS) = make_int4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
+  await_cluster();
+  if (owner != split) return 0;
+  float merged[WIDTH / 2] = {};
+#pragma unroll
+  for (int part = 0; part < SPLITS; ++part) {
+    const float4 found = table[part * (VECTORS + 1) * SEATS];
+    greatest[0] = fmaxf(greatest[0], found.x), greatest[1] = fmaxf(greatest[1], found.y);
+  }
+  totals[0] = totals[1] = 0;
+#pragma unroll
+  for (int part = 0; part < SPLITS; ++part, table += (VECTORS + 1) * SEATS) {
+    const float upper = exp(table->x - shift_for(greatest[0])), lower = exp(table->y - shift_for(greatest[1]));
+    totals[0] = fma(table->z, upper, totals[0]), totals[1] = fma(table->w, lower, totals[1]);
+#pragma unroll
+    for (int i = 0; i < VECTORS; ++i) {
+      const float4 x = table[(i + 1) * SEATS];
+      float* own = merged + 4 * i;
+      own[0] = fma(x.x, upper, own[0]), own[1] = fma(x.y, upper, own[1]);
+      own[2] = fma(x.z, lower, own[2]), own[3] = fma(x.w, lower, own[3]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < WIDTH / 2; ++i) sums[i] = __float_as_int(merged[i]);
   return 0;
 }
 

@@ -2,7 +2,7 @@
 
 A block has 16 queries of one head for each warp, and takes the keys a tile at a time with a running softmax, so no
 scores are stored. The mask and the epilogue are written here, the loads in tiles.py, and the products and the softmax
-are in flash.cuh.
+are in flash.cuh. Where few blocks would have many keys, the blocks of a cluster split those, and merge their sums.
 """
 
 from functools import partial
@@ -14,12 +14,12 @@ from rabbet.backends.tvm.builder import Buffer
 from rabbet.backends.tvm.expr import Expr, literal, select
 from rabbet.backends.tvm.gpu.codegen.writer import Writer
 from rabbet.backends.tvm.gpu.schedules.attention.keys import band_of, keys_seen, zero_times_values
-from rabbet.backends.tvm.gpu.schedules.attention.tiles import GroupTiles, Head, WarpTiles
+from rabbet.backends.tvm.gpu.schedules.attention.tiles import KEYS, GroupTiles, Head, WarpTiles
 from rabbet.backends.tvm.index import Index, unflatten
 from rabbet.frontend.nn.attention import AttentionOperands
 from rabbet.graph import Node, dims, dtypes
 
-_GROUP = 4
+_GROUP, _RESIDENT, _FEWEST_TILES = 4, 3, 2
 # By the bytes of an element: the greatest depth whose tiles fit in shared memory.
 _DEEPEST = {2: 128, 4: 112}
 _FEWEST_FLOAT_QUERIES = 16
@@ -44,12 +44,17 @@ def write(writer: Writer) -> None:
     _Block(writer).write()
 
 
-def _group_warps(writer: Writer) -> int:
-    """Two groups share their keys, which halves the traffic, if there are queries enough to keep the card busy."""
-    batch, queries, heads, _ = writer.anchor.output.shape
-    tiles = dims.ceil_divide(queries, 16 * _GROUP)
-    pair_up = not dims.is_open(tiles) and (tiles % 2 == 0 or tiles > 8)
-    return _GROUP * (2 if pair_up and writer.fills_device(batch * heads * tiles, 4) else 1)
+def _splits(writer: Writer, blocks: int) -> int:
+    """A lone block mostly waits, so a multiprocessor runs several in the time of one."""
+    key, splits = writer.anchor.inputs[1], 1
+    tiles = -(-key.shape[1] // KEYS[key.dtype.itemsize])
+    while (
+        splits < _GROUP
+        and 2 * splits * blocks <= _RESIDENT * writer.target.units
+        and tiles >= 2 * splits * _FEWEST_TILES
+    ):
+        splits *= 2
+    return splits
 
 
 class _Block:
@@ -58,13 +63,17 @@ class _Block:
         query, key, value, self.bias, self.band, *_ = AttentionOperands.of(self.node)
         (batch, self.queries, heads, _), (_, self.keys, shared_heads, self.width) = query.shape, value.shape
         can_group = writer.target.warp_groups and all(GroupTiles.can_copy(writer, x) for x in (query, key, value))
-        warps = (writer.choice or {}).get("warps", _group_warps(writer) if can_group else _GROUP)
+        warps = (choice := writer.choice or {}).get("warps", _GROUP)
         blocks = batch, heads, dims.ceil_divide(self.queries, 16 * warps)
-        block, thread = self.builder.grid(prod(blocks), 32 * warps)
-        self.item, self.head, tile = unflatten(block, blocks)
-        warp, line, self.quarter = unflatten(thread, (warps, 8, 4))
+        can_split = writer.target.clusters and warps == _GROUP and not (self.band or self.node.has_open_sizes)
+        self.splits = choice.get("splits", _splits(writer, prod(blocks))) if can_split else 1
+        block, thread = self.builder.grid(prod(blocks) * self.splits, 32 * warps, self.splits)
+        if self.splits > 1:
+            self.builder.await_inputs()
+        self.item, self.head, tile, self.split = unflatten(block, (*blocks, self.splits))
+        self.warp, line, self.quarter = unflatten(thread, (warps, 8, 4))
         self.top = tile * 16 * warps
-        self.rows = [self.top + warp * 16 + half + line for half in (0, 8)]
+        self.rows = [self.top + self.warp * 16 + half + line for half in (0, 8)]
         shared = (Head(x, self.item, self.head // (heads // shared_heads)) for x in (key, value))
         kind = GroupTiles if can_group and warps % _GROUP == 0 else WarpTiles
         self.tiles = kind(writer, thread, Head(query, self.item, self.head), *shared)
@@ -77,21 +86,39 @@ class _Block:
         for buffer, count, start in ((sums, tiles.value.depth // 2, 0), (greatest, 2, -inf), (totals, 2, 0)):
             for place in range(count):
                 builder.store(buffer, place, literal(start, buffer.dtype))
-        tiles.start(self.top, self.first // span, self.end)
+        first, last, end = self._share()
+        tiles.start(self.top, first, end)
         real_rows = [builder.clamp(row, 0, self.queries - 1) for row in self.rows]
         bands = [band_of(self.writer, self.item, row) if self.band else [] for row in real_rows]
-        with builder.loop(self.first // span, (self.end + span - 1) // span) as turn:
-            tiles.advance(turn, self.end)
+        with builder.loop(first, last) as turn:
+            tiles.advance(turn, end)
             owned = [(half, turn * span + column) for half, column in self._owned(span, tiles.run)]
             addends = [self._addend(real_rows[half], key, bands[half]) for half, key in owned]
-            tiles.score(turn, self.end, scores)
+            tiles.score(turn, end, scores)
             for place, addend in enumerate(addends):
                 score = builder.load(scores, place).view("float32")
                 score = self.writer.math.multiply_add(score, score.like(self.node.attrs.scale), addend)
                 builder.store(scores, place, score.view("int32"))
             tiles.attend(turn, sums, greatest, totals, scores)
-        for half in (0, 1):
-            self._finish(half, sums, builder.load(totals, half))
+        finishes: Expr | bool = True
+        if self.splits > 1:
+            builder.call(
+                f"merge_splits<{tiles.value.depth}, {self.splits}, {builder.dynamic_bytes}>", sums, greatest, totals
+            )
+            builder.dynamic_bytes += builder.threads * (tiles.value.depth // 2 + 4) * 4
+            finishes = builder.render(self.warp // (_GROUP // self.splits)).equals(builder.render(self.split))
+        with builder.when(finishes):
+            for half in (0, 1):
+                self._finish(half, sums, builder.load(totals, half))
+
+    def _share(self) -> tuple[Index, Index, Index]:
+        """The block's first tile of keys, the end of its tiles, and that of its keys."""
+        span, clamp = self.tiles.span, self.builder.clamp
+        if self.splits == 1:
+            return self.first // span, (self.end + span - 1) // span, self.end
+        each = -(-(tiles := -(-self.keys // span)) // self.splits)
+        last = clamp((self.split + 1) * each, 0, tiles)
+        return clamp(self.split * each, 0, tiles), last, clamp(last * span, 0, self.keys)
 
     def _owned(self, columns: int, run: int = 2) -> list[tuple[int, Index]]:
         """For each sum in a thread's registers: which of its two rows, and the column, of which it has runs."""

@@ -18,8 +18,8 @@ from rabbet.graph import Value, dtypes
 from rabbet.graph.conditions import possibly, provably
 
 _VECTOR, _PANEL = 8, 64
-# By the bytes of an element: the keys in a tile.
-_KEYS = {2: 64, 4: 32}
+KEYS = {2: 64, 4: 32}
+"""How many a tile has, by the bytes of an element."""
 
 
 class Head(NamedTuple):
@@ -44,7 +44,7 @@ class Tiles(ABC):
     def __init__(self, writer: Writer, thread: Index, query: Head, key: Head, value: Head) -> None:
         self.writer, self.builder, self.thread = writer, writer.builder, thread
         self.query, self.key, self.value = query, key, value
-        self.span, self.rows = _KEYS[query.x.dtype.itemsize], writer.builder.threads // 2
+        self.span, self.rows = KEYS[query.x.dtype.itemsize], writer.builder.threads // 2
         self.parts = 3 if query.x.dtype == dtypes.float32 else 1
         self.own_queries = writer.builder.allocate("uint32", self.parts * query.depth // 4)
 

@@ -1,14 +1,15 @@
 """Attention with a block of threads for each query and head, as when a token is decoded. It needs no tensor cores.
 
 A few neighbouring threads share a key, each with one wide load of it, and keep a running softmax over the keys that
-they take. Keys and values are asked for together, so a short cache takes one trip to memory.
+they take. Keys and values are asked for together, so a short cache takes one trip to memory. The blocks of a cluster
+take turns at a long one.
 """
 
 from functools import partial
 from itertools import product
 from math import inf
 
-from rabbet.backends.tvm.builder import both
+from rabbet.backends.tvm.builder import Buffer, both
 from rabbet.backends.tvm.expr import Expr, literal, select
 from rabbet.backends.tvm.gpu.codegen.writer import Writer, power_of_two
 from rabbet.backends.tvm.gpu.schedules.attention.keys import keys_seen, zero_times_values
@@ -20,6 +21,8 @@ from rabbet.graph import Node, Value, dims, dtypes
 from rabbet.graph.conditions import provably
 
 _FEW_QUERIES, _DEEPEST, _THREADS = 4, 256, 512
+# Blocks take a microsecond to meet, which a cache with room for no more keys than this would not win back.
+_SHORT, _MOST_SPLITS = 2048, 8
 
 
 def has_few_queries(node: Node) -> bool:
@@ -35,6 +38,12 @@ def suits(node: Node) -> bool:
     return max(query.shape[3], value.shape[3]) <= _DEEPEST and (has_cache or has_few_queries(node))
 
 
+def _splits(writer: Writer, blocks: int, keys: int) -> int:
+    if not writer.target.clusters or dims.is_open(blocks, keys) or keys <= _SHORT:
+        return 1
+    return min(power_of_two(writer.target.units // blocks + 1) // 2, _MOST_SPLITS) or 1
+
+
 def write(writer: Writer) -> None:
     b, math, node, target, let = writer.builder, writer.math, writer.anchor, writer.target, writer.builder.let
     query, key, value, bias, _, sinks, softcap = AttentionOperands.of(node)
@@ -46,8 +55,9 @@ def write(writer: Writer) -> None:
     )
     threads = 1 << threads.bit_length() - 1
     groups, warps, at_once = threads // lanes, threads // target.warp, 4 if target.warp > 1 else 1
-    block, thread = b.grid(batch * queries * heads, threads)
-    (sample, row, head), (group, lane) = unflatten(block, (batch, queries, heads)), divmod(thread, lanes)
+    splits = _splits(writer, batch * queries * heads, keys)
+    block, thread = b.grid(batch * queries * heads * splits, threads, splits)
+    (sample, row, head, split), (group, lane) = unflatten(block, (batch, queries, heads, splits)), divmod(thread, lanes)
     zero, hidden = literal(0, "float32"), literal(-inf, "float32")
 
     def own(extent: int) -> list[Index]:
@@ -68,7 +78,7 @@ def write(writer: Writer) -> None:
     for n, cache in product(range(at_once * (not dims.is_open(keys))), (key, value)):
         position = (
             sample,
-            b.clamp(n * groups + group, 0, keys - 1),
+            b.clamp((split * at_once + n) * groups + group, 0, keys - 1),
             head // (heads // shared),
             b.clamp(lane * vector, 0, cache.shape[3] - 1),
         )
@@ -79,8 +89,10 @@ def write(writer: Writer) -> None:
     greatest, total = b.cell("float32", 1, hidden), b.cell("float32", 1, zero)
     sums = [b.cell("float32", 1, zero) for _ in own(width)]
     count = b.variable(let(b.render(end - first)).at_least(0), 0, keys)
-    with b.loop((count + groups * at_once - 1) // (groups * at_once)) as turn:
-        wanted = [b.let(b.render(first + (turn * at_once + n) * groups + group)) for n in range(at_once)]
+    with b.loop((count + (splits - split) * groups * at_once - 1) // (splits * groups * at_once)) as turn:
+        wanted = [
+            b.let(b.render(first + ((turn * splits + split) * at_once + n) * groups + group)) for n in range(at_once)
+        ]
         places = [b.variable(x.at_most(b.render(end - 1)), 0, keys - 1) for x in wanted]
         exist = [let(x < b.render(end)) for x in wanted]
         # Past the end there are zeros, since a weight of 0 would not hide an infinity.
@@ -123,17 +135,32 @@ def write(writer: Writer) -> None:
             b.store(table, start + width, weight)
             b.store(table, start + width + 1, top)
     b.barrier()
-    with b.loop(-(-width // threads)) as turn, b.below(turn * threads + thread, width) as k:
-        tops = [b.load(table, warp * record + width + 1) for warp in range(warps)]
-        tops.append(hidden if sinks is None else writer.read(sinks, (head,)).astype("float32"))
-        top = hidden
+
+    def merged(table: Buffer, count: int, k: Index, sink: Expr) -> tuple[Expr, Expr, Expr]:
+        """One record of several, with one of its weighted values."""
+        tops, top = [*(b.load(table, n * record + width + 1) for n in range(count)), sink], hidden
         for score in tops:
             top = let(math.library("fmax", top, score))
-        *shares, weight = powers(tops, top)
-        result = zero
-        for warp, share in enumerate(shares):
-            weight = let(math.multiply_add(b.load(table, warp * record + width), share, weight))
-            result = let(math.multiply_add(b.load(table, k + warp * record), share, result))
+        (*shares, weight), result = powers(tops, top), zero
+        for n, share in enumerate(shares):
+            weight = let(math.multiply_add(b.load(table, n * record + width), share, weight))
+            result = let(math.multiply_add(b.load(table, k + n * record), share, result))
+        return result, weight, top
+
+    if splits > 1:
+        of_blocks = b.shared("float32", splits * record)
+        with b.below(thread, width) as k:
+            result, *rest = merged(table, warps, k, hidden)
+            b.store_in_cluster(of_blocks, split * record + k, result)
+            with b.when(b.less(k, 1)):
+                for field, x in enumerate(rest, width):
+                    b.store_in_cluster(of_blocks, split * record + field, x)
+        b.barrier(of_cluster=True)
+        table, warps = of_blocks, splits
+    with b.when(b.less(split, 1)), b.loop(-(-width // threads)) as turn, b.below(turn * threads + thread, width) as k:
+        result, weight, _ = merged(
+            table, warps, k, hidden if sinks is None else writer.read(sinks, (head,)).astype("float32")
+        )
         is_zero = (weight > 0).negated() if node.attrs.nan_to_zero else b.size(keys).equals(0)
         mean = b.cell("float32", 1, result / weight)
         with b.when(is_zero):
