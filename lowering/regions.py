@@ -2,14 +2,14 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TypeAlias
 
 from rabbet.graph import Graph, Node, Value
 from rabbet.lowering.backend import Backend
-from rabbet.lowering.groups import subgraph
+from rabbet.lowering.groups import form_groups, subgraph
 from rabbet.lowering.placement import Placement, place
 from rabbet.lowering.transform import expanded, transform_node
 from rabbet.lowering.views import needs_no_backend
@@ -56,10 +56,11 @@ def partition(graph: Graph, backends: Sequence[Backend]) -> Partition:
         return needs_no_backend(node) or placement[node].backend.leaves_to_plan(node)
 
     parts: list[Part] = []
+    awaited = _with_epilogues(graph) if len({x.backend for x in placement.values()}) > 1 else {}
     # Nothing is moved past a step that binds a symbol, as later nodes may have it in their shapes.
     for are_control, nodes in groupby(graph.nodes, is_control):
         if not are_control:
-            parts += _form_regions(list(nodes), graph, placement)
+            parts += _form_regions(list(nodes), graph, placement, awaited)
             continue
         for node in nodes:
             # A body stays in its node's memory space, but for what no backend there takes.
@@ -90,10 +91,25 @@ def _expand_in_place(graph: Graph, placement: Placement) -> tuple[Graph, Placeme
     return Graph(graph.inputs, tuple(graph.interpret(graph.inputs, step, lambda value: value))), assignments
 
 
-def _form_regions(nodes: Sequence[Node], graph: Graph, placement: Placement) -> list[Region]:
+def _with_epilogues(graph: Graph) -> dict[Node, list[Value]]:
+    """What each anchor and its epilogue read. If it ran before all that was ready, a region could split them."""
+    return {
+        group[0]: [x for node in group for x in node.inputs if x.node not in group]
+        for group in form_groups(graph)
+        if len(group) > 1
+    }
+
+
+def _form_regions(
+    nodes: Sequence[Node], graph: Graph, placement: Placement, awaited: Mapping[Node, Sequence[Value]]
+) -> list[Region]:
     """Few regions, in running order: each goes on for as long as its backend has a node that is ready."""
     position = {node: index for index, node in enumerate(nodes)}
-    waiting = {node: len({x for x in node.inputs if x.node in position}) for node in nodes}
+    waiting, followers = dict.fromkeys(nodes, 0), defaultdict[Node, list[Node]](list)
+    for node in nodes:
+        for source in {x.node for x in awaited.get(node, node.inputs) if x.node in position}:
+            waiting[node] += 1
+            followers[source].append(node)
     ready: defaultdict[Backend, list[int]] = defaultdict(list)
     for node in nodes:
         if not waiting[node]:
@@ -104,7 +120,7 @@ def _form_regions(nodes: Sequence[Node], graph: Graph, placement: Placement) -> 
         members = []
         while ready[backend]:
             members.append(nodes[heapq.heappop(ready[backend])])
-            for reader in (x for value in members[-1].outputs for x in graph.readers.get(value, ()) if x in waiting):
+            for reader in followers[members[-1]]:
                 waiting[reader] -= 1
                 if not waiting[reader]:
                     heapq.heappush(ready[placement[reader].backend], position[reader])

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from rabbet.frontend import composites as c
-from rabbet.frontend.xp.operands import reshaped
+from rabbet.frontend.xp.operands import Span, reshaped, windowed
 from rabbet.graph import Kind, Node, Value, constant, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.conditions import possibly
@@ -14,6 +14,8 @@ from rabbet.graph.primitives.movement import replaced
 from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
 from rabbet.lowering.rewrites.matching import either_order, is_finite, stretched_to
+
+_GATING = (c.silu, c.gelu, c.relu)
 
 
 def _is_per_channel(value: Value) -> bool:
@@ -101,7 +103,7 @@ def _projection(node: Node, editor: Editor) -> tuple[Value, Value | None] | None
 def _is_gated(result: Value, editor: Editor) -> bool:
     """Whether it is half of a gated unit that may have one row, where a kernel costs more than an epilogue saves."""
     (reader,) = editor.readers(result)
-    if reader.op in (c.silu, c.gelu, c.relu) and editor.is_private(reader.output):
+    if reader.op in _GATING and editor.is_private(reader.output):
         (reader,) = editor.readers(reader.output)
     are_alike = all(x.shape == result.shape and not x.is_constant for x in reader.inputs)
     return reader.op is e.multiply and are_alike and possibly(prod(result.shape[:-1]) == 1)
@@ -127,6 +129,41 @@ def merge_sibling_matmuls(node: Node, editor: Editor) -> dict[Value, Value] | No
         parts[y] = p.slice(whole, starts=replaced((0,) * x.ndim, last, start), steps=ones, shape=y.shape)
         start += y.shape[-1]
     return parts
+
+
+def _columns(part: Node, editor: Editor) -> Value | None:
+    """A slice of a projection's columns, as a projection of its own."""
+    (whole,), shape = part.inputs, part.output.shape
+    biased = whole.made_by(e.add)
+    product = (found[0] if biased and (found := _operands(biased)) else whole).made_by(p.matmul)
+    if product is None or (projection := _projection(product, editor)) is None or projection[0] is not whole:
+        return None
+    if shape[:-1] != whole.shape[:-1] or any(step != 1 for step in part.attrs.steps[:-1]):
+        return None
+
+    def cut(w: Value) -> Value:
+        kept = Span(part.attrs.starts[-1], shape[-1], part.attrs.steps[-1])
+        return windowed(stretched_to(w, (*w.shape[:-1], whole.shape[-1])), [*(Span(0, n) for n in w.shape[:-1]), kept])
+
+    result, bias = p.matmul(product.inputs[0], cut(product.inputs[1])), projection[1]
+    return result if bias is None else e.add(result, cut(bias))
+
+
+@rule(e.multiply)
+def split_gated_matmul(node: Node, editor: Editor) -> Value | None:
+    """A product whose two halves gate each other becomes two, so that the activation and the gate are epilogues."""
+    for activated, plain in either_order(node):
+        activation = editor.private_among(activated, *_GATING)
+        first, second = activation and editor.private(activation.inputs[0], p.slice), editor.private(plain, p.slice)
+        if not (activation and first and second) or {*editor.readers(first.inputs[0])} != {first, second}:
+            continue
+        if (
+            not possibly(prod(plain.shape[:-1]) == 1)
+            and (x := _columns(first, editor))
+            and (y := _columns(second, editor))
+        ):
+            return e.multiply(*activation.rebuild([x]), y)
+    return None
 
 
 RULES = (

@@ -81,6 +81,15 @@ def test_an_island_joins_its_neighbour_unless_it_saves_more_than_its_crossings_c
     assert len(regions(function, fast, general, shape=(rows, 8))) == count
 
 
+def test_an_anchor_waits_for_what_its_epilogue_reads_from_another_backend():
+    def function(x):
+        y = xp.exp(x)
+        return y @ W + xp.tanh(y)
+
+    found = regions(function, backend("a", "exp matmul add"), backend("b", "tanh"))
+    assert found == [("a", "exp"), ("b", "tanh"), ("a", "matmul add")]
+
+
 def test_independent_branches_make_few_regions():
     def function(x):
         return xp.tanh(xp.exp(x)), xp.tanh(xp.sin(x))

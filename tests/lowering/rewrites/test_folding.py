@@ -109,6 +109,22 @@ def test_projections_that_stay_apart(function):
     assert rewritten(function, ROWS).counts["matmul"] == 2
 
 
+def gated(x, bias=True, also=lambda y: ()):
+    y = nn.linear(x, stored(random(8, 12)), stored(random(12)) if bias else None)
+    return y[..., ::2] * nn.gelu(y[..., 1::2]), *also(y)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_product_whose_halves_gate_each_other_becomes_two(bias):
+    ops = rewritten(lambda x: gated(x, bias), random(2, 5, 8)).ops
+    assert [op for op in ops if op != "add"] == ["matmul", "gelu", "matmul", "multiply"]
+
+
+@pytest.mark.parametrize(("rows", "also"), [(1, lambda y: ()), (5, lambda y: [y])], ids=["one row", "wanted whole"])
+def test_a_gated_product_that_stays_one(rows, also):
+    assert rewritten(lambda x: gated(x, also=also), random(rows, 8)).counts["matmul"] == 1
+
+
 def one_hot(codes, positions):
     return xp.astype(codes[..., None] == np.int32(positions), xp.float32)
 

@@ -25,6 +25,7 @@ _MOST_UNROLLED_TAPS, _LONGEST_UNROLLED_ROW = 9, 31
 _MOST_FUSED_NODES = 256
 """Each result has its own copy of the epilogue."""
 _BUSY = 256
+_FEW_RESULTS, _MOST_TAPS_AT_ONCE = 4096, 49
 
 
 def write_window_reduce(writer: Writer) -> None:
@@ -76,7 +77,10 @@ def _rolled_axes(window: Shape) -> int:
 
 def _taps(writer: Writer, window: Shape) -> Iterator[Sequence[Position]]:
     """The taps along the window's last axes, within one loop over as many of the first as must stay rolled."""
-    rolled = _rolled_axes(window)
+    size = writer.anchor.output.size
+    # Each turn of the loop waits for memory. In a small kernel nothing else runs meanwhile, so all loads go at once.
+    is_small = writer.target.warp > 1 and not is_open(size, *window) and not writer.fills_device(size, _FEW_RESULTS)
+    rolled = 0 if is_small and prod(window) <= _MOST_TAPS_AT_ONCE else _rolled_axes(window)
     with writer.builder.loop(prod(window[:rolled])) as counter:
         outer = unflatten(counter, window[:rolled])
         yield [(*outer, *map(Index.of, inner)) for inner in np.ndindex(window[rolled:])]

@@ -19,7 +19,7 @@ from rabbet.backends.tvm.index import Index, unflatten
 from rabbet.frontend.nn.attention import AttentionOperands
 from rabbet.graph import Node, dims, dtypes
 
-_GROUP, _RESIDENT, _FEWEST_TILES = 4, 3, 2
+_GROUP, _RESIDENT = 4, 3
 # By the bytes of an element: the greatest depth whose tiles fit in shared memory.
 _DEEPEST = {2: 128, 4: 112}
 _FEWEST_FLOAT_QUERIES = 16
@@ -48,11 +48,7 @@ def _splits(writer: Writer, blocks: int) -> int:
     """A lone block mostly waits, so a multiprocessor runs several in the time of one."""
     key, splits = writer.anchor.inputs[1], 1
     tiles = -(-key.shape[1] // KEYS[key.dtype.itemsize])
-    while (
-        splits < _GROUP
-        and 2 * splits * blocks <= _RESIDENT * writer.target.units
-        and tiles >= 2 * splits * _FEWEST_TILES
-    ):
+    while 2 * splits <= min(_GROUP, tiles, _RESIDENT * writer.target.units // blocks):
         splits *= 2
     return splits
 
