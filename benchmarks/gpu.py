@@ -76,7 +76,7 @@ def _measure(name: str, precision: str, batch: int, judged: gpu_engines.Judged, 
         if options.tune:
             engines[_TUNED] = gpu_engines.ours(*case, Path(empty, "tuned"), options.tune)
         if is_float and not options.no_peer:
-            engines[_PEER] = gpu_engines.peer(name, batch, precision, Path(empty), options.jobs)
+            engines[_PEER] = gpu_engines.peer(name, batch, precision, Path(empty))
         results = harness.compare(engines, check, rounds=options.rounds, seconds=options.seconds)
         restart = _restart(engines[_OURS], (str(judged.path), *case[1:])) if options.restart else None
     return Row(name, precision, batch, results, errors, operations, restart)
@@ -116,17 +116,21 @@ def _summaries(rows: Sequence[Row]) -> Iterator[str]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    cases = list(product(options.precision, options.models, options.batches))
+    cases = list(product(options.models, options.precision, options.batches))
+    # PyTorch builds each model on the CPU, with threads that spin. Each job gets its share of the cores.
+    os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(
+        max(len(os.sched_getaffinity(0)) // options.jobs, 1)
+    )
     rows, failures = list[Row](), dict[str, str]()
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(options.jobs, spawning) as judges, ThreadPoolExecutor(options.jobs) as pool:
         limits = judges.submit(gpu_engines.limits, options.precision)
         judged = {name: judges.submit(gpu_engines.judge, name, options.batches) for name in options.models}
 
-        def measure(precision: str, name: str, batch: int) -> Row:
+        def measure(name: str, precision: str, batch: int) -> Row:
             return _measure(name, precision, batch, judged[name].result(), options)
 
-        futures = {pool.submit(measure, *case): "{1} in {0} at batch {2}".format(*case) for case in cases}
+        futures = {pool.submit(measure, *case): "{} in {} at batch {}".format(*case) for case in cases}
         for future in as_completed(futures):
             if error := future.exception():
                 failures[futures[future]] = outcome = f"{type(error).__name__}: {error}"
@@ -137,7 +141,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if options.json:
                 packages = ["apache-tvm", "torch"]
                 harness.save(options.json, rows, packages, limits=limits.result(), jobs=options.jobs, failures=failures)
-    rows.sort(key=lambda row: cases.index((row.precision, row.model, row.batch)))
+    rows.sort(key=lambda row: cases.index((row.model, row.precision, row.batch)))
     console = Console(width=150, markup=False, highlight=False)
     console.print(_table(rows, limits.result()), str(limits.result()), *_summaries(rows), sep="\n")
     for case, problem in failures.items():

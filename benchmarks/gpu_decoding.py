@@ -15,7 +15,7 @@ from statistics import median
 import ml_dtypes
 import numpy as np
 
-from benchmarks.harness import Disagreement, Engine, Ready, process
+from benchmarks.harness import Disagreement, Engine, Ready, alone, process
 
 # The width, the MLP's width, and the numbers of layers, heads, shared heads and words.
 SHAPES = {
@@ -176,15 +176,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
         cases[name] = shape, int(next(filter(str.isdecimal, options), 1)), 4 if "4bit" in options else 16
     prepare = {case: partial(rabbet_engine, *case) for case in cases.values()}
     prepare |= {case[:2]: partial(torch_engine, *case[:2]) for case in cases.values()}
+    print(f"ms a token, after a prompt of {PROMPT}. A copy moves {(rate := bandwidth()) / 1e9:,.0f} GB/s.", flush=True)
     with ExitStack() as stack, ThreadPoolExecutor(len(prepare)) as pool:
         calls = {case: stack.enter_context(process(Engine(x), None)) for case, x in prepare.items()}
-        list(pool.map(lambda call: call("start"), calls.values()))
-        print(f"ms a token, after a prompt of {PROMPT}. A copy moves {(rate := bandwidth()) / 1e9:,.0f} GB/s.")
+        starts = {case: pool.submit(call, "start") for case, call in calls.items()}
         for name, (shape, batch, bits) in cases.items():
-            rounds = [
-                [calls[x]("answer", seed) for x in ((shape, batch, bits), (shape, batch))]
-                for seed in range(1, 1 + args.rounds)
-            ]
+            pair = (shape, batch, bits), (shape, batch)
+            for engine in pair:
+                starts[engine].result()
+            with alone():
+                rounds = [[calls[engine]("answer", seed) for engine in pair] for seed in range(1, 1 + args.rounds)]
             if bits == 16 and not all(
                 x in y for (_, ours), (_, theirs) in rounds for x, y in zip(ours, theirs, strict=True)
             ):

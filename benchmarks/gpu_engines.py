@@ -1,6 +1,5 @@
 """rabbet and torch.compile on a CUDA device. Each takes the same float32 or int64 arrays there, and gives float32."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -108,9 +107,8 @@ def ours(path: Path, name: str, batch: int, precision: str, cache: Path, budget:
     return Engine(prepare, ["rabbet", "cupy", "onnx"], {"RABBET_CACHE_DIR": str(cache / "rabbet")})
 
 
-def peer(name: str, batch: int, precision: str, cache: Path, jobs: int) -> Engine:
+def peer(name: str, batch: int, precision: str, cache: Path) -> Engine:
     environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"), "TRITON_CACHE_DIR": str(cache / "triton")}
-    environment["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(len(os.sched_getaffinity(0)) // jobs, 1))
     return Engine(partial(_torch_compile, name, batch, precision), ["torch", "torch._inductor.config"], environment)
 
 
