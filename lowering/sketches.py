@@ -36,6 +36,8 @@ class Reads(Enum):
 @dataclass(frozen=True)
 class Sketch:
     graph: Graph
+    is_sparse: bool = False
+    """Whether its anchor is a product that may skip zeros, and is likely to meet many."""
 
     @cached_property
     def anchor(self) -> Node | None:

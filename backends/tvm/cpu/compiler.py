@@ -17,6 +17,7 @@ from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.native.code import CpuCode
 from rabbet.backends.tvm.cpu.native.thread_pool import Driver, load_driver
 from rabbet.backends.tvm.cpu.permission import AMX_FEATURES
+from rabbet.backends.tvm.cpu.schedules.sparse import is_sparse
 from rabbet.backends.tvm.cpu.schedules.table import write_kernel
 from rabbet.backends.tvm.fusing import updated_in_place
 from rabbet.backends.tvm.search import TRIALS
@@ -35,7 +36,7 @@ class KernelCompiler:
         self._cache = KernelCache(self._write)
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
-        tuned, general = self._resources.tuned, [generalized(sketch) for sketch in sketches]
+        tuned, general = self._resources.tuned, [self._generalized(sketch) for sketch in sketches]
         templates = [
             self._cache.find(x, tuned.get(self._key(x), {}) if tuned else {}, self._machine) for x, _ in general
         ]
@@ -46,7 +47,7 @@ class KernelCompiler:
         return [kernels[i] for i in range(len(sketches))]
 
     def variants(self, sketch: Sketch, trials: Trials) -> Iterator[tuple[Choice, Kernel]]:
-        general, sizes = generalized(sketch)
+        general, sizes = self._generalized(sketch)
         seen = {repr(self._write(general, trials.best).settings)}
         for choice in self._choices(general, trials):
             writer = self._write(general, choice)
@@ -54,6 +55,11 @@ class KernelCompiler:
                 seen.add(settings)
                 self._compile([template := Template(writer)])
                 yield writer.settings, self._kernel(sketch, template, general, sizes)
+
+    def _generalized(self, sketch: Sketch) -> tuple[Sketch, Sizes]:
+        """With what is known of its operands from beyond it, which the general sketch no longer reaches."""
+        general, sizes = generalized(sketch)
+        return replace(general, is_sparse=is_sparse(sketch.anchor, self._machine)), sizes
 
     def _choices(self, sketch: Sketch, trials: Trials) -> Iterator[Choice]:
         """Each knob is turned in the best kernel so far. At the exhaustive level every combination follows."""

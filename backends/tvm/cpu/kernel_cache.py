@@ -39,7 +39,7 @@ class KernelCache:
         """For a sketch in symbols of its own."""
         # Like layers share their code only if their weights suit the same instructions.
         dots = [pair_dot(node, machine) for node in (sketch.anchor, sketch.inlined) if node]
-        key = sketch.key, zero_points(sketch), tuple(dots), repr(choice)
+        key = sketch.key, zero_points(sketch), tuple(dots), sketch.is_sparse, repr(choice)
         return self._templates.get(key) or self._templates.add(key, Template(self._write(sketch, choice)))
 
 

@@ -33,6 +33,11 @@ class Machine:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
     @property
+    def nearest_cache(self) -> int:
+        """The bytes in an x86 core's first-level cache for data."""
+        return (48 if "avx512vbmi" in self.features and self.cpu != "znver4" else 32) << 10
+
+    @property
     def is_in_order(self) -> bool:
         """Whether it is one of Arm's small cores, on which a load of two vectors holds up all that follows."""
         return self.cpu in ("cortex-a35", "cortex-a53", "cortex-a55")

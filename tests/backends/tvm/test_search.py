@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import rabbet as rb
+from rabbet import nn
 from rabbet.backends.testing import CASES
+from rabbet.backends.testing.case import Case, sample
 from rabbet.backends.tvm.cpu.machine import host_machine
 from rabbet.backends.tvm.cpu.schedules.table import write_kernel
 from rabbet.backends.tvm.gpu.cuda import cuda_target
@@ -70,6 +72,16 @@ def test_recorded_candidates_are_followed_and_are_right(backend, name):
         store(Records({usual.tuning_key: KernelRecord({**knobs, "search": decisions}, 1.0)}))
         assert product_of(case, backend)[1].code.source() != unsearched
         assert case.check(backend, threads=2)
+
+
+@pytest.mark.parametrize("columns", [224, 480])
+def test_every_tile_is_right_where_the_last_panel_overhangs(columns):
+    w = sample(40, columns)
+    case = Case("overhang", lambda x: nn.relu(x @ w), [sample(30, 40)])
+    kernel = product_of(case, "tvm-cpu")[1]
+    for tile in write_kernel(Sketch(kernel.graph), host_machine(), 2, {}).knobs["tile"]:
+        store(Records({kernel.tuning_key: KernelRecord({"tile": tile}, 1.0)}))
+        assert case.check("tvm-cpu", threads=2)
 
 
 def test_a_searched_kernel_is_written_for_cuda_without_a_device():

@@ -220,10 +220,10 @@ class Gemm:
     def _together(self, writer: Writer, operands: Operands) -> int:
         """How many of a row's vectors go through the epilogue as one, so that its long chains of steps overlap."""
         columns = self.columns
-        if not operands.takes_wide or is_open(columns.count) or columns.used_lanes < columns.lanes:
+        # Vectors that are moved back are no longer neighbours.
+        if not operands.takes_wide or is_open(columns.count) or columns.count % (columns.vectors * columns.lanes):
             return 1
-        fitting = [n for n in (4, 2, 1) if n == 1 or columns.vectors % n == columns.count % (n * columns.lanes) == 0]
-        return writer.knob("together", fitting)
+        return writer.knob("together", [n for n in (4, 2, 1) if columns.vectors % n == 0])
 
     def _start(self, operands: Operands, batch: Index, panel: Index) -> Index:
         return (operands.right_batch(batch) * self.columns.panels + panel) * self.panel_size
@@ -289,7 +289,7 @@ class Gemm:
         """How many tiles of rows meet each panel in turn."""
         tile_bytes = self.height * self.problem.depth * (bits(self.dot.left) // 8)
         # Small weights stay cached whatever the order, and the results are then best written row after row.
-        room = _CHUNK_BYTES // 16 if self._weight_bytes <= _CACHED_WEIGHT_BYTES else _CHUNK_BYTES
+        room = _CHUNK_BYTES if self.has_large_weights else _CHUNK_BYTES // 16
         room = writer.knob("chunk_bytes", [room, room // 4, room * 4])
         # However deep the rows, enough of them share each panel's way from main memory.
         room = max(room, _FEWEST_TILES * estimate(tile_bytes)) if self._weight_bytes > _CHUNK_BYTES * 16 else room
@@ -297,6 +297,10 @@ class Gemm:
         enough = ceil_divide(4 * writer.threads, items) if writer.threads > 1 else 1
         chunks = maximum(ceil_divide(tiles * tile_bytes, room), enough)
         return maximum(ceil_divide(tiles, minimum(chunks, tiles)), 1)
+
+    @property
+    def has_large_weights(self) -> bool:
+        return self._weight_bytes > _CACHED_WEIGHT_BYTES
 
     @property
     def _weight_bytes(self) -> int:
@@ -324,7 +328,7 @@ class Gemm:
         if operands.dense_left is not None:
             share_of_next_chunk(operands.dense_left, problem.depth)
         for memory in operands.dense_results:
-            if self._weight_bytes <= _CACHED_WEIGHT_BYTES:
+            if not self.has_large_weights:
                 share_of_next_chunk(memory, problem.columns)
                 continue
             # The next chunk's results would not fit the cache. The tile's own arrive while it sums.

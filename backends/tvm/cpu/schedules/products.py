@@ -14,6 +14,7 @@ from rabbet.backends.tvm.cpu.schedules.byte_pairs import PairGemm, pair_dot
 from rabbet.backends.tvm.cpu.schedules.dots import ByteDot, Dot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.elementwise import cuts_of, fill
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
+from rabbet.backends.tvm.cpu.schedules.sparse import SparseGemm
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import ZERO, Index, Position, flatten, lane, stretch, unflatten
 from rabbet.graph import Graph, Kind, NDArray, Node, Shape, Value, dtypes
@@ -66,7 +67,8 @@ def choose_engine(writer: Writer, depth: int) -> tuple[Dot, Callable[[Problem], 
     if (dot := pair_dot(writer.anchor, writer.machine)) and writer.knob("byte_pairs", [True, False]):
         return dot, partial(PairGemm, writer, dot)
     dot = choose_dot(writer.anchor, writer.machine)
-    return dot, partial(Gemm, writer, dot)
+    skips_zeros = writer.sketch.is_sparse and writer.knob("skip_zeros", [True, False])
+    return dot, partial(SparseGemm if skips_zeros else Gemm, writer, dot)
 
 
 def keeps_columns(writer: Writer) -> bool:

@@ -17,6 +17,7 @@ from rabbet.backends.tvm.cpu.codegen.writer import Block, Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import Dot, WordDot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.products import zero_point
+from rabbet.backends.tvm.cpu.schedules.sparse import SPARSE_COST
 from rabbet.backends.tvm.cpu.schedules.winograd_transforms import POINTS, from_points, to_points, transform_weights
 from rabbet.backends.tvm.expr import Expr, select
 from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
@@ -65,7 +66,8 @@ def tile_sizes(writer: Writer) -> list[int]:
         transforms = (
             tiles * points * (inputs * attrs.groups / writer.lanes(dot.left) + outputs / lanes) * 12 if size > 1 else 0
         )
-        return transforms + points * inputs * outputs * max(tiles / lanes, 1 / _WEIGHTS_A_STEP)
+        share = SPARSE_COST if size == 1 and writer.sketch.is_sparse else 1
+        return transforms + points * inputs * outputs * max(share * tiles / lanes, 1 / _WEIGHTS_A_STEP)
 
     return sorted([1, *(size for size in sizes if size <= min(height, width))], key=steps)
 
