@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rabbet as rb
-from rabbet import nn
+from rabbet import nn, xp
 from tests.support import random
 
 CHANNELS = 64
@@ -52,3 +52,65 @@ def test_groups_keep_to_their_own_channels(outlier):
     is_far = np.ones(want.shape, bool)
     is_far[0, 9:12, 9:12, 48:96] = False
     np.testing.assert_allclose(model(x)[is_far], want[is_far], atol=2e-5)
+
+
+def in_lines(x, w, function=lambda x: x, **options):
+    """By tiles along one axis, and in float64."""
+    model = rb.compile(rb.trace(lambda x: nn.conv(function(x), w, **options)), ["tvm-cpu"], threads=2)
+    assert "transformed" in model.explain({"x": x}).sources()
+    return model(x), np.asarray(nn.conv(function(x.astype("float64")), w.astype("float64"), **options))
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "options"),
+    [
+        ((2, 301, 64), (3,), {"padding": 1}),
+        ((1, 4001, 70), (5,), {}),
+        ((3, 333, 64), (7,), {"padding": 9, "dilation": 3}),
+        ((1, 500, 64), (11,), {"padding": ((50, 0),), "dilation": 5}),
+        ((1, 21, 23, 64), (5, 5), {"padding": 2}),
+        ((2, 17, 17, 64), (7, 1), {"padding": (3, 0)}),
+        ((1, 33, 33, 96), (3, 3), {"padding": 4, "dilation": 4}),
+        ((1, 30, 41, 64), (3, 5), {"padding": 1, "stride": (2, 1)}),
+        ((1, 8, 9, 9, 96), (3, 1, 1), {"padding": (1, 0, 0)}),
+    ],
+)
+def test_other_windows_are_tiled_along_one_axis(shape, window, options):
+    w = random(*window, shape[-1], 88) / np.float32(np.sqrt(np.prod(window) * shape[-1]))
+    np.testing.assert_allclose(*in_lines(random(*shape), w, **options), atol=2e-5)
+
+
+def test_a_long_prologue_is_computed_before_the_tiles():
+    def snake(x):
+        return x + xp.sin(2 * x) ** 2 / 3 + xp.tanh(x)
+
+    np.testing.assert_allclose(*in_lines(random(1, 200, 64), random(7, 64, 64) / 32, snake, padding=3), atol=2e-5)
+
+
+@pytest.mark.parametrize("taps", [3, 5, 7])
+@pytest.mark.parametrize("outlier", [1e4, 1e6, -1e30, np.inf, np.nan])
+def test_an_outlier_stays_in_its_windows_along_a_line(taps, outlier):
+    x, is_far = 1 + random(1, 600, CHANNELS) / 4, np.ones(600, bool)
+    x[0, 10:590:23, 3] = outlier
+    for tap in range(taps):
+        is_far[10 - taps // 2 + tap : 590 - taps // 2 + tap : 23] = False
+    got, want = in_lines(x, random(taps, CHANNELS, CHANNELS) / 24, padding=taps // 2)
+    np.testing.assert_allclose(got[0, is_far], want[0, is_far], atol=2e-5)
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+
+
+def test_silence_stays_silent():
+    x = random(1, 600, CHANNELS) * (np.arange(600) % 37 < 9)[:, None]
+    got, want = in_lines(x, random(7, CHANNELS, CHANNELS), padding=3)
+    np.testing.assert_array_equal(got != 0, want != 0)
+
+
+def test_lines_of_any_length():
+    w, network = random(5, CHANNELS, CHANNELS) / 16, rb.Network()
+    network.output("y", nn.conv(network.input("x", ("batch", "length", CHANNELS)), w, padding=4, dilation=2))
+    model = rb.compile(network, ["tvm-cpu"], threads=2)
+    assert "transformed" in model.explain({"x": random(1, 99, CHANNELS)}).sources()
+    for batch, length in [(1, 1), (0, 9), (2, 2), (1, 7), (3, 8), (1, 9), (2, 1001)]:
+        x = random(batch, length, CHANNELS)
+        want = nn.conv(x.astype("float64"), w.astype("float64"), padding=4, dilation=2)
+        np.testing.assert_allclose(model(x), want, atol=2e-5)

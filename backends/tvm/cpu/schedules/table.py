@@ -34,8 +34,8 @@ def _write_conv(writer: Writer) -> None:
         bands.write_expanded_depthwise(writer)
     elif depthwise.is_depthwise(writer.anchor):
         depthwise.write_depthwise(writer)
-    elif (size := writer.knob("winograd", winograd.tile_sizes(writer))) > 1:
-        winograd.write_winograd(writer, size)
+    elif tiling := winograd.choose_tiling(writer):
+        winograd.write_winograd(writer, tiling)
     else:
         bands.write_conv(writer)
 
