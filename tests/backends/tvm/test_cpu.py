@@ -66,6 +66,24 @@ def test_integer_winograd_is_exact_up_to_the_largest_sums(dtype, channels, by_wi
     assert case.check("tvm-cpu")
 
 
+@pytest.mark.parametrize("lesser", [False, True], ids=["host", "lesser"])
+@pytest.mark.parametrize(
+    ("left", "right", "zero"), [("uint8", "uint8", 3), ("int8", "int8", 0), ("uint8", "int8", -128)]
+)
+def test_two_computed_tensors_of_bytes_are_multiplied_as_bytes(left, right, zero, lesser, request):
+    if lesser:
+        request.getfixturevalue("lesser_processor")
+    network = rb.Network()
+    x, w = network.input("x", (2, 3, "rows", "depth"), left), network.input("w", (1, 3, "columns", "depth"), right)
+    network.output("y", nn.integer_matmul(x, w.mT, np.array(100, left), np.array(zero, right)))
+    model = rb.compile(network, ["tvm-cpu"], threads=2)
+    for rows, depth, columns in [(1, 1, 1), (5, 0, 3), (7, 3, 17), (50, 64, 70), (13, 197, 64), (2, 38, 5)]:
+        inputs = {"x": sample(2, 3, rows, depth, dtype=left), "w": sample(1, 3, columns, depth, dtype=right, seed=1)}
+        want = (inputs["x"].astype("int32") - 100) @ (inputs["w"].astype("int32") - zero).mT
+        np.testing.assert_array_equal(model.run(inputs)["y"], want)
+    assert any(launch.name.startswith("integer_matmul") for launch in model.explain(inputs).plan.launches)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])
 def test_winograd_in_blocks_of_tiles(dtype, lesser_processor):
     x, w = sample(2, 61, 67, 33, dtype=dtype), sample(3, 3, 33, 41, dtype=dtype, seed=1)

@@ -15,7 +15,7 @@ from tests.support.exported import build, emulator, run_example
 ARM = {"cortex-a53": "cortex-a53", "cortex-a76": "cortex-a76", "neoverse-v1": "max,sve=off"}
 BY_NAME = {case.name: case for case in CASES}
 SAMPLE = ["matmul-odd", "conv-stem", "integer-conv-stem", "integer-conv-uint8", "integer-conv-int16", "cast-int64"]
-SAMPLE += ["softmax-1001", "fixed-point-multiply-right"]
+SAMPLE += ["softmax-1001", "integer-matmul-run-time-weights", "fixed-point-multiply-right"]
 
 
 def on_arm(network, target, folder, **options):
@@ -53,6 +53,8 @@ def integer_product(rows, depth, columns, left, right):
 @pytest.mark.parametrize("target", ARM)
 def test_a_sample_of_the_operator_table(target, tmp_path):
     products = [integer_product(1, 264, 3, "int8", "int8"), integer_product(7, 43, 21, "uint8", "uint8")]
+    operands = [sample(2, 7, 43, dtype="uint8"), sample(2, 43, 21, dtype="uint8")]
+    products += [Case("two computed", lambda x, w: nn.integer_matmul(x, w, np.uint8(5), np.uint8(7)), operands)]
     check_together([*map(BY_NAME.get, SAMPLE), *products], target, tmp_path)
 
 

@@ -53,7 +53,7 @@ class _PairDot(ByteDot):
 
 def pair_dot(node: Node, machine: Machine) -> Dot | None:
     """How the operands are held, if the processor has nothing better and a sample has few large pairs."""
-    if (product := Contraction.of(node)) is None:
+    if (product := Contraction.of(node)) is None or not product.w.is_constant:
         return None
     x, w = product.x, product.w
     if not (isinstance(choose_dot(node, machine), WordDot) and "ssse3" in machine.features and x.dtype.itemsize == 1):

@@ -12,6 +12,8 @@ from rabbet.backends.tvm.expr import Expr, bits, vector_type
 from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import NDArray, Node, dtypes
 from rabbet.graph import primitives as p
+from rabbet.graph.dims import estimate
+from rabbet.lowering.contraction import MATMULS
 
 _VNNI = frozenset({"avx512vnni", "avxvnni"})
 _BFLOAT16_DOT = """
@@ -51,6 +53,10 @@ class Dot:
     def stage_left(self, phase: Phase, x: Expr, zero: Expr) -> Expr:
         """An element of the left operand, as it is read from scratch memory."""
         return x.astype(self.left) if x.is_float else phase.math.subtract(x.astype(self.left), zero.astype(self.left))
+
+    def stage_right(self, phase: Phase, w: Expr, *zero: Expr) -> Expr:
+        """What `pack_right` makes of an element, for an operand that is known only at run time."""
+        return phase.math.subtract(w.astype(self.right), zero[0].astype(self.right)) if zero else w
 
     def pack_right(self, w: NDArray, *zero: NDArray) -> NDArray:
         w = w.astype(self.right, copy=False)
@@ -167,6 +173,9 @@ class ByteDot(Dot):
     def stage_left(self, phase: Phase, x: Expr, zero: Expr) -> Expr:
         return x
 
+    def stage_right(self, phase: Phase, w: Expr, *zero: Expr) -> Expr:
+        return w if w.dtype == "int8" else (w ^ 0x80).view("int8")
+
     def pack_right(self, w: NDArray, *zero: NDArray) -> NDArray:
         return w if w.dtype == dtypes.int8 else (w ^ 0x80).view(np.int8)
 
@@ -227,7 +236,7 @@ def choose_dot(node: Node, machine: Machine) -> Dot:
         return plain(*[held_as(x.dtype)] * 3)
     are_bytes = bits(x.dtype.name) == bits(w.dtype.name) == 8
     # A short row would be mostly padding.
-    if are_bytes and "i8mm" in machine.features and (w.shape[-2] % 8 == 0 or w.shape[-2] > 32):
+    if are_bytes and "i8mm" in machine.features and ((depth := estimate(w.shape[-2])) % 8 == 0 or depth > 32):
         return MatrixDot(x.dtype.name, "int8", "int32", is_vnni=False)
     if are_bytes and machine.features & {*_VNNI, "dotprod"}:
         return ByteDot(x.dtype.name, "int8", "int32", is_vnni=machine.is_x86)
@@ -241,8 +250,9 @@ def choose_dot(node: Node, machine: Machine) -> Dot:
 
 def integer_refusal(node: Node) -> str | None:
     """Why an integer product cannot be taken whole. Its expansion is then multiplied as int32."""
-    _, w, x_zero, w_zero = node.inputs
-    if not (w.is_constant and w_zero.is_constant):
+    x, w, x_zero, w_zero = node.inputs
+    is_plain_matmul = node.op in MATMULS and x.dtype.itemsize == w.dtype.itemsize == w_zero.size == 1
+    if not ((w.is_constant or is_plain_matmul) and w_zero.is_constant):
         return "its weights are not constant"
     if x_zero.size != 1 or w_zero.size not in (1, w_zero.shape[-1] if w_zero.ndim else 1):
         return "its zero points are not for the whole input and for each output channel"

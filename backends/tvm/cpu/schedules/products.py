@@ -15,11 +15,12 @@ from rabbet.backends.tvm.cpu.schedules.dots import ByteDot, Dot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.elementwise import cuts_of, fill
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.sparse import SparseGemm
-from rabbet.backends.tvm.expr import Expr, literal
+from rabbet.backends.tvm.expr import Expr, literal, shuffle
 from rabbet.backends.tvm.index import ZERO, Index, Position, flatten, lane, stretch, unflatten
 from rabbet.graph import Graph, Kind, NDArray, Node, Shape, Value, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.attributes import Padding
+from rabbet.graph.conditions import provably
 
 Arrange = Callable[[NDArray], NDArray]
 """Puts weights into the shape `[batches, taps, depth, columns]`."""
@@ -120,7 +121,7 @@ def _stored_left(writer: Writer) -> Value | None:
 
 def needs_staging(writer: Writer, dot: Dot, padding: Padding, depth: int) -> bool:
     # A step that overhangs a row meets zero weights, but must not read past the end of memory.
-    is_ready = not any(map(any, padding)) and dot.takes_as_stored(writer.anchor) and depth % dot.depth == 0
+    is_ready = not any(map(any, padding)) and dot.takes_as_stored(writer.anchor) and provably(depth % dot.depth == 0)
     return not (is_ready and _stored_left(writer))
 
 
@@ -169,13 +170,15 @@ class Right:
     dot: Dot
     column_sums: Memory | None = None
     zero_points: Memory | None = None
+    """For each column. An operand that is known only at run time has one for all."""
 
     @classmethod
     def of(cls, writer: Writer, gemm: Gemm, arrange: Arrange) -> "Right":
         dot, problem = gemm.dot, gemm.problem
         _, w, *zeros = writer.anchor.inputs
         if not w.is_constant:
-            return cls(_stage_right(writer, gemm, w), dot)
+            panels, sums = _stage_right(writer, gemm)
+            return cls(panels, dot, sums)
         layout = f"{writer.anchor.op} {problem.batches} {gemm.layout}"
         memory = gemm.packed(writer, layout, lambda *data: arrange(dot.pack_right(*data)), w, *zeros[1:])
         if not isinstance(dot, ByteDot):
@@ -194,30 +197,57 @@ class Right:
     def corrected(self, phase: Phase, matrix_column: Index, column: Index, total: Expr, row_sum: Expr | None) -> Expr:
         if not isinstance(self.dot, ByteDot):
             return total
-        assert self.column_sums is not None and self.zero_points is not None
+        assert self.column_sums is not None
         math, left_zero = phase.math, zero_point(phase).astype("int32") + self.dot.left_shift
         total = math.subtract(total, math.multiply(left_zero, phase.load(self.column_sums, matrix_column)))
-        return (
-            total
-            if row_sum is None
-            else math.subtract(total, math.multiply(row_sum, phase.load(self.zero_points, column)))
-        )
+        if row_sum is None:
+            return total
+        if self.zero_points is None:
+            zero = literal(int(_right_zero(phase.writer.anchor.inputs[3].data)[0]), "int32")
+        else:
+            zero = phase.load(self.zero_points, column)
+        return math.subtract(total, math.multiply(row_sum, zero))
 
 
-def _stage_right(writer: Writer, gemm: Gemm, w: Value) -> Memory:
-    """Pack a right operand that is known only at run time."""
-    problem, columns = gemm.problem, gemm.columns
-    is_conv = writer.anchor.op is p.conv
-    batches, steps = problem.batches if is_conv else prod(w.shape[:-2]), prod(problem.taps) * problem.depth
-    panels = writer.scratch("panels", gemm.dot.right, batches * columns.panels * gemm.panel_size)
-    with writer.phase(batches * columns.panels, batches * columns.panels * steps * columns.vectors * 4) as phase:
-        batch, panel = divmod(phase.item, columns.panels)
-        with phase.builder.loop(steps) as step, phase.builder.loop(columns.vectors) as vector:
-            column = columns.column(phase, panel * columns.vectors + vector)
-            row, column = (step, batch * problem.columns + column) if is_conv else (batch * steps + step, column)
-            element = phase.elements.read(w, (*unflatten(row, w.shape[:-1]), column))
-            start = phase.item * gemm.panel_size + step * gemm.step_size + vector * columns.lanes
-            if columns.used_lanes < columns.lanes:
-                phase.store(panels, start + lane(columns.lanes), element.like(0))
-            phase.store(panels, start + lane(columns.used_lanes), element)
-    return panels
+def _stage_right(writer: Writer, gemm: Gemm) -> tuple[Memory, Memory | None]:
+    """Pack a right operand that is known only at run time. Raw bytes also get their `Right.column_sums`."""
+    problem, columns, dot, (_, w, *zeros) = gemm.problem, gemm.columns, gemm.dot, writer.anchor.inputs
+    is_conv, width = writer.anchor.op is p.conv, columns.lanes * dot.depth
+    batches, steps = problem.batches if is_conv else prod(w.shape[:-2]), prod(problem.taps) * gemm.steps
+    depth = prod(problem.taps) * problem.depth
+    panels = writer.scratch("panels", dot.right, batches * columns.panels * gemm.panel_size)
+    sums = writer.scratch("column sums", "int32", batches * problem.columns) if isinstance(dot, ByteDot) else None
+    with writer.phase(batches * columns.panels, batches * columns.panels * depth * columns.vectors * 4) as phase:
+        b, (batch, panel), nothing = phase.builder, divmod(phase.item, columns.panels), literal(0, dot.right)
+        zero = [phase.elements.read(x, (ZERO,) * x.ndim) for x in zeros[1:]]
+        totals = [b.cell("int32", columns.used_lanes, 0) for _ in range(columns.vectors if sums else 0)]
+        vectors = [columns.column(phase, panel * columns.vectors + n) for n in range(columns.vectors)]
+
+        def read(k: Index, vector: int) -> Expr:
+            row, column = (k, batch * problem.columns) if is_conv else (batch * depth + k, ZERO)
+            element = phase.elements.read(w, (*unflatten(row, w.shape[:-1]), column + vectors[vector]))
+            if sums:
+                totals[vector].set(totals[vector].get() + (element.astype("int32") - zero[0].astype("int32")))
+            return dot.stage_right(phase, element, *zero)
+
+        def put(step: Index, vector: int, lanes: int, term: Callable[[Index], Expr]) -> None:
+            """A step's terms for one column are neighbours. Those beyond the depth are zeros."""
+            terms = [
+                b.choose(b.less(k, depth), partial(term, k), lambda: nothing, lanes).spread(lanes)
+                for k in (step * dot.depth + n for n in range(dot.depth))
+            ]
+            start = phase.item * gemm.panel_size + step * gemm.step_size + vector * width
+            if lanes < columns.lanes:
+                phase.store(panels, start + lane(width), nothing)
+            order = [n * lanes + column for column in range(lanes) for n in range(dot.depth)]
+            phase.store(panels, start + lane(len(order)), shuffle(terms, order))
+
+        with b.loop(steps) as step:
+            for vector in range(columns.vectors):
+                put(step, vector, columns.used_lanes, partial(read, vector=vector))
+            if problem.sums_rows:
+                put(step, columns.vectors, columns.lanes, lambda k: nothing.like(1))
+        for column, total in zip(vectors, totals, strict=False):
+            assert sums is not None
+            phase.store(sums, batch * problem.columns + column, total.get())
+    return panels, sums

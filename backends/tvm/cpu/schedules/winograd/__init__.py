@@ -34,10 +34,10 @@ def choose_tiling(writer: Writer) -> Tiling | None:
         if (tiling := tilings.get(name)) is None:
             share = SPARSE_COST if writer.sketch.is_sparse else 1
             return estimate(w.size) * max(share * rows / lanes, 1 / _WEIGHTS_A_STEP)
-        count, outputs = estimate(tiling.count), int(node.output.shape[-1])
+        count, outputs = estimate(tiling.count), node.output.shape[-1]
         transforms = count * (tiling.inputs / writer.lanes(tiling.dot.left) + outputs / lanes) * _TRANSFORM_STEPS
         products = tiling.inputs // node.attrs.groups * outputs * max(count / lanes, 1 / _WEIGHTS_A_STEP)
-        return tiling.points * (transforms + products)
+        return float(tiling.points * (transforms + products))
 
     return tilings.get(writer.knob("winograd", sorted([1, *tilings], key=steps)))
 
