@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from rabbet.backends.tvm.builder import Buffer, Builder
 from rabbet.backends.tvm.expr import Expr, shuffle
-from rabbet.backends.tvm.index import Division, Index, IndexLike, Lane, Variable, lane
+from rabbet.backends.tvm.index import ZERO, Division, Index, IndexLike, Lane, Variable, lane
+from rabbet.graph.dims import is_open
 
 
 class TransposingBuilder(Builder):
@@ -27,6 +29,10 @@ class TransposingBuilder(Builder):
             self._across = None
 
     def load(self, buffer: Buffer, index: IndexLike) -> Expr:
+        if runs := _interleaved_runs(Index.of(index)):
+            parts = [self.load(buffer, run) for run in runs]
+            length = parts[0].lanes
+            return self.let(shuffle(parts, [run * length + n for n in range(length) for run in range(len(runs))]))
         if (rows := self._rows(Index.of(index))) is None:
             return super().load(buffer, index)
         assert self._across is not None
@@ -72,3 +78,16 @@ def _variables(index: Index) -> Iterator[Variable]:
     for atom in index.terms:
         if not isinstance(atom, Lane):
             yield from _variables(atom.dividend) if isinstance(atom, Division) else [atom]
+
+
+def _interleaved_runs(index: Index) -> list[Index] | None:
+    """If a vector's lanes take turns among a few contiguous runs, as after a shuffle of channels, those runs."""
+    varying = {atom: k for atom, k in index.terms.items() if atom.varies_by_lane}
+    quotient = next((x for x in varying if isinstance(x, Division) and not x.remainder), None)
+    if quotient is None or varying.keys() != {quotient, remainder := replace(quotient, remainder=True)}:
+        return None
+    (first, step, lanes), count = quotient.dividend.as_ramp() or (ZERO, 0, 1), quotient.divisor
+    if is_open(step, count, varying[quotient]) or (step, varying[quotient]) != (1, 1) or lanes % (2 * count):
+        return None
+    rest, places = index - Index(0, varying), (divmod(first + run, count) for run in range(count))
+    return [rest + run * varying[remainder] + along + lane(lanes // count) for along, run in places]

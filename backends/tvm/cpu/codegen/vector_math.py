@@ -25,7 +25,7 @@ _INSTRUCTIONS = ("sqrt", "ceil", "floor", "trunc", "rint")
 _VECTORISED = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")
 
 # Adding this to a small float32 rounds it to an integer, which then stands in the sum's low bits.
-_ROUNDER = 1.5 * 2**23
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # ln 2 in two parts. The first has few bits, so that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -119,8 +119,16 @@ class VectorMath(Arithmetic):
         steps, zero = self.let(steps), zero_point.astype("int32")
         low, high = (self.let((limit - zero).astype("float32")) for limit in dtypes.extremes(dtype))
         held = self.let(self.let(steps.at_least(low)).at_most(high))
-        stored = self.let(held + _ROUNDER).view("int32") + zero
-        return (select(self.isnan(steps), stored.like(0), stored) if may_be_nan else stored).astype(dtype.name)
+        stored = self.let(held + _ROUNDER).view("int32") + (zero - _ROUNDER_BITS)
+        stored = self.let(select(self.isnan(steps), stored.like(0), stored) if may_be_nan else stored)
+        result = self.let(stored.astype(dtype.name))
+        self.builder.known["int32", result] = stored
+        return result
+
+    def cast(self, x: Expr, source: DType, target: DType) -> Expr:
+        """Bytes that were just made need not be narrowed and widened again."""
+        wide = self.builder.known.get(("int32", x)) if target.itemsize == 4 else None
+        return super().cast(wide or x, source, target)
 
     def sigmoid(self, x: Expr) -> Expr:
         return 1 / self._logistic_divisor(x)

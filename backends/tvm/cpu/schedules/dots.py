@@ -12,10 +12,11 @@ from rabbet.backends.tvm.expr import Expr, bits, vector_type
 from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import NDArray, Node, dtypes
 from rabbet.graph import primitives as p
-from rabbet.graph.dims import estimate
-from rabbet.lowering.contraction import MATMULS
+from rabbet.graph.dims import estimate, is_open
+from rabbet.lowering.contraction import MATMULS, Contraction
 
 _VNNI = frozenset({"avx512vnni", "avxvnni"})
+_STEPS_TO_SUM_LANES = 16
 _BFLOAT16_DOT = """
 define <{lanes} x float> @{name}(<{lanes} x float> %total, <{lanes} x float> %left, <{lanes} x float> %right) {{
   %x = bitcast <{lanes} x float> %left to <{pairs} x bfloat>
@@ -74,6 +75,17 @@ class Dot:
         if total.is_float:
             return multiply_add(left, right, total)
         return phase.math.add(total, phase.math.multiply(left, right))
+
+
+@dataclass(frozen=True)
+class DepthDot(Dot):
+    """For a few columns, which would leave most lanes idle. Lanes lie along the depth, and are summed at the end."""
+
+    depth: int = 1
+    is_searchable = False
+
+    def spread(self, phase: Phase, left: Expr, lanes: int) -> Expr:
+        return left
 
 
 @dataclass(frozen=True)
@@ -233,6 +245,8 @@ def choose_dot(node: Node, machine: Machine) -> Dot:
         converts = w.dtype == dtypes.bfloat16 or "f16c" in machine.features or not machine.is_x86
         if w.is_constant and w.dtype in dtypes.HALVES and converts and node.op is not p.conv:
             return WideningDot("float32", stored_as(w.dtype), "float32")
+        if x.dtype == dtypes.float32 and w.is_constant and _is_narrow(Contraction.at(node), machine.vector_bytes // 4):
+            return DepthDot("float32", "float32", "float32", machine.vector_bytes // 4)
         return plain(*[held_as(x.dtype)] * 3)
     are_bytes = bits(x.dtype.name) == bits(w.dtype.name) == 8
     # A short row would be mostly padding.
@@ -246,6 +260,13 @@ def choose_dot(node: Node, machine: Machine) -> Dot:
     if are_bytes or symmetric_words:
         return (WordDot if machine.is_x86 else LongDot)("int16", "int16", "int32")
     return plain("int32", "int32", "int32")
+
+
+def _is_narrow(product: Contraction, lanes: int) -> bool:
+    """Whether a vector of the depth for each column takes fewer steps than a vector of columns for each term."""
+    if is_open(product.depth, product.columns) or product.w.shape[-2] % lanes:
+        return False
+    return product.columns * (product.depth / lanes + _STEPS_TO_SUM_LANES) < 0.8 * product.depth
 
 
 def integer_refusal(node: Node) -> str | None:

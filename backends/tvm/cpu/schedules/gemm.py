@@ -14,7 +14,7 @@ from math import prod
 import numpy as np
 
 from rabbet.backends.tvm.cpu.codegen.writer import Block, Memory, Phase, Writer
-from rabbet.backends.tvm.cpu.schedules.dots import Dot
+from rabbet.backends.tvm.cpu.schedules.dots import DepthDot, Dot
 from rabbet.backends.tvm.cpu.schedules.tiles import Columns, Tile, tile_shapes
 from rabbet.backends.tvm.expr import Expr, bits, literal, shuffle
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position, flatten, lane, unflatten
@@ -90,7 +90,8 @@ class Gemm:
 
     def __init__(self, writer: Writer, dot: Dot, problem: Problem) -> None:
         self.dot, self.problem = dot, problem
-        self.steps, lanes = ceil_divide(problem.depth, dot.depth), writer.lanes(dot.total)
+        self.steps = ceil_divide(problem.depth, dot.depth)
+        lanes = 1 if isinstance(dot, DepthDot) else writer.lanes(dot.total)
         fewest = writer.least(problem.columns, lanes)
         lanes = Columns.lanes_for(fewest, lanes)
         # Tiles that cross runs need an address register for each row; tiles that do not may leave some rows to repeat.

@@ -8,7 +8,7 @@ import numpy as np
 
 from rabbet.backends.tvm.builder import Buffer
 from rabbet.backends.tvm.cpu.codegen.writer import Phase
-from rabbet.backends.tvm.cpu.schedules.dots import Dot, HalfDot, MatrixDot
+from rabbet.backends.tvm.cpu.schedules.dots import DepthDot, Dot, HalfDot, MatrixDot
 from rabbet.backends.tvm.expr import Expr, literal, shuffle
 from rabbet.backends.tvm.index import Index, lane
 from rabbet.graph import NDArray
@@ -102,7 +102,7 @@ class Tile:
     @staticmethod
     def of(phase: Phase, dot: Dot, rows: int, vectors: int, lanes: int) -> "Tile":
         """Of the kind that an instruction needs."""
-        kinds: dict[type[Dot], type[Tile]] = {HalfDot: _HalfTile, MatrixDot: _PairedTile}
+        kinds: dict[type[Dot], type[Tile]] = {DepthDot: _DepthTile, HalfDot: _HalfTile, MatrixDot: _PairedTile}
         return kinds.get(type(dot), Tile)(phase, dot, rows, vectors, lanes)
 
     def step(self, left: Callable[[int], Expr], right: Callable[[int], Expr], steps: int = 1) -> None:
@@ -149,6 +149,20 @@ class Tile:
             slot = (row * self.vectors + vector) * self.lanes + lane(self.lanes)
             b.store(stack, slot, total + b.load(stack, slot) if onto else total)
         return lambda row, vector: b.load(stack, (row * self.vectors + vector) * self.lanes + lane(used_lanes))
+
+
+class _DepthTile(Tile):
+    """Each register has the parts of one sum."""
+
+    def __init__(self, phase: Phase, dot: Dot, rows: int, vectors: int, lanes: int) -> None:
+        super().__init__(phase, dot, rows, vectors, dot.depth)
+        self.lanes = lanes
+
+    def sums(self) -> Iterator[tuple[int, int, Expr]]:
+        for row, vector, total in super().sums():
+            while half := total.lanes // 2:
+                total = self.phase.builder.let(total.pick(range(half)) + total.pick(range(half, 2 * half)))
+            yield row, vector, total
 
 
 class _PairedTile(Tile):
