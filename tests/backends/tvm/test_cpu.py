@@ -99,6 +99,24 @@ def test_winograd_in_blocks_of_tiles(dtype, lesser_processor):
     assert case.check("tvm-cpu", threads=2)
 
 
+@pytest.mark.parametrize(
+    ("window", "options"), [((7, 32, 1), {"padding": 3}), ((3, 16, 6), {"groups": 2, "stride": 2})]
+)
+def test_a_convolution_to_few_channels(window, options):
+    x, w = sample(2, 101, 32), sample(*window)
+    x[1, 50, 31] = np.nan
+    assert Case("narrow", lambda x: xp.tanh(nn.conv(x, w, **options) / 8), [x]).check("tvm-cpu", threads=2)
+
+
+@pytest.mark.parametrize("groups", [2, 3, 4])
+@pytest.mark.parametrize("start", [0, 1, 58])
+def test_shuffled_channels(groups, start):
+    def shuffled(x):
+        return xp.reshape(xp.reshape(x, (9, groups, -1)).mT, x.shape)[:, start:] * 2
+
+    assert Case("shuffled", shuffled, [sample(9, 58 * groups)]).check("tvm-cpu")
+
+
 @pytest.mark.parametrize("widths", [(32, 16), (16, 5, 11, 32), (5, 27, 16, 3, 13), (16,) * 70, (3, 13) * 40])
 def test_a_convolution_of_joined_channels(widths):
     w, pieces = sample(3, 3, sum(widths), 32), [sample(1, 12, 13, n, seed=i) for i, n in enumerate(widths)]

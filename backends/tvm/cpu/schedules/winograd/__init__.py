@@ -37,7 +37,7 @@ def choose_tiling(writer: Writer) -> Tiling | None:
         count, outputs = estimate(tiling.count), node.output.shape[-1]
         transforms = count * (tiling.inputs / writer.lanes(tiling.dot.left) + outputs / lanes) * _TRANSFORM_STEPS
         products = tiling.inputs // node.attrs.groups * outputs * max(count / lanes, 1 / _WEIGHTS_A_STEP)
-        return float(tiling.points * (transforms + products))
+        return float(tiling.points * (transforms + products) * tiling.handicap)
 
     return tilings.get(writer.knob("winograd", sorted([1, *tilings], key=steps)))
 

@@ -1,7 +1,8 @@
 """Tiles along one axis, for sound, for frames of video, and for any window but a square of 3 by 3.
 
 A long window is cut into runs of a few taps. Each run, at each place along the window's other axes, has its own pixels
-transformed, and counts as more channels. In a dilated convolution, a tile's results lie as far apart as its taps.
+transformed, and counts as more channels. In a dilated convolution, a tile's results lie as far apart as its taps. In a
+strided one, a run's taps lie as far apart as its results.
 """
 
 from collections.abc import Callable
@@ -28,7 +29,7 @@ from rabbet.graph.dims import LARGEST, ceil_divide
 from rabbet.lowering.contraction import Contraction
 
 # A tile's results, and a run's taps.
-_SHAPES = ((4, 3), (6, 3), (5, 4), (4, 5))
+_SHAPES = ((5, 2), (4, 3), (6, 3), (5, 4), (4, 5))
 # Pixels are read several times. If one takes more nodes than this, they are all stored first.
 _MOST_REPEATED = 4
 _LONGEST, _MANY_CHANNELS, _LINE = 256, 128, 16
@@ -39,13 +40,17 @@ def _axes(node: Node) -> list[int]:
     conv, w = Contraction.at(node).conv, node.inputs[1]
     if conv is None or conv.groups > 1 or not w.is_constant:
         return []
-    return [axis for axis, stride in enumerate(conv.strides) if stride == 1 and w.shape[axis] <= _LONGEST]
+    geometry = enumerate(zip(w.shape, conv.strides, conv.dilation, strict=False))
+    return [axis for axis, (taps, stride, gap) in geometry if 1 in (stride, gap) and stride < taps <= _LONGEST]
 
 
 def halves_the_work(node: Node) -> bool:
     """Whether a product in float32 takes about half the time in such tiles."""
     w = node.inputs[1]
-    return any(w.shape[axis] >= 5 for axis in _axes(node)) and min(w.shape[-2:]) >= _MANY_CHANNELS
+    return (
+        any(w.shape[axis] >= 5 * node.attrs.strides[axis] for axis in _axes(node))
+        and min(w.shape[-2:]) >= _MANY_CHANNELS
+    )
 
 
 def tilings(writer: Writer) -> list[Tiling]:
@@ -53,27 +58,31 @@ def tilings(writer: Writer) -> list[Tiling]:
     if w.dtype != dtypes.float32 or not _axes(node) or min(w.shape[-2:]) < writer.lanes("float32"):
         return []
     dot, ways = choose_dot(node, writer.machine), product(_axes(node), _SHAPES)
-    return [_Lines(node, axis, size, taps, dot) for axis, (size, taps) in ways if taps <= w.shape[axis]]
+    longest = [ceil_divide(n, stride) for n, stride in zip(w.shape, node.attrs.strides, strict=False)]
+    return [_Lines(node, axis, size, taps, dot) for axis, (size, taps) in ways if taps <= longest[axis]]
 
 
-def _transform_weights(axis: int, points: int, taps: int, w: NDArray) -> NDArray:
-    """As `[points, the window's other axes, runs, in, out]`."""
+def _transform_weights(axis: int, stride: int, points: int, taps: int, w: NDArray) -> NDArray:
+    """As `[points, the window's other axes, runs, stride, in, out]`."""
     w = np.moveaxis(w, axis, -3)
-    w = np.pad(w, [(0, 0)] * (w.ndim - 3) + [(0, -w.shape[-3] % taps), (0, 0), (0, 0)])
-    runs = w.reshape(-1, taps, prod(w.shape[-2:]))
+    w = np.pad(w, [(0, 0)] * (w.ndim - 3) + [(0, -w.shape[-3] % (taps * stride)), (0, 0), (0, 0)])
+    runs = w.reshape(-1, taps, stride * prod(w.shape[-2:]))
     return np.asarray(weight_matrix(points, taps).astype(w.dtype) @ runs).swapaxes(0, 1)
 
 
 class _Lines(Tiling):
+    handicap = 1.15
+
     def __init__(self, node: Node, axis: int, size: int, taps: int, dot: Dot) -> None:
         *window, self.channels, _ = node.inputs[1].shape
         self.node, self.axis, self.size, self.taps, self.dot = node, axis, size, taps, dot
         self.name, self.gap = f"{size} of {taps} along {axis}", node.attrs.dilation[axis]
-        self.runs, self.others = ceil_divide(window[axis], taps), (*window[:axis], *window[axis + 1 :])
+        self.stride, self.others = node.attrs.strides[axis], (*window[:axis], *window[axis + 1 :])
+        self.runs = ceil_divide(window[axis], taps * self.stride)
         self.grid = list(node.output.shape[:-1])
         self.grid[axis + 1] = ceil_divide(self.grid[axis + 1], size * self.gap) * self.gap
         self.count, self.points = prod(self.grid), size + taps - 1
-        self.inputs = prod(self.others) * self.runs * self.channels
+        self.inputs = prod(self.others) * self.runs * self.stride * self.channels
         self._staged: Left | None = None
 
     def prepare(self, writer: Writer) -> None:
@@ -84,7 +93,7 @@ class _Lines(Tiling):
             self._staged = stage_left(writer, self.dot, ((0, 0),) * x.ndim, self.channels, tuple(range(x.ndim)))
 
     def weight_transform(self) -> Callable[[NDArray], NDArray]:
-        return partial(_transform_weights, self.axis, self.points, self.taps)
+        return partial(_transform_weights, self.axis, self.stride, self.points, self.taps)
 
     def _first(self, tile: Index) -> Position:
         """The place of a tile's first result."""
@@ -125,8 +134,8 @@ class _Lines(Tiling):
 
     def transform_input(self, phase: Phase, spread: Points, tile: Index, row: Index) -> None:
         b, first = phase.builder, self._first(tile)
-        pixels = Grid(phase, "float32", 1, self.size + self.runs * self.taps - 1)
-        lanes, length = pixels.lanes, self.size + self.node.inputs[1].shape[self.axis] - 1
+        pixels = Grid(phase, "float32", 1, (self.size + self.runs * self.taps - 1) * self.stride)
+        lanes, length = pixels.lanes, (self.size - 1) * self.stride + self.node.inputs[1].shape[self.axis]
         # Only the last run's spare taps meet these.
         for spare in range(length, pixels.columns):
             pixels.put(ZERO, Index(spare), literal(0, "float32"))
@@ -134,9 +143,10 @@ class _Lines(Tiling):
             channel = phase.block_start(vector, lanes, self.channels) + lane(lanes)
             with b.loop(length) as along:
                 pixels.put(ZERO, along, self._pixel(phase, first, others, along, channel))
-            with b.loop(self.runs) as run:
-                start = flatten((*others, run), (*self.others, self.runs)) * self.channels
-                values = to_points(phase, [pixels.get(ZERO, run * self.taps + i) for i in range(self.points)])
+            with b.loops((self.runs, self.stride)) as (run, offset):
+                start = flatten((*others, run, offset), (*self.others, self.runs, self.stride)) * self.channels
+                places = ((run * self.taps + i) * self.stride + offset for i in range(self.points))
+                values = to_points(phase, [pixels.get(ZERO, place) for place in places])
                 for point, value in enumerate(values):
                     phase.store(spread.memory, spread.slot(Index(point), row, start + channel), value)
 
@@ -163,6 +173,8 @@ class _Lines(Tiling):
             weight, others = phase.elements.read(w, (*tap, k, channel)), (*tap[: self.axis], *tap[self.axis + 1 :])
             for number, total in enumerate(totals):
                 total.set(
-                    multiply_add(self._pixel(phase, first, others, tap[self.axis] + number, k), weight, total.get())
+                    multiply_add(
+                        self._pixel(phase, first, others, tap[self.axis] + number * self.stride, k), weight, total.get()
+                    )
                 )
         return [total.get() for total in totals]

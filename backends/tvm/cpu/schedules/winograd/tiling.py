@@ -48,6 +48,8 @@ class Tiling(ABC):
     count: int
     points: int
     inputs: int
+    handicap = 1.0
+    """How many times as fast as the direct schedule it must look, to be worth its larger weights."""
 
     def prepare(self, writer: Writer) -> None:  # noqa: B027
         """Write any phases that come before the three steps."""
