@@ -109,10 +109,12 @@ class SparseGemm(Gemm):
 
     def write(self, writer: Writer, operands: Operands) -> None:
         problem, panels, most = self.problem, self.columns.panels, _CHUNK_ROWS // self.height * self.height
-        chunks = ceil_divide(problem.rows, most)
-        if problem.batches * panels % writer.threads:
-            shares = writer.threads // gcd(problem.batches * panels, writer.threads)
-            chunks = ceil_divide(chunks, shares) * shares
+        # Threads that divide the rows keep their own from layer to layer, but each reads all the weights.
+        by_rows = 2 * estimate(problem.rows) >= max(
+            min(problem.columns, problem.depth), _FEWEST_ROWS * 4 * writer.threads
+        )
+        shares = writer.threads // (1 if by_rows else gcd(problem.batches * panels, writer.threads))
+        chunks = ceil_divide(ceil_divide(problem.rows, most), shares) * shares
         size = minimum(maximum(ceil_divide(problem.rows, maximum(chunks, 1) * self.height), 1) * self.height, most)
         extents, sums = (problem.batches, ceil_divide(problem.rows, size), panels), self._sums(writer, most)
         with writer.phase(prod(extents), self.work) as phase:

@@ -20,6 +20,8 @@ from rabbet.graph.dims import ceil_divide, estimate
 _WEIGHTS_A_STEP = 1.0
 # Transforming a vector of one point takes as long as this many multiply-adds.
 _TRANSFORM_STEPS = 12
+# A group's products are so short that starting and storing each counts.
+_STEPS_A_GROUP = 12
 # A block's points fit the second-level cache, and the weights that it meets the third.
 _BLOCK_BYTES, _SMALL_WEIGHT_BYTES, _MOST_BLOCKED_WEIGHT_BYTES = 256 << 10, 1 << 20, 4 << 20
 
@@ -36,7 +38,8 @@ def choose_tiling(writer: Writer) -> Tiling | None:
             return estimate(w.size) * max(share * rows / lanes, 1 / _WEIGHTS_A_STEP)
         count, outputs = estimate(tiling.count), node.output.shape[-1]
         transforms = count * (tiling.inputs / writer.lanes(tiling.dot.left) + outputs / lanes) * _TRANSFORM_STEPS
-        products = tiling.inputs // node.attrs.groups * outputs * max(count / lanes, 1 / _WEIGHTS_A_STEP)
+        depth = tiling.inputs // node.attrs.groups + (_STEPS_A_GROUP if node.attrs.groups > 1 else 0)
+        products = depth * outputs * max(count / lanes, 1 / _WEIGHTS_A_STEP)
         return float(tiling.points * (transforms + products) * tiling.handicap)
 
     return tilings.get(writer.knob("winograd", sorted([1, *tilings], key=steps)))
