@@ -110,9 +110,8 @@ class SparseGemm(Gemm):
     def write(self, writer: Writer, operands: Operands) -> None:
         problem, panels, most = self.problem, self.columns.panels, _CHUNK_ROWS // self.height * self.height
         # Threads that divide the rows keep their own from layer to layer, but each reads all the weights.
-        by_rows = 2 * estimate(problem.rows) >= max(
-            min(problem.columns, problem.depth), _FEWEST_ROWS * 4 * writer.threads
-        )
+        rows = estimate(problem.rows)
+        by_rows = 2 * rows >= min(problem.columns, problem.depth) and rows >= 2 * _FEWEST_ROWS * writer.threads
         shares = writer.threads // (1 if by_rows else gcd(problem.batches * panels, writer.threads))
         chunks = ceil_divide(ceil_divide(problem.rows, most), shares) * shares
         size = minimum(maximum(ceil_divide(problem.rows, maximum(chunks, 1) * self.height), 1) * self.height, most)
