@@ -49,6 +49,8 @@ class Problem:
     """If not 0, rows are evenly spaced in memory only within runs of this many."""
     sums_rows: bool = False
     """Whether each row's plain sum is wanted too. It is the product with one more vector, of ones."""
+    piece: int = 0
+    """If not 0, a float32 sum is taken in pieces of this many terms, which round less than one running sum."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ class Gemm:
         problem, columns = self.problem, self.columns
         extents = (problem.batches, problem.rows, columns.panels, columns.vectors, prod(problem.taps), self.steps)
         nest = Nest(*extents, "cpu", writer.threads, writer.machine.registers - 2)
-        if problem.sums_rows or not self.dot.is_searchable or (loops := writer.searched(nest)) is None:
+        if problem.sums_rows or problem.piece or not self.dot.is_searchable or (loops := writer.searched(nest)) is None:
             self._write_own(writer, operands)
             return
         with writer.phase(parallel_extents(loops).get("parallel", 1), prod(extents)) as phase:
@@ -273,14 +275,15 @@ class Gemm:
             self._extra_steps(phase, weights, extra)
             return tile
 
-        if not (is_open(self.steps) and self.dot.total == "float32" and possibly(self.steps > _PIECE)):
+        size = self.problem.piece or (_PIECE if is_open(self.steps) else 0)
+        if not (size and self.dot.total == "float32" and possibly(self.steps > size)):
             return add_up(0, self.steps).spill(self.columns.used_lanes)
-        totals = b.allocate(self.dot.total, size := self.height * self.step_size)
-        with b.loop(size // lanes) as vector:
+        totals = b.allocate(self.dot.total, count := self.height * self.step_size)
+        with b.loop(count // lanes) as vector:
             b.store(totals, vector * lanes + lane(lanes), literal(0, self.dot.total))
-        with b.loop(ceil_divide(self.steps, _PIECE)) as piece:
-            first = b.variable(b.render(piece * _PIECE), 0, self.steps)
-            end = b.variable(b.let(b.render(first + _PIECE)).at_most(b.size(self.steps)), 0, self.steps)
+        with b.loop(ceil_divide(self.steps, size)) as piece:
+            first = b.variable(b.render(piece * size), 0, self.steps)
+            end = b.variable(b.let(b.render(first + size)).at_most(b.size(self.steps)), 0, self.steps)
             return add_up(first, end).spill(self.columns.used_lanes, totals)
 
     def _extra_steps(self, phase: Phase, weights: Index, step: Step) -> None:

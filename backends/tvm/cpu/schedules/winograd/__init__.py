@@ -49,7 +49,7 @@ def write_winograd(writer: Writer, tiling: Tiling) -> None:
     node, dot, points, count, inputs = writer.anchor, tiling.dot, tiling.points, tiling.count, tiling.inputs
     (_, w, *zeros), outputs, groups = node.inputs, node.output.shape[-1], node.attrs.groups
     depth, columns = inputs // groups, outputs // groups
-    gemm = Gemm(writer, dot, Problem(points * groups, count, (), depth, columns))
+    gemm = Gemm(writer, dot, Problem(points * groups, count, (), depth, columns, piece=tiling.piece))
     block = writer.knob("winograd_block", _block_sizes(gemm, writer.threads))
     tiling.prepare(writer)
     spread, products = (

@@ -71,7 +71,8 @@ def _transform_weights(axis: int, stride: int, points: int, taps: int, w: NDArra
 
 
 class _Lines(Tiling):
-    handicap = 1.15
+    # Transforming back magnifies the sums' rounding errors, so those are kept small.
+    piece, handicap = 32, 1.15
 
     def __init__(self, node: Node, axis: int, size: int, taps: int, dot: Dot) -> None:
         *window, self.channels, _ = node.inputs[1].shape

@@ -48,6 +48,8 @@ class Tiling(ABC):
     count: int
     points: int
     inputs: int
+    piece = 0
+    """As `Problem.piece`."""
     handicap = 1.0
     """How many times as fast as the direct schedule it must look, to be worth its larger weights."""
 
