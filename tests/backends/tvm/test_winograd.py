@@ -83,6 +83,12 @@ def test_other_windows_are_tiled_along_one_axis(shape, window, options):
     np.testing.assert_allclose(*in_lines(random(*shape), w, **options), atol=2e-5)
 
 
+def test_the_same_weights_are_packed_for_each_stride():
+    x, w = random(1, 2000, 128), random(8, 128, 128) / 32
+    for stride in (1, 2):
+        np.testing.assert_allclose(*in_lines(x, w, stride=stride), atol=2e-5)
+
+
 def test_a_long_prologue_is_computed_before_the_tiles():
     def snake(x):
         return x + xp.sin(2 * x) ** 2 / 3 + xp.tanh(x)

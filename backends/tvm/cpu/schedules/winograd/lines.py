@@ -77,8 +77,9 @@ class _Lines(Tiling):
     def __init__(self, node: Node, axis: int, size: int, taps: int, dot: Dot) -> None:
         *window, self.channels, _ = node.inputs[1].shape
         self.node, self.axis, self.size, self.taps, self.dot = node, axis, size, taps, dot
-        self.name, self.gap = f"{size} of {taps} along {axis}", node.attrs.dilation[axis]
-        self.stride, self.others = node.attrs.strides[axis], (*window[:axis], *window[axis + 1 :])
+        self.stride, self.gap = node.attrs.strides[axis], node.attrs.dilation[axis]
+        self.name = f"{size} of {taps} along {axis} by {self.stride}"
+        self.others = (*window[:axis], *window[axis + 1 :])
         self.runs = ceil_divide(window[axis], taps * self.stride)
         self.grid = list(node.output.shape[:-1])
         self.grid[axis + 1] = ceil_divide(self.grid[axis + 1], size * self.gap) * self.gap

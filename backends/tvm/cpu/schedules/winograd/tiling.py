@@ -43,7 +43,7 @@ class Tiling(ABC):
     """A way to cover a convolution's result with `count` tiles. Each has `points` rows of `inputs` numbers."""
 
     name: Hashable
-    """Its setting of the knob."""
+    """Its setting of the knob. Packed weights are shared by it, so it tells all that their transform depends on."""
     dot: Dot
     count: int
     points: int
