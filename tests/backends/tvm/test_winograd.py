@@ -85,8 +85,9 @@ def test_other_windows_are_tiled_along_one_axis(shape, window, options):
 
 def test_the_same_weights_are_packed_for_each_stride():
     x, w = random(1, 2000, 128), random(8, 128, 128) / 32
-    for stride in (1, 2):
-        np.testing.assert_allclose(*in_lines(x, w, stride=stride), atol=2e-5)
+    model = rb.compile(rb.trace(lambda x: [nn.conv(x, w, stride=n) for n in (1, 2)]), ["tvm-cpu"])
+    for stride, got in enumerate(model(x), 1):
+        np.testing.assert_allclose(got, nn.conv(x.astype("float64"), w.astype("float64"), stride=stride), atol=2e-5)
 
 
 def test_a_long_prologue_is_computed_before_the_tiles():
