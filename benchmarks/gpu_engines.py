@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from timeit import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,19 +67,28 @@ def _torch_compile(name: str, batch: int, precision: str) -> Ready:
     def forward(*arrays: Any) -> Any:
         return module(*map(converted, arrays)).float()
 
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(2):
-            forward(*inputs)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        output = forward(*inputs)
-    wait = torch.cuda.current_stream().synchronize
+    def capture() -> tuple[Any, Any]:
+        with torch.no_grad():
+            with torch.cuda.stream(torch.cuda.Stream()):
+                for _ in range(2):
+                    forward(*inputs)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                return graph, forward(*inputs)
 
-    def run(_alive: object = (inputs, forward)) -> Any:
+    # PyTorch keeps cuDNN's plans for each thread, so a new thread times them afresh, and must outlive its graph.
+    graphs, thread, wait = [capture()], ThreadPoolExecutor(1), torch.cuda.current_stream().synchronize
+
+    def replay(graph: Any, output: Any) -> Any:
         graph.replay()
         wait()
         return output
 
-    return Ready(run, lambda output: [output[SAMPLE].cpu().numpy()])
+    def retune() -> None:
+        """cuDNN times each plan once, so another process on the card can make it choose one many times too slow."""
+        graphs.append(thread.submit(capture).result())
+        graphs.sort(key=lambda captured: min(repeat(partial(replay, *captured), number=1, repeat=10)))
+
+    return Ready(lambda: replay(*graphs[0]), lambda output: [output[SAMPLE].cpu().numpy()], retune=retune)
 
 
 class Judged(NamedTuple):

@@ -38,6 +38,8 @@ class Ready:
     outputs: Callable[[Any], Sequence[Any]] = list
     """What `run` gave, as a list of host arrays. It is not timed."""
     details: Callable[[], Mapping[str, Any]] = dict
+    retune: Callable[[], None] | None = None
+    """Makes again, with the machine to itself, the choices that it made by timing while others compiled."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,10 @@ class _Worker:
         self.compile_time = time.perf_counter() - start
         gc.collect()
         return [np.array(x) for x in self.ready.outputs(first)]
+
+    def retune(self) -> None:
+        if self.ready.retune:
+            self.ready.retune()
 
     def turn(self, seconds: float) -> float:
         """The median call, after a quarter as long again to wake threads and refill caches."""
@@ -190,6 +196,8 @@ def compare(
         names = list(engines)
         times: dict[str, list[float]] = {name: [] for name in names}
         with alone():
+            for call in calls.values():
+                call("retune")
             for _ in range(rounds):
                 for name in names:
                     times[name].append(calls[name]("turn", seconds))
