@@ -332,24 +332,34 @@ def pool_bytes(node: Node, editor: Editor) -> Value | None:
     return None
 
 
+def _is_look_up(node: Node) -> bool:
+    return node.op is p.gather and node.inputs[0].is_constant and node.inputs[0].shape == (256,)
+
+
+def _maps_bytes(node: Node) -> bool:
+    return _is_look_up(node) or (node.op is p.cast and node.inputs[0].dtype in _BYTES)
+
+
 def _argument(node: Node) -> Value | None:
-    """The one dequantised tensor that a quantised value is a short elementwise function of, with scalar constants."""
+    """The one tensor of bytes that a value is a short function of, if a look-up would take less than that function."""
     arguments, steps = set[Value](), [node]
     for step in steps:
-        if step.op.kind is not Kind.ELEMENTWISE or len(steps) > _LONGEST_FUNCTION:
+        is_look_up = _is_look_up(step)
+        if not (is_look_up or step.op.kind is Kind.ELEMENTWISE) or len(steps) > _LONGEST_FUNCTION:
             return None
-        operands = list(step.inputs)
-        if step.op is DEQUANTIZE:
-            arguments.add(operands.pop(0))
-        for x in operands:
-            if x.size > 1 if x.is_constant else x.node is None:
-                return None
-            if not x.is_constant and x.node is not None and x.node not in steps:
+        for x in step.inputs[is_look_up:]:
+            if x.is_constant:
+                if x.size > 1:
+                    return None
+            elif x.node is None or (x.dtype in _BYTES and not _maps_bytes(x.node)):
+                arguments.add(x)
+            elif x.node not in steps:
                 steps.append(x.node)
-    return arguments.pop() if len(arguments) == 1 and len(steps) > 2 else None
+    ops = [step.op for step in steps]
+    return arguments.pop() if len(arguments) == 1 and (p.gather in ops or DEQUANTIZE in ops[2:]) else None
 
 
-@rule(QUANTIZE)
+@rule(QUANTIZE, c.requantize)
 def tabulate(node: Node, editor: Editor) -> Value | None:
     """A function of one byte is worked out for all 256, and looked up."""
     if (x := _argument(node)) is None or x.dtype not in _BYTES or not x.ndim:

@@ -8,6 +8,7 @@ from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.native.code import Invocation
 from rabbet.backends.tvm.cpu.native.library import Routine
 from rabbet.backends.tvm.cpu.schedules.byte_pairs import pair_dot
+from rabbet.backends.tvm.cpu.schedules.winograd.squares import exact_sizes
 from rabbet.graph.ir import Sizes
 from rabbet.lowering.backend import Choice
 from rabbet.lowering.contraction import Contraction
@@ -37,9 +38,9 @@ class KernelCache:
 
     def find(self, sketch: Sketch, choice: Choice, machine: Machine) -> Template:
         """For a sketch in symbols of its own."""
-        # Like layers share their code only if their weights suit the same instructions.
-        dots = [pair_dot(node, machine) for node in (sketch.anchor, sketch.inlined) if node]
-        key = sketch.key, zero_points(sketch), tuple(dots), sketch.is_sparse, repr(choice)
+        # Like layers share their code only if their weights suit the same instructions and tiles.
+        suited = [(pair_dot(x, machine), exact_sizes(x, machine)) for x in (sketch.anchor, sketch.inlined) if x]
+        key = sketch.key, zero_points(sketch), tuple(suited), sketch.is_sparse, repr(choice)
         return self._templates.get(key) or self._templates.add(key, Template(self._write(sketch, choice)))
 
 

@@ -33,6 +33,10 @@ class Machine:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
     @property
+    def has_vnni(self) -> bool:
+        return bool(self.features & {"avx512vnni", "avxvnni"})
+
+    @property
     def nearest_cache(self) -> int:
         """The bytes in an x86 core's first-level cache for data."""
         return (48 if "avx512vbmi" in self.features and self.cpu != "znver4" else 32) << 10

@@ -15,7 +15,8 @@ from rabbet.backends.tvm.builder import Builder
 from rabbet.backends.tvm.expr import Expr, Operand, aligned, bits, call, literal, select, shuffle, vector_type
 from rabbet.backends.tvm.stack import tirx
 from rabbet.frontend import composites as c
-from rabbet.graph import DType, Node, dtypes
+from rabbet.graph import DType, Graph, Node, Value, dtypes
+from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.ranges import value_range
 
 SHORT_FORMS = (c.gelu, c.quantize, c.requantize, c.sigmoid, c.silu)
@@ -77,9 +78,9 @@ def computes_whole(node: Node) -> bool:
         # A zero point of any size could be added only after rounding, as the expansion does.
         low, high = value_range(zero_point)
         is_small = low >= -(2**16) and high <= 2**16
-        is_number = node.op is c.quantize or (scale.is_constant and bool(np.isfinite(scale.data).all()))
+        is_bounded = node.op is c.quantize or (scale.is_constant and bool((np.abs(scale.data) < 0.999).all()))
         is_plain = node.output.dtype in (dtypes.int8, dtypes.uint8) and scale.dtype == dtypes.float32
-        return is_plain and is_small and is_number
+        return is_plain and is_small and is_bounded
     return node.op in SHORT_FORMS and dtypes.accumulator(node.output.dtype) == dtypes.float32
 
 
@@ -91,11 +92,30 @@ def _is_plain_requantizing(node: Node) -> bool:
     return bool((multiplier.data >= 2**30).all() and (shift.data < 0).all())
 
 
+def _is_rectified(x: Value, graph: Graph, floor: int = 0) -> bool:
+    """Whether all that becomes of an integer that is `floor` or less is the same, as after a zero point and a ReLU."""
+    if (
+        x in graph.outputs
+        or len(readers := graph.readers[x]) != 1
+        or (reader := readers[0]).op not in (e.add, e.maximum)
+    ):
+        return False
+    numbers = [int(y.data.item()) for y in reader.inputs if y.is_constant and y.size == 1]
+    if reader.op is e.maximum:
+        return any(number >= floor for number in numbers)
+    return any(abs(number) < 2**16 and _is_rectified(reader.output, graph, floor + number) for number in numbers)
+
+
 class VectorMath(Arithmetic):
-    def __init__(self, builder: Builder, to_bfloat16: Callable[[Expr], Expr | None] = lambda x: None) -> None:
-        """`to_bfloat16` gives the bits by an instruction of the processor's, if it has one for the vector."""
+    def __init__(self, builder: Builder, graph: Graph, to_bfloat16: Callable[[Expr], Expr | None]) -> None:
+        """For the nodes of a graph. `to_bfloat16` gives the bits by an instruction, if there is one for the vector."""
         super().__init__(builder)
-        self._to_bfloat16 = to_bfloat16
+        self._graph, self._to_bfloat16 = graph, to_bfloat16
+
+    def apply(self, node: Node, operands: list[Expr]) -> Expr:
+        if node.op is c.fixed_point_multiply and _is_rectified(node.output, self._graph):
+            return self.let(self.rectified_product(*operands))
+        return super().apply(node, operands)
 
     def loaded(self, x: Expr, dtype: DType) -> Expr:
         held = super().loaded(x, dtype)
@@ -109,18 +129,26 @@ class VectorMath(Arithmetic):
         return super().storable(x, dtype)
 
     def quantize(self, x: Expr, scale: Expr, zero_point: Expr, *, dtype: DType) -> Expr:
-        return self._to_bytes(x / scale, zero_point, dtype, may_be_nan=True)
+        steps = self.let(x / scale)
+        stored = self._held(steps, zero_point.astype("int32"), dtype)
+        return self._narrowed(select(self.isnan(steps), stored.like(0), stored), dtype)
 
     def requantize(self, sums: Expr, factor: Expr, zero_point: Expr, *, dtype: DType) -> Expr:
-        return self._to_bytes(sums.astype("float32") * factor, zero_point, dtype, may_be_nan=False)
+        """The product fits int32, so the limits can come last, where narrowing has them for nothing."""
+        steps, zero = self.let(sums.astype("float32") * factor), zero_point.astype("int32")
+        if steps.lanes < 4 or steps.lanes.bit_count() > 1:
+            return self._narrowed(self._held(steps, zero, dtype), dtype)
+        (low, high), stored = dtypes.extremes(dtype), intrinsic("lrint", zero.like(0).spread(steps.lanes), steps) + zero
+        return self._narrowed(self.let(self.let(stored).at_least(low)).at_most(high), dtype)
 
-    def _to_bytes(self, steps: Expr, zero_point: Expr, dtype: DType, *, may_be_nan: bool) -> Expr:
+    def _held(self, steps: Expr, zero: Expr, dtype: DType) -> Expr:
         """The limits are whole numbers, so they can come before the rounding, which is then one sum."""
-        steps, zero = self.let(steps), zero_point.astype("int32")
         low, high = (self.let((limit - zero).astype("float32")) for limit in dtypes.extremes(dtype))
         held = self.let(self.let(steps.at_least(low)).at_most(high))
-        stored = self.let(held + _ROUNDER).view("int32") + (zero - _ROUNDER_BITS)
-        stored = self.let(select(self.isnan(steps), stored.like(0), stored) if may_be_nan else stored)
+        return self.let(held + _ROUNDER).view("int32") + (zero - _ROUNDER_BITS)
+
+    def _narrowed(self, stored: Expr, dtype: DType) -> Expr:
+        stored = self.let(stored)
         result = self.let(stored.astype(dtype.name))
         self.builder.known["int32", result] = stored
         return result
@@ -190,20 +218,37 @@ class VectorMath(Arithmetic):
         number, and adding `x` makes up for that. The second takes halves away from zero.
         """
         x = self.let(x)
-        high = self._high_product(x, self.let(multiplier << 1))
+        high = self._high_product(x, self.let(multiplier << 1), literal(-(2**31), "int32"), x.like(0))
         nudged = self.let(self.add(self.add(high, x), x >> 31))
         # Half of the divisor is added after all but the last bit of the shift, where it cannot overflow.
         return self.add(nudged >> shift.negated(), x.like(1)) >> 1
 
-    def _high_product(self, x: Expr, y: Expr) -> Expr:
-        """`(x * y + 2 ** 31) >> 32`. Even and odd lanes are multiplied where they lie, so that none is widened."""
-        x, y = aligned(x, y)
+    def rectified_product(self, x: Expr, multiplier: Expr, shift: Expr) -> Expr:
+        """`fixed_point_multiply`, but that any result below 1 may stand for another.
+
+        Both roundings then take halves upwards, so their halves are added at once.
+        """
+        rest = self.let(shift.negated())
+        low = self.let(select(rest.equals(0), rest.like(-(2**30)), 2**30))
+        return self._high_product(self.let(x), multiplier, low, self.let(rest.like(1) << rest >> 1)) >> rest
+
+    def _high_product(self, x: Expr, y: Expr, low: Expr, high: Expr) -> Expr:
+        """The high half of `x * y` plus a number with these halves.
+
+        Even and odd lanes are multiplied where they lie, so that none is widened.
+        """
+        x, y, low, high = (self.let(operand) for operand in aligned(x, y, low, high))
         if x.lanes % 2 or x.lanes == 2:
-            return ((x.astype("int64") * y.astype("int64") + 2**31) >> 32).astype("int32")
-        pairs = [self.let(operand.view("int64")) for operand in (x, y)]
-        even, odd = ((pairs[0] << n >> 32) * (pairs[1] << n >> 32) + 2**31 for n in (32, 0))
+            added = high.astype("int64") << 32 | low.view("uint32").astype("int64")
+            return ((x.astype("int64") * y.astype("int64") + added) >> 32).astype("int32")
+
+        def products(parity: int) -> Expr:
+            first, second = (operand.view("int64") << 32 * (1 - parity) >> 32 for operand in (x, y))
+            order = [half + lane for lane in range(parity, x.lanes, 2) for half in (0, x.lanes)]
+            return (first * second + shuffle([low, high], order).view("int64")).view("int32")
+
         halves = [lane + 1 if lane % 2 == 0 else x.lanes + lane for lane in range(x.lanes)]
-        return shuffle([even.view("int32"), odd.view("int32")], halves)
+        return shuffle([products(0), products(1)], halves)
 
     def exp_of_negative(self, x: Expr) -> Expr:
         """`exp` for `x <= 0`, as in a softmax. What would be subnormal is 0."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from rabbet.backends.tvm.arithmetic import stored_as
 from rabbet.backends.tvm.builder import Buffer, pointer
+from rabbet.backends.tvm.cpu.codegen.look_ups import looked_up
 from rabbet.backends.tvm.cpu.codegen.neon_math import NeonMath
 from rabbet.backends.tvm.cpu.codegen.transpose import TransposingBuilder
 from rabbet.backends.tvm.cpu.codegen.vector_math import VectorMath
@@ -203,6 +204,9 @@ class _PhaseBuilder(CellBuilder):
         super().__init__("int64")
         self._argument, self._sizes, self._machine = argument, dict[int, Expr](), machine
 
+    def load(self, buffer: Buffer, index: IndexLike) -> Expr:
+        return looked_up(self, self._machine, buffer, Index.of(index)) or super().load(buffer, index)
+
     def store(self, buffer: Buffer, index: IndexLike, value: Expr) -> None:
         """For AArch64, LLVM 22 stores three bytes in the wrong places if they come from 64 bits. So one goes alone."""
         first, step, lanes = Index.of(index).as_ramp() or (ZERO, 0, 1)
@@ -235,7 +239,9 @@ class Phase:
 
     def __init__(self, writer: Writer) -> None:
         self.writer, self.builder = writer, _PhaseBuilder(self.argument, writer.machine)
-        self.math = (VectorMath if writer.machine.is_x86 else NeonMath)(self.builder, self._to_bfloat16)
+        self.math = (VectorMath if writer.machine.is_x86 else NeonMath)(
+            self.builder, writer.sketch.graph, self._to_bfloat16
+        )
         self.arguments: list[int | Pointer] = []
         self.imports: set[str] = set()
         """Modules of LLVM's IR whose functions it calls."""

@@ -15,7 +15,6 @@ from rabbet.graph import primitives as p
 from rabbet.graph.dims import estimate, is_open
 from rabbet.lowering.contraction import MATMULS, Contraction
 
-_VNNI = frozenset({"avx512vnni", "avxvnni"})
 _STEPS_TO_SUM_LANES = 16
 _BFLOAT16_DOT = """
 define <{lanes} x float> @{name}(<{lanes} x float> %total, <{lanes} x float> %left, <{lanes} x float> %right) {{
@@ -154,7 +153,7 @@ class WordDot(Dot):
     depth = 2
 
     def step(self, phase: Phase, total: Expr, left: Expr, right: Expr) -> Expr:
-        if phase.writer.machine.features & _VNNI:
+        if phase.writer.machine.has_vnni:
             return intrinsic(f"x86.avx512.vpdpwssd.{total.lanes * 32}", total, total, left.view("int16"), right)
         name = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}[total.lanes]
         return phase.math.add(total, intrinsic(name, total, left.view("int16"), right))
@@ -192,12 +191,12 @@ class ByteDot(Dot):
         return w if w.dtype == dtypes.int8 else (w ^ 0x80).view(np.int8)
 
     def spread(self, phase: Phase, left: Expr, lanes: int) -> Expr:
-        return self._flipped(phase, super().spread(phase, left, lanes))
+        return self.flipped(phase, super().spread(phase, left, lanes))
 
     def spread_each(self, phase: Phase, left: Expr, lanes: int) -> list[Expr]:
-        return super().spread_each(phase, phase.builder.let(self._flipped(phase, left.view("int32"))), lanes)
+        return super().spread_each(phase, phase.builder.let(self.flipped(phase, left.view("int32"))), lanes)
 
-    def _flipped(self, phase: Phase, fours: Expr) -> Expr:
+    def flipped(self, phase: Phase, fours: Expr) -> Expr:
         # Given the mask as a literal, LLVM flips the bits before the broadcast, which is slower, and may not terminate.
         mask = np.full(4 * fours.lanes, 0x80, np.uint8).view(np.int32)
         return fours ^ phase.hidden(mask) if self.left_shift else fours
@@ -252,7 +251,7 @@ def choose_dot(node: Node, machine: Machine) -> Dot:
     # A short row would be mostly padding.
     if are_bytes and "i8mm" in machine.features and ((depth := estimate(w.shape[-2])) % 8 == 0 or depth > 32):
         return MatrixDot(x.dtype.name, "int8", "int32", is_vnni=False)
-    if are_bytes and machine.features & {*_VNNI, "dotprod"}:
+    if are_bytes and (machine.has_vnni or "dotprod" in machine.features):
         return ByteDot(x.dtype.name, "int8", "int32", is_vnni=machine.is_x86)
     symmetric_words = (
         x.dtype == dtypes.int16 and w.dtype.itemsize == 1 and zeros[0].is_constant and not zeros[0].data.any()

@@ -68,7 +68,10 @@ def cuts_of(sketch: Sketch, value: Value) -> dict[int, set[int]]:
 
 def sketch_lanes(writer: Writer) -> int:
     """As many as fill a register with the sketch's widest type, but 64-bit types take two registers."""
-    values = (x for node in writer.sketch.graph.nodes for x in (*node.inputs, node.output))
+    nodes = writer.sketch.graph.nodes
+    # Bytes that choose from a table need not be widened.
+    places = {x for node in nodes if node.op is p.gather and node.output.dtype.itemsize == 1 for x in node.inputs[1:]}
+    values = (x for node in nodes for x in (*node.inputs, node.output) if not (x in places and x.node in nodes))
     return writer.machine.vector_bytes // min(4, max(dtypes.accumulator(x.dtype).itemsize for x in values))
 
 

@@ -111,7 +111,7 @@ def zero_point(phase: Phase) -> Expr:
     return phase.elements.read(zeros[0], (ZERO,) * zeros[0].ndim) if zeros else literal(0, held_as(x.dtype))
 
 
-def _stored_left(writer: Writer) -> Value | None:
+def stored_left(writer: Writer) -> Value | None:
     """The tensor that has the left operand's bytes, if there is one."""
     source = writer.anchor.inputs[0]
     while source not in writer.sketch.graph.inputs and (reshape := source.made_by(p.reshape)):
@@ -122,17 +122,17 @@ def _stored_left(writer: Writer) -> Value | None:
 def needs_staging(writer: Writer, dot: Dot, padding: Padding, depth: int) -> bool:
     # A step that overhangs a row meets zero weights, but must not read past the end of memory.
     is_ready = not any(map(any, padding)) and dot.takes_as_stored(writer.anchor) and provably(depth % dot.depth == 0)
-    return not (is_ready and _stored_left(writer))
+    return not (is_ready and stored_left(writer))
 
 
 def staging_lanes(writer: Writer, dot: Dot) -> int:
-    return writer.lanes(dot.left if _stored_left(writer) else "float32")
+    return writer.lanes(dot.left if stored_left(writer) else "float32")
 
 
 def stage_left(writer: Writer, dot: Dot, padding: Padding, depth: int, order: tuple[int, ...]) -> Left:
     """The operand itself if it will do, or else a copy with its padding and with whatever is fused before it."""
     x = writer.anchor.inputs[0]
-    if (source := _stored_left(writer)) and not needs_staging(writer, dot, padding, depth):
+    if (source := stored_left(writer)) and not needs_staging(writer, dot, padding, depth):
         return Left(writer.stored(source), x.shape, order)
     shape = tuple(n + low + high for n, (low, high) in zip(x.shape, padding, strict=True))
     left = Left(writer.scratch("staged", dot.left, prod(shape) + dot.depth), shape, order)

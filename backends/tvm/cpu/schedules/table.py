@@ -36,6 +36,8 @@ def _write_conv(writer: Writer) -> None:
         depthwise.write_depthwise(writer)
     elif tiling := winograd.choose_tiling(writer):
         winograd.write_winograd(writer, tiling)
+    elif depthwise.has_narrow_groups(writer) and writer.knob("as_depthwise", [True, False]):
+        depthwise.write_depthwise(writer)
     else:
         bands.write_conv(writer)
 

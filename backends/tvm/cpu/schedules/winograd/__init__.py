@@ -7,6 +7,7 @@ channels; and the products are transformed back. A tile is a square (squares.py)
 from math import prod
 
 from rabbet.backends.tvm.cpu.codegen.writer import Block, Phase, Writer
+from rabbet.backends.tvm.cpu.schedules.dots import Dot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.sparse import SPARSE_COST
 from rabbet.backends.tvm.cpu.schedules.winograd import lines, squares
@@ -18,8 +19,6 @@ from rabbet.graph.dims import ceil_divide, estimate
 
 # In the time of one vector multiply-add, main memory delivers about this many weights.
 _WEIGHTS_A_STEP = 1.0
-# Transforming a vector of one point takes as long as this many multiply-adds.
-_TRANSFORM_STEPS = 12
 # A group's products are so short that starting and storing each counts.
 _STEPS_A_GROUP = 12
 # A block's points fit the second-level cache, and the weights that it meets the third.
@@ -34,15 +33,25 @@ def choose_tiling(writer: Writer) -> Tiling | None:
 
     def steps(name: object) -> float:
         if (tiling := tilings.get(name)) is None:
-            share = SPARSE_COST if writer.sketch.is_sparse else 1
-            return estimate(w.size) * max(share * rows / lanes, 1 / _WEIGHTS_A_STEP)
+            share, dot = SPARSE_COST if writer.sketch.is_sparse else 1, choose_dot(node, writer.machine)
+            return estimate(w.size) * max(share * rows / lanes, 1 / _WEIGHTS_A_STEP) / _products_a_step(dot, writer)
         count, outputs = estimate(tiling.count), node.output.shape[-1]
-        transforms = count * (tiling.inputs / writer.lanes(tiling.dot.left) + outputs / lanes) * _TRANSFORM_STEPS
+        transforms = count * (tiling.inputs / writer.lanes(tiling.dot.left) + outputs / lanes) * tiling.effort
         depth = tiling.inputs // node.attrs.groups + (_STEPS_A_GROUP if node.attrs.groups > 1 else 0)
-        products = depth * outputs * max(count / lanes, 1 / _WEIGHTS_A_STEP)
+        products = (
+            depth
+            * outputs
+            * max(count / lanes, tiling.waiting / _WEIGHTS_A_STEP)
+            / _products_a_step(tiling.dot, writer)
+        )
         return float(tiling.points * (transforms + products) * tiling.handicap)
 
     return tilings.get(writer.knob("winograd", sorted([1, *tilings], key=steps)))
+
+
+def _products_a_step(dot: Dot, writer: Writer) -> int:
+    """In a lane. Without VNNI, a step of integers takes two instructions."""
+    return dot.depth if writer.machine.has_vnni else 1
 
 
 def write_winograd(writer: Writer, tiling: Tiling) -> None:

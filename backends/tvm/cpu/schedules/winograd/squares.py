@@ -2,25 +2,26 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 
 from rabbet.backends.tvm.builder import Cell
 from rabbet.backends.tvm.cpu.codegen.vector_math import multiply_add
 from rabbet.backends.tvm.cpu.codegen.writer import Phase, Writer
+from rabbet.backends.tvm.cpu.machine import Machine
+from rabbet.backends.tvm.cpu.schedules.amx import tile_dot
 from rabbet.backends.tvm.cpu.schedules.dots import Dot, WordDot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.products import zero_point
 from rabbet.backends.tvm.cpu.schedules.winograd.tiling import Grid, Points, Tiling, finish_checked, raise_peak
-from rabbet.backends.tvm.cpu.schedules.winograd.transforms import from_points, to_points, weight_matrix
-from rabbet.backends.tvm.expr import Expr
+from rabbet.backends.tvm.cpu.schedules.winograd.transforms import DENOMINATORS, from_points, to_points, weight_matrix
+from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import ZERO, Index, Position, lane, unflatten
 from rabbet.graph import NDArray, Node, dtypes
 from rabbet.graph.dims import ceil_divide, estimate, maximum, minimum
 from rabbet.lowering.contraction import Contraction
 
-# With more channels, four times a sum of products of bytes might not fit in int32.
-_MOST_INTEGER_INPUTS = 2**31 // (4 * 9 * 255**2)
+_WORDS = WordDot("int16", "int16", "int32")
 
 
 def has_its_window(node: Node) -> bool:
@@ -31,7 +32,8 @@ def has_its_window(node: Node) -> bool:
 
 def tilings(writer: Writer) -> list[Tiling]:
     node = writer.anchor
-    (x, w, *_), groups, dot = node.inputs, node.attrs.groups, choose_dot(node, writer.machine)
+    (_, w, *zeros), groups = node.inputs, node.attrs.groups
+    dot = _WORDS if zeros else choose_dot(node, writer.machine)
     lanes = writer.lanes(dot.total)
     if not (has_its_window(node) and w.is_constant and w.shape[2] >= writer.lanes(dot.left) and w.shape[3] >= lanes):
         return []
@@ -41,13 +43,36 @@ def tilings(writer: Writer) -> list[Tiling]:
     side = min(map(estimate, node.output.shape[1:3]))
     if w.dtype == dtypes.float32:
         return [_Squares(node, size, dot) for size in (2, 4) if size <= side]
-    is_exact = isinstance(dot, WordDot) and x.dtype.itemsize == 1 and w.shape[2] <= _MOST_INTEGER_INPUTS
-    return [_IntegerSquares(node, 2, dot)] if is_exact and side >= 2 else []
+    return [_IntegerSquares(node, size, dot) for size in exact_sizes(node, writer.machine) if size <= side]
+
+
+def exact_sizes(node: Node, machine: Machine) -> tuple[int, ...]:
+    """The tiles in which a convolution of bytes with these very weights overflows nothing, whatever its input."""
+    if (found := Contraction.of(node)) is None or not (found.zero_points and has_its_window(node) and machine.is_x86):
+        return ()
+    x, w = found.x, found.w
+    if not (x.dtype.itemsize == w.dtype.itemsize == 1 and w.shape[2] > 1) or tile_dot(node, machine, w.shape[2]):
+        return ()
+    weights = _WORDS.pack_right(w.data, found.zero_points[1].data).reshape(-1, w.shape[3])
+    largest = np.abs(weights).max(initial=0)
+    # The inputs span 255 steps, among which is their zero point.
+    most = 255 * max(part.sum(axis=0).max(initial=0) for part in (weights.clip(min=0), -weights.clip(max=0)))
+
+    def fits(size: int) -> bool:
+        gain = np.abs(weight_matrix(size + 2, 3, whole=True)).sum(axis=1).max() ** 2
+        return bool(largest * gain < 2**15 and most * _even_part(size) < 2**31)
+
+    return tuple(filter(fits, (2, 4)))
+
+
+def _even_part(size: int) -> int:
+    """The power of two in the multiple of each result that a tile of integers gives."""
+    return gcd(DENOMINATORS[size + 2] ** 2, 2**32)
 
 
 def _transform_weights(size: int, w: NDArray) -> NDArray:
-    matrix = weight_matrix(size + 2, 3)
-    return np.asarray(np.kron(matrix, matrix).astype(w.dtype) @ w.reshape(9, -1))
+    matrix = weight_matrix(size + 2, 3, whole=w.dtype != dtypes.float32)
+    return np.asarray(np.kron(matrix, matrix).astype(np.float32) @ w.reshape(9, -1), w.dtype)
 
 
 class _Squares(Tiling):
@@ -134,15 +159,18 @@ class _Squares(Tiling):
 
 
 class _IntegerSquares(_Squares):
-    """Exact, for bytes on a processor that multiplies them as 16-bit integers, which have room for the transforms.
+    """Exact, for bytes. They are multiplied as 16-bit integers, which have room for the transforms.
 
-    With tiles of 2, the only fractions are the weights' quarters. Four times the results is computed instead.
+    To avoid fractions, a multiple of each result is computed, which may wrap around. Its odd factor has an inverse
+    modulo `2 ** 32`, so only its power of two costs any bits.
     """
 
-    def weight_transform(self) -> Callable[[NDArray], NDArray]:
-        return lambda w: (4 * _transform_weights(2, w.astype(np.float32))).astype(w.dtype)
+    effort, waiting = 5, 1.5
 
     def finish_tile(self, phase: Phase, half: Grid, results: Grid, corner: Position, peak: Cell) -> None:
+        even = _even_part(self.size)
+        inverse = pow(DENOMINATORS[self.span] ** 2 // even, -1, 2**32)
         with phase.builder.loop(self.size) as line:
             for number, value in enumerate(from_points(phase, half.row(line), self.size)):
-                results.put(line, Index(number), value >> 2)
+                product = phase.math.multiply(value, literal(inverse, "uint32").view("int32"))
+                results.put(line, Index(number), product >> even.bit_length() - 1)

@@ -50,6 +50,10 @@ class Tiling(ABC):
     inputs: int
     piece = 0
     """As `Problem.piece`."""
+    effort = 12
+    """Transforming a vector of one point takes as long as this many multiply-adds."""
+    waiting = 1.0
+    """How many times as long as main memory takes to deliver its weights few tiles wait for them."""
     handicap = 1.0
     """How many times as fast as the direct schedule it must look, to be worth its larger weights."""
 
