@@ -119,6 +119,11 @@ class _Site:
         return self.draft.anchor is None and all(node.op in LAYOUTS for node, _ in self.path)
 
     @property
+    def is_enlarged(self) -> bool:
+        """Whether its reader is a gather that gives more elements than it has."""
+        return any(position == 0 and _grows(reader, position) for reader, position in self.path[-1:])
+
+    @property
     def is_arithmetic(self) -> bool:
         """Whether an elementwise node stretches the value, perhaps after reshapes."""
         readers = [node for node, _ in self.path if node.op is not p.reshape]
@@ -162,6 +167,9 @@ def _joins(node: Node, homes: list[_Site], after_anchor: bool, is_repeatable: bo
     if node.op.kind is Kind.ANCHOR or after_anchor:
         # What could be an epilogue is not handed to a later kernel instead.
         return len(homes) == 1 and homes[0].takes_anchor
+    if node.op is p.transpose and node.attrs.axes[-1] != node.output.ndim - 1 and all(x.is_enlarged for x in homes):
+        # Elements that are read many times are better turned over once.
+        return False
     if _scales_by_scalar(node) and all(home.is_arithmetic for home in homes):
         return True
     is_wanted = len(homes) == 1 or (is_repeatable and len(homes) == 2)
@@ -194,10 +202,13 @@ def _operand_site(home: _Site, reader: Node, position: int, reads: Callable[[Nod
         allows = Reads.STORED
     else:
         stretches = reader.op is p.broadcast or reader.op.kind is Kind.ELEMENTWISE
-        grows = reader.op is p.gather and dims.estimate(operand.size) < dims.estimate(reader.output.size)
-        repeats = grows or (stretches and operand.size != reader.output.size)
+        repeats = _grows(reader, position) or (stretches and operand.size != reader.output.size)
         allows = Reads.VIEW if repeats else home.allows
     return _Site(home.draft, (*home.path, (reader, position)), allows)
+
+
+def _grows(reader: Node, position: int) -> bool:
+    return reader.op is p.gather and dims.estimate(reader.inputs[position].size) < dims.estimate(reader.output.size)
 
 
 def _after_anchor(region: Graph) -> set[Node]:

@@ -10,6 +10,7 @@ from rabbet.backends.cupy.tactics.matching import HALVES, FusedProduct, is_stem
 from rabbet.backends.tvm.gpu.schedules.mma import tilings as mma
 from rabbet.backends.tvm.gpu.target import Target
 from rabbet.graph import Node
+from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.cost import operations
 from rabbet.lowering.options import Precision
@@ -18,6 +19,8 @@ from rabbet.lowering.options import Precision
 _OPERATIONS, _BYTES, _PASS = 4500, 25, 1500
 # The tiling with the least estimate tends to be one that is underestimated.
 _MARGIN = 1.15
+# How many times as long cuBLASLt takes, at least, if rows do not start on multiples of 16 bytes.
+_UNALIGNED = 5
 _WINDOW, _FEW_TURNS, _SHALLOW = 64, 4, 32
 
 
@@ -37,6 +40,9 @@ def _library_nanoseconds(group: Sequence[Node], gemm: mma.Gemm, target: Target) 
     # Their tiles are at least 64 wide and deep, and they hardly split the depth.
     depth = gemm.taps * gemm.channels
     arithmetic = operations(node) * max(64 / gemm.columns, 1) * (2 if gemm.groups > 1 else 1) / _OPERATIONS
+    # Only a convolution is padded for them.
+    is_unaligned = node.op is p.matmul and (depth % gemm.vector or gemm.columns % gemm.vector)
+    arithmetic *= _UNALIGNED if is_unaligned else 1
     memory = sum(v.type.nbytes for v in (x, w, node.output)) * (1.35 if depth < 64 else 1) / _BYTES
     latency = (2700 + 0.8 * depth) if gemm.taps == 1 else (4200 + 1.2 * depth)
     is_gated = gemm.taps == 1 and (gate := x.made_by(e.multiply)) and any(v.size < x.size for v in gate.inputs)

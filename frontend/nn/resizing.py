@@ -63,7 +63,7 @@ def resize(
     require(rounding in ROUNDINGS, f"unknown rounding {rounding!r}: use one of {list(ROUNDINGS)}")
     y = x if mode == "nearest" else _inexact(x)
     inside = as_array(True)
-    for place, (axis, count) in enumerate(zip(axes, per_axis(size, len(axes), "size"), strict=True)):
+    for place, axis, count in _in_order(x, axes, per_axis(size, len(axes), "size")):
         extent, scale = x.shape[axis], None if scales is None else _number(scales[place])
         require(extent >= dims.minimum(count, 1), "an empty axis cannot be enlarged")
         start, end = (0.0, 1.0) if region is None else map(_number, region[place])
@@ -112,6 +112,12 @@ def image_positions(extent: int, count: int, align_corners: bool, half_pixel_cen
     corners = dims.indicator(count > 1) * bool(align_corners)
     step = xp.astype(extent - corners, dtypes.float32) / xp.astype(count - corners, dtypes.float32)
     return (xp.arange(count, dtype=dtypes.float32) + np.float32(half_pixel_centers / 2)) * step
+
+
+def _in_order(x: Array, axes: Sequence[int], size: Sequence[int]) -> list[tuple[int, int, int]]:
+    """Each axis, after its place and before its new extent. The pass over the most elements moves the longest runs."""
+    grows = all(dims.estimate(count) >= dims.estimate(x.shape[axis]) for axis, count in zip(axes, size, strict=True))
+    return sorted(zip(range(len(axes)), axes, size, strict=True), key=lambda found: found[1], reverse=grows)
 
 
 def _inexact(x: Array) -> Array:

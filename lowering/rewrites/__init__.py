@@ -45,7 +45,13 @@ _OPTIMIZE = [
     # What integer products have not taken stays compressed, before anything is folded into it.
     Phase(*_TIDY, *compressed.RULES, *attention.DECODER_RULES),
     _FOLDING,
-    Phase(*_TIDY, folding.merge_sibling_matmuls, folding.split_gated_matmul, compressed.merge_siblings),
+    Phase(
+        *_TIDY,
+        layout.transpose_before_enlarging,
+        folding.merge_sibling_matmuls,
+        folding.split_gated_matmul,
+        compressed.merge_siblings,
+    ),
     Phase(*_TIDY, *sums.RULES),
 ]
 

@@ -13,6 +13,7 @@ from rabbet.frontend import composites as c
 from rabbet.graph import Kind, Node, Value, origin
 from rabbet.graph import primitives as p
 from rabbet.graph.dims import estimate, is_open
+from rabbet.lowering.rewrites.driver import rule
 from rabbet.lowering.rewrites.editor import Editor
 from rabbet.lowering.rewrites.movement import moves_nothing
 from rabbet.lowering.rewrites.reshapes import Axes, inverse, permuted, reshape_first, transpose_first
@@ -21,6 +22,8 @@ _ANY_ORDER = {
     p.arg_reduce, p.broadcast, p.concat, p.cumulative, p.pad, p.reduce, p.slice, p.sort, p.window_reduce,
     c.group_norm, c.softmax,
 }  # fmt: skip
+
+_LONGEST_PASS = 16
 
 # How each attribute of those operators follows a new order of axes.
 _ATTRIBUTES: dict[str, Callable[[Any, Axes], Any]] = {
@@ -51,6 +54,25 @@ def choose_layouts(editor: Editor) -> Iterator[Mapping[Value, Value]]:
             patch = _Patch.around(node, editor, unvisited)
             if (order := patch.best_order()) is not None:
                 yield patch.reordered(order)
+
+
+@rule(p.transpose)
+def transpose_before_enlarging(node: Node, editor: Editor) -> Value | None:
+    """A pass of a resize that adds whole rows, in the new order, may as well come after the transpose."""
+    (y,), order = node.inputs, node.attrs.axes
+    members, sources = [y.node] if y.node else [], set[Value]()
+    for member in members:
+        if not (editor.is_private(member.outputs[0]) and _works_in_any_order(member)) or len(members) > _LONGEST_PASS:
+            return None
+        if member.op is p.gather and member.attrs.axis != order[-1]:
+            sources.add(member.inputs[0])
+        elif member.op.kind is Kind.ELEMENTWISE and all(x.node or x.is_constant for x in member.inputs):
+            members += [x.node for x in dict.fromkeys(member.inputs) if x.node and not x.is_constant]
+        else:
+            return None
+    if len(sources) != 1 or (x := sources.pop()).is_constant or 2 * estimate(x.size) > estimate(y.size):
+        return None
+    return _Patch(editor, set(members), [x], {y: [node]}).computed(order)[y]
 
 
 @dataclass(frozen=True)
@@ -132,8 +154,8 @@ class _Patch:
             return False
         return reshape_first(permuted(reader.inputs[0].shape, order), inverse(order), reader.output.shape) is not None
 
-    def reordered(self, order: Axes) -> dict[Value, Value]:
-        """The patch's outputs, computed in another order of axes, between transposes that other rules cancel."""
+    def computed(self, order: Axes) -> dict[Value, Value]:
+        """Each of the patch's values in another order of axes."""
         new: dict[Value, Value] = {}
         for node in self._in_order():
             operands = _laid_out(node)
@@ -143,7 +165,11 @@ class _Patch:
             changes = {name: _ATTRIBUTES[name](node.attrs[name], order) for name in follows}
             results = node.rebuild([*(new[x] for x in operands), *node.inputs[len(operands) :]], **changes)
             new.update(zip(node.outputs, results, strict=True))
-        restored = {}
+        return new
+
+    def reordered(self, order: Axes) -> dict[Value, Value]:
+        """The patch's outputs, computed in another order of axes, between transposes that other rules cancel."""
+        new, restored = self.computed(order), {}
         for x in self.outputs:
             with origin(x.node.layers if x.node else ()):
                 restored[x] = p.transpose(new[x], axes=inverse(order))

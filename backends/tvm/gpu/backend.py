@@ -26,6 +26,7 @@ from rabbet.backends.tvm.gpu.schedules.versions import write_versions
 from rabbet.backends.tvm.gpu.separable import join_separable
 from rabbet.backends.tvm.gpu.streaming import by_column, join_norms
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
+from rabbet.backends.tvm.gpu.transposes import split_transposes
 from rabbet.backends.tvm.search import TRIALS
 from rabbet.backends.tvm.symbols import generalized
 from rabbet.frontend import composites as c
@@ -75,7 +76,7 @@ class GpuBackend(FusingBackend, DeviceStack):
         if not self.resources.options.fusion:
             return sketches
         sketches = join_norms(inline_cheap(sketches, region.outputs, self.target), region.outputs)
-        return join_separable(sketches, region.outputs, self.target)
+        return list(split_transposes(join_separable(sketches, region.outputs, self.target), self.target))
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
         general = [generalized(sketch) for sketch in sketches]

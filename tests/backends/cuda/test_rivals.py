@@ -43,3 +43,9 @@ def test_float32_is_split_unless_it_may_be_rounded_or_there_are_no_tensor_cores(
 def test_cudnn_keeps_attention_with_much_work_in_long_rows(shape, is_left):
     (node,) = graph_of(lambda x: nn.attention(x, x, x), np.empty(shape, np.float16)).nodes
     assert rivals.attention_is_faster(node, HOPPER) == is_left
+
+
+@pytest.mark.parametrize(("depth", "columns", "is_left"), [(196, 256, True), (256, 196, True), (200, 256, False)])
+def test_the_libraries_keep_a_large_matmul_only_if_its_rows_are_aligned(depth, columns, is_left):
+    group = graph_of(lambda x: x @ np.ones((depth, columns), "float16"), np.empty((32768, depth), "float16")).nodes
+    assert rivals.product_is_faster(group, "float16", HOPPER) == is_left

@@ -52,8 +52,8 @@ def test_kernels_for_a_lesser_processor(name, lesser_processor):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
-@pytest.mark.parametrize(("channels", "by_winograd"), [(51, True), (917, True), (918, False)])
-def test_integer_winograd_is_exact_up_to_the_largest_sums(dtype, channels, by_winograd, lesser_processor):
+@pytest.mark.parametrize(("channels", "tile"), [(51, 2), (917, 2), (918, 1)])
+def test_integer_winograd_is_exact_up_to_the_largest_sums(dtype, channels, tile, lesser_processor):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     x, w = sample(2, 13, 11, channels, dtype=dtype), sample(3, 3, channels, 35, dtype=dtype, seed=1)
     x_zero, w_zero = np.array(low, dtype), sample(35, dtype=dtype, seed=2)
@@ -62,7 +62,7 @@ def test_integer_winograd_is_exact_up_to_the_largest_sums(dtype, channels, by_wi
     case = Case("extremes", lambda x: nn.integer_conv(x, w, x_zero, w_zero, **attrs), [x])
     (kernel,) = kernels_of(case)
     settings = write_kernel(Sketch(kernel.graph), lesser_processor, 2, {}).settings
-    assert settings["winograd"] == (2 if by_winograd and lesser_processor.is_x86 else 1)
+    assert settings["winograd"] == (tile if lesser_processor.is_x86 else 1)
     assert case.check("tvm-cpu")
 
 
@@ -270,3 +270,11 @@ def test_a_query_that_sees_no_key_still_shows_a_value_that_is_not_finite(queries
     wanted = np.zeros_like(q)
     wanted[0, :, 2:, 5] = np.nan
     np.testing.assert_array_equal(rb.compile(network, ["tvm-cpu"])(q, k, v, np.zeros(6, bool)), wanted)
+
+
+@pytest.mark.parametrize("pool", [nn.max_pool, lambda x, *args, **options: -nn.max_pool(-x, *args, **options)])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_pool_keeps_nan_and_infinities_in_their_windows(pool, padding):
+    x = random(2, 9, 11, 20)
+    x[0, 0, 0, 1], x[0, 4, 4, 2], x[1, 3, 3:5, 19], x[1, 8, 9:, 0] = np.nan, np.nan, [np.inf, -np.inf], 3e38
+    assert Case("pool", lambda x: pool(x, (3, 3), stride=2, padding=padding), [x]).check("tvm-cpu")

@@ -1,10 +1,19 @@
 """A pixel changes no result whose window does not hold it, beyond ordinary rounding."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
+from rabbet.backends.testing.case import Case
+from rabbet.backends.tvm import cpu
+from rabbet.backends.tvm.cpu.machine import host_machine
+from rabbet.backends.tvm.cpu.permission import AMX_FEATURES
+from rabbet.backends.tvm.cpu.schedules.table import write_kernel
+from rabbet.lowering.sketches import Sketch
+from tests.backends.tvm.test_cpu import kernels_of
 from tests.support import random
 
 CHANNELS = 64
@@ -124,3 +133,21 @@ def test_lines_of_any_length():
         x = random(batch, length, CHANNELS)
         want = nn.conv(x.astype("float64"), w.astype("float64"), padding=4, dilation=2)
         np.testing.assert_allclose(model(x), want, atol=2e-5)
+
+
+@pytest.mark.skipif(not host_machine().is_x86, reason="only x86 multiplies bytes so")
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_tiles_of_four_take_only_the_weights_whose_sums_fit(dtype, monkeypatch):
+    """The two layers are alike but for their weights, and with the second's, 64 times a sum would pass int32."""
+    machine = replace(host_machine(), features=host_machine().features - AMX_FEATURES)
+    monkeypatch.setattr(cpu, "host_machine", lambda: machine)
+    limits, x = np.iinfo(dtype), random(2, 30, 29, 128, dtype=dtype)
+    x[0], zero = limits.max, np.array(limits.min, dtype)
+    weights = [random(3, 3, 128, 48, dtype="int8", seed=seed) for seed in (1, 2)]
+    for w, size in zip(weights, (114, 115), strict=True):
+        w[..., :2] = size, -size
+    attrs = {"strides": (1, 1), "padding": ((1, 1), (0, 2)), "dilation": (1, 1), "groups": 1}
+    case = Case("both", lambda x: tuple(nn.integer_conv(x, w, zero, np.int8(0), **attrs) for w in weights), [x])
+    tiles = [write_kernel(Sketch(kernel.graph), machine, 2, {}).settings["winograd"] for kernel in kernels_of(case)]
+    assert [tile == 4 for tile in tiles] == [True, False]
+    assert case.check("tvm-cpu")

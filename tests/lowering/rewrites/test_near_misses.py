@@ -92,3 +92,15 @@ PAIRS = [
 def test_a_rule_tells_the_two_apart(rule, function, hit, miss):
     assert rule in rewritten(lambda x, q: function(x, q, hit), X, BYTES).rules
     assert rule not in rewritten(lambda x, q: function(x, q, miss), X, BYTES).rules
+
+
+def test_a_byte_times_a_function_of_it_is_one_look_up():
+    result = rewritten(lambda q: stored(real(q) * real(stored(nn.sigmoid(real(q)), 0.004), 0.004)), BYTES)
+    assert set(result.ops) == {"cast", "gather"}
+    assert result.counts["gather"] == 1
+
+
+@pytest.mark.parametrize(("size", "transposed"), [((20, 24), 5 * 24 * 3), ((6, 24), 6 * 24 * 3), ((2, 3), 2 * 3 * 3)])
+def test_an_enlarged_image_is_transposed_before_its_last_pass(size, transposed):
+    result = rewritten(lambda x: xp.permute_dims(nn.resize(x, size), (0, 3, 1, 2)), random(1, 5, 6, 3))
+    assert result.node("transpose").output.size == transposed

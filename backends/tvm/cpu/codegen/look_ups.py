@@ -20,7 +20,7 @@ def _avx512(part: Callable[[int, int], Expr], places: Expr) -> Expr:
 
 
 def _avx2(part: Callable[[int, int], Expr], places: Expr) -> Expr:
-    return intrinsic("x86.avx2.pshuf.b", places, part(0, 16).pick([*range(16)] * 2), places & 15)
+    return intrinsic("x86.avx2.pshuf.b", places, shuffle([part(0, 16)] * 2, range(32)), places & 15)
 
 
 def _neon(part: Callable[[int, int], Expr], places: Expr) -> Expr:

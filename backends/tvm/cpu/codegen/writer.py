@@ -47,6 +47,11 @@ class Memory:
     thread_stride: int = 0
     """The bytes from one thread's copy to the next, if each has its own."""
 
+    @property
+    def line(self) -> int:
+        """The elements in a line of the cache."""
+        return _CACHE_LINE * 8 // bits(self.dtype)
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -341,6 +346,12 @@ class Phase:
         """Ask for a line to be brought into the second-level cache. Any address will do."""
         address = self.builder.address_of(self.buffer(memory), index)
         self.builder.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
+
+    def prefetch_run(self, memory: Memory, start: Expr, lines: IndexLike) -> None:
+        """`prefetch` so many neighbouring lines."""
+        first = self.builder.variable(start, 0, dims.LARGEST)
+        with self.builder.loop(lines) as number:
+            self.prefetch(memory, first + number * memory.line)
 
     def block_start(self, block: Index, size: int, extent: int) -> Index:
         """Where a block of `size` starts. The last is moved back to end with the extent, and repeats a little work.

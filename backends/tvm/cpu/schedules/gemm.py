@@ -22,12 +22,12 @@ from rabbet.backends.tvm.search import Nest
 from rabbet.backends.tvm.search.translation import Translation, parallel_extents
 from rabbet.graph import NDArray, Shape, Value
 from rabbet.graph.conditions import possibly, provably
-from rabbet.graph.dims import LARGEST, ceil_divide, divide, estimate, is_open, maximum, minimum
+from rabbet.graph.dims import ceil_divide, divide, estimate, is_open, maximum, minimum
 
 _CHUNK_BYTES = 256 * 1024
 _CACHED_WEIGHT_BYTES = 128 * 1024
 _CACHED_TENSOR_BYTES = 1024 * 1024
-_CACHE_LINE, _FEWEST_TILES = 64, 8
+_FEWEST_TILES = 8
 # It takes this many independent sums to keep the multipliers busy.
 _BUSY_SUMS, _LONG_DEPTH = 8, 64
 # A sum of an open length is taken in pieces of this many terms, as one running sum would lose digits.
@@ -321,9 +321,7 @@ class Gemm:
             return
 
         def fetch(memory: Memory, start: Expr, length: int) -> None:
-            line, first = _CACHE_LINE * 8 // bits(memory.dtype), b.variable(start, 0, LARGEST)
-            with b.loop(ceil_divide(length, line)) as number:
-                phase.prefetch(memory, first + number * line)
+            phase.prefetch_run(memory, start, ceil_divide(length, memory.line))
 
         def share_of_next_chunk(memory: Memory, width: int) -> None:
             share = ceil_divide(self.height * width, columns.panels)
@@ -350,7 +348,7 @@ class Gemm:
         if not phase.writer.knob("prefetch", [helps, not helps]):
             return lambda step: None
         b, steps = phase.builder, prod(self.problem.taps) * self.steps
-        stride = b.size(minimum(_CACHE_LINE // itemsize, ceil_divide(self.step_size, tiles)))
+        stride = b.size(minimum(right.line, ceil_divide(self.step_size, tiles)))
         start = b.let(b.render(tile) * b.size(steps))
         return lambda step: phase.prefetch(
             right, weights + self.panel_size + b.variable((start + b.render(step)) * stride, 0, self.panel_size)

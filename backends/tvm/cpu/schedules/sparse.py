@@ -38,7 +38,7 @@ SPARSE_COST = 0.6
 _KEEP_ZEROS = (p.reshape, p.transpose, p.slice, p.pad, p.concat, p.gather, e.multiply)
 _MOST_SEARCHED, _FEWEST_ROWS, _LEAST_DEPTH = 6, 16, 32
 _NARROWEST, _WIDEST, _OVERHEAD = 4, 12, 2.4
-_TALLEST, _CHUNK_ROWS, _MASK_BITS, _LINE = 6, 204, 64, 16
+_TALLEST, _CHUNK_ROWS, _MASK_BITS = 6, 204, 64
 # TVM cannot view a vector of conditions as an integer.
 _NONZEROS = """
 define i64 @{name}(<{lanes} x float> %x) {{
@@ -134,7 +134,7 @@ class SparseGemm(Gemm):
     def _write_rows(self, phase: Phase, operands: Operands, sums: Memory, place: Position, count: Index) -> None:
         """One panel against `count` rows: at a batch, a first row and a panel."""
         b, (batch, first, panel), extents = phase.builder, place, (*self.problem.taps, self.blocks)
-        lines = ceil_divide(self.length * self.step_size, _LINE)
+        lines = ceil_divide(self.length * self.step_size, operands.right.line)
         share = b.variable((b.render(count) + (lines - 1)) / b.render(count), 1, lines)
         with b.loop(prod(extents)) as number:
             *tap, block = unflatten(number, extents)
@@ -237,10 +237,9 @@ class _Rows:
     def _prefetch(self, line: Index, rows: int) -> None:
         b, gemm = self.phase.builder, self.gemm
         if gemm.has_large_weights:
-            first = b.variable(b.render(self.top + line) * b.render(self.share), 0, LARGEST)
-            with b.loop(self.share * rows) as n:
-                ahead = gemm.length * gemm.step_size + (first + n) * _LINE
-                self.phase.prefetch(self.operands.right, self.weights + ahead)
+            right, done = self.operands.right, b.render(self.top + line) * b.render(self.share)
+            ahead = b.render(self.weights + gemm.length * gemm.step_size)
+            self.phase.prefetch_run(right, ahead + done * right.line, self.share * rows)
 
     def _mask(self, offset: Index) -> Expr:
         """A bit for each element of a row's block that is not zero."""

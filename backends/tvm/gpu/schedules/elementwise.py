@@ -79,15 +79,21 @@ def _write_by_parts(writer: Writer, concat: Node) -> None:
 
 
 def _axis_of_reading(writer: Writer, last: int) -> int | None:
-    """The output's axis along which the largest input is contiguous, if that is not its last one."""
+    """The output's axis along which a large input is contiguous, if that is not its last one."""
     builder, output = writer.builder, writer.sketch.output
     position = tuple(map(builder.anywhere, output.shape))
-    loads = builder.loads_of(lambda: writer.read(output, position))
-    memory, index = max(loads, key=lambda load: estimate(load[0].size), default=(None, None))
-    if memory is None or index is None or estimate(memory.size) * 2 < estimate(output.size):
-        return None
-    steps = [next((index.terms.get(atom) for atom in along.terms), None) for along in position]
-    return steps.index(1) if 1 in steps and steps[last] not in (1, None) else None
+    known = {x for along in position for x in along.variables}
+    for memory, index in builder.loads_of(lambda: writer.read(output, position)):
+        steps = [next((index.terms.get(atom) for atom in along.terms), None) for along in position]
+        if estimate(memory.size) * 2 < estimate(output.size) or steps[last] in (1, None):
+            continue
+        if 1 in steps:
+            return steps.index(1)
+        # What is gathered within a row is likely to come from nearby for neighbours along the other axis.
+        is_gathered = any(index.terms.get(atom) == 1 for atom in index.variables - known)
+        if is_gathered and last and steps[last - 1] is None and possibly(output.shape[last - 1] > _SHORT_AXIS):
+            return last - 1
+    return None
 
 
 def _write_transposed(writer: Writer, across: int, last: int) -> None:

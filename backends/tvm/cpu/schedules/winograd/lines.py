@@ -25,7 +25,7 @@ from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position, flatten,
 from rabbet.graph import Graph, Kind, NDArray, Node, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.conditions import possibly
-from rabbet.graph.dims import LARGEST, ceil_divide
+from rabbet.graph.dims import ceil_divide
 from rabbet.lowering.contraction import Contraction
 
 # A tile's results, and a run's taps.
@@ -129,10 +129,8 @@ class _Lines(Tiling):
         streams = dict.fromkeys([self._staged.memory] if self._staged else read, x.shape)
         place = self._first(b.clamp(first, 0, self.count - 1))
         for memory, shape in (dict.fromkeys(dense_results(writer), y.shape) | streams).items():
-            share = ceil_divide(tiles * self.size * shape[-1], parts * _LINE)
-            start = b.variable(b.render(flatten((*place, ZERO), shape) + part * (share * _LINE)), 0, LARGEST)
-            with b.loop(share) as line:
-                phase.prefetch(memory, start + line * _LINE)
+            share = ceil_divide(tiles * self.size * shape[-1], parts * memory.line)
+            phase.prefetch_run(memory, b.render(flatten((*place, ZERO), shape) + part * (share * memory.line)), share)
 
     def transform_input(self, phase: Phase, spread: Points, tile: Index, row: Index) -> None:
         b, first = phase.builder, self._first(tile)

@@ -30,7 +30,7 @@ def weight_matrix(count: int, taps: int, *, whole: bool = False) -> NDArray:
     divisors = [np.prod(point - np.delete(points, number)) for number, point in enumerate(points)]
     finite, last = np.vander(points, taps, increasing=True) / np.c_[divisors], np.eye(taps)[-1]
     if whole:
-        return (np.vstack([finite, last / _LAST_FACTORS[count]]) * DENOMINATORS[count]).round()
+        return np.asarray(np.vstack([finite, last / _LAST_FACTORS[count]]) * DENOMINATORS[count]).round()
     return np.vstack([finite, last])
 
 
