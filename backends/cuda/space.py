@@ -41,7 +41,7 @@ class CudaStream(Stream):
         self.pointer: int = self._stream.ptr
         self._before: list[tuple[int, Any]] = []
         self._staging: NDArray = np.empty(0, np.uint8)
-        self._staged = 0
+        self._staged, self._has_waited = 0, False
         self._owned: dict[object, Any] = {}
 
     def __enter__(self) -> None:
@@ -110,18 +110,22 @@ class CudaStream(Stream):
         return streams
 
     def follow_caller(self) -> None:
+        self._has_waited = False
         for caller in self._callers():
             runtime.eventRecord(self._event.ptr, caller)
             runtime.streamWaitEvent(self.pointer, self._event.ptr)
 
     def lead_caller(self) -> None:
+        # After a call that read a flag, an event would only send the caller to the idle device and back.
+        if self._has_waited and self._stream.done:
+            return
         runtime.eventRecord(self._event.ptr, self.pointer)
         for caller in self._callers():
             runtime.streamWaitEvent(caller, self._event.ptr)
 
     def synchronize(self) -> None:
         runtime.streamSynchronize(self.pointer)
-        self._staged = 0
+        self._staged, self._has_waited = 0, True
 
     def record(self, launches: Callable[[], object]) -> Callable[[], object]:
         """Capture the launches as one CUDA graph, and give the function that replays it."""

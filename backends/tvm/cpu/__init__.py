@@ -9,14 +9,27 @@ from rabbet.backends.base import Addresses, Native, Status
 from rabbet.backends.space import Stream
 from rabbet.backends.tvm.cpu.machine import Machine, host_machine
 from rabbet.backends.tvm.fusing import FusingBackend, Schedule
+from rabbet.backends.tvm.transposes import split_transposes
+from rabbet.frontend import composites as c
 from rabbet.graph import DType, Graph, Node, Op
+from rabbet.graph.dims import estimate
 from rabbet.lowering.backend import Choice, Kernel, Trials
+from rabbet.lowering.contraction import CONVOLUTIONS, MATMULS
 from rabbet.lowering.plan import Plan, Step
 from rabbet.lowering.sketches import Sketch
 
 if TYPE_CHECKING:
     from rabbet.backends.tvm.cpu.compiler import KernelCompiler
     from rabbet.backends.tvm.cpu.native.thread_pool import Driver
+
+
+_FEWEST_TRANSPOSED = 4096
+
+
+def _has_large_result(anchor: Node) -> bool:
+    """Whether it gives many numbers, row by row, that storing would not round."""
+    is_by_rows = anchor.op in (*CONVOLUTIONS, *MATMULS, c.layer_norm, c.rms_norm, c.softmax)
+    return is_by_rows and anchor.output.dtype.itemsize == 4 and estimate(anchor.output.size) >= _FEWEST_TRANSPOSED
 
 
 class TvmCpu(FusingBackend):
@@ -60,7 +73,9 @@ class TvmCpu(FusingBackend):
         from rabbet.backends.tvm.cpu.schedules.bands import join_expansions
 
         sketches = super().sketches(region)
-        return join_expansions(sketches, region.outputs, self.machine) if self.resources.options.fusion else sketches
+        if not self.resources.options.fusion:
+            return sketches
+        return list(split_transposes(join_expansions(sketches, region.outputs, self.machine), _has_large_result))
 
     @cached_property
     def _compiler(self) -> "KernelCompiler":

@@ -26,16 +26,18 @@ from rabbet.backends.tvm.gpu.schedules.versions import write_versions
 from rabbet.backends.tvm.gpu.separable import join_separable
 from rabbet.backends.tvm.gpu.streaming import by_column, join_norms
 from rabbet.backends.tvm.gpu.target import WIDEST_ACCESS, Function, Target
-from rabbet.backends.tvm.gpu.transposes import split_transposes
 from rabbet.backends.tvm.search import TRIALS
 from rabbet.backends.tvm.symbols import generalized
+from rabbet.backends.tvm.transposes import split_transposes
 from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Kind, Node, Op, fingerprint
+from rabbet.graph.dims import estimate
 from rabbet.lowering.backend import Choice, Kernel, Trials
 from rabbet.lowering.sketches import Sketch
 
 _MOST_CONCATENATED = 64
 _FUNCTIONS_PER_MODULE = 4
+_FEWEST_TRANSPOSED = 4096
 _MOST_REMEMBERED = 4096
 _VARIANTS = {"rapid": 6, "normal": 16, "exhaustive": 64}
 
@@ -76,7 +78,12 @@ class GpuBackend(FusingBackend, DeviceStack):
         if not self.resources.options.fusion:
             return sketches
         sketches = join_norms(inline_cheap(sketches, region.outputs, self.target), region.outputs)
-        return list(split_transposes(join_separable(sketches, region.outputs, self.target), self.target))
+        return list(split_transposes(join_separable(sketches, region.outputs, self.target), self._has_many_rows))
+
+    def _has_many_rows(self, anchor: Node) -> bool:
+        """Whether its threads lie along one row each, and there are enough to pay for another launch."""
+        is_by_rows = anchor.op in (c.layer_norm, c.rms_norm, c.softmax)
+        return is_by_rows and estimate(anchor.output.size) >= _FEWEST_TRANSPOSED * self.target.units
 
     def kernels(self, sketches: Sequence[Sketch]) -> list[Kernel]:
         general = [generalized(sketch) for sketch in sketches]

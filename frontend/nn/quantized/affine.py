@@ -26,9 +26,9 @@ from rabbet.graph import (
 )
 from rabbet.graph.conditions import assume_equal, provably
 
-_ROUNDER = np.float32(1.5 * 2**23)
+ROUNDER = 1.5 * 2**23
 """Adding it to a small float32 rounds that to an integer, which is then the sum's last bits."""
-_ROUNDER_BITS = int(_ROUNDER.view(np.int32))
+ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 
 
 def quantize(
@@ -148,7 +148,7 @@ def _rounded_within(steps: Array, zero_point: Array, least: int, greatest: int) 
         steps = xp.where(xp.isnan(steps), _as_bound(-zero_point.value.data), steps)
     raised = xp.where(steps > low, steps, low)
     held = xp.where(raised < high, raised, high)
-    return Array(primitives.bitcast((held + _ROUNDER).value, dtype=dtypes.int32)) + (zero_point - _ROUNDER_BITS)
+    return Array(primitives.bitcast((held + ROUNDER).value, dtype=dtypes.int32)) + (zero_point - ROUNDER_BITS)
 
 
 def _as_bound(numbers: NDArray) -> NDArray:

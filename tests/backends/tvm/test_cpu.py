@@ -278,3 +278,20 @@ def test_a_pool_keeps_nan_and_infinities_in_their_windows(pool, padding):
     x = random(2, 9, 11, 20)
     x[0, 0, 0, 1], x[0, 4, 4, 2], x[1, 3, 3:5, 19], x[1, 8, 9:, 0] = np.nan, np.nan, [np.inf, -np.inf], 3e38
     assert Case("pool", lambda x: pool(x, (3, 3), stride=2, padding=padding), [x]).check("tvm-cpu")
+
+
+def back_and_forth(y):
+    return xp.permute_dims(
+        xp.reshape(xp.permute_dims(xp.reshape(y.mT, (2, 48, 4, 2, 16)), (0, 1, 3, 2, 4)), (2, 48, 128)), (0, 2, 1)
+    )
+
+
+@pytest.mark.parametrize(
+    ("then", "kernels"),
+    [(lambda y, z: nn.relu(y).mT + z, 2), (lambda y, z: y + z.mT, 2), (lambda y, z: back_and_forth(y), 1)],
+    ids=["the result", "a residual", "one that is undone"],
+)
+def test_a_large_transpose_after_a_product_has_a_kernel_of_its_own(then, kernels):
+    case = Case("turned", lambda x, z: then(x @ random(24, 48), z), [random(2, 128, 24), random(2, 48, 128)])
+    assert len(kernels_of(case)) == kernels
+    assert case.check("tvm-cpu")

@@ -15,6 +15,7 @@ from rabbet.backends.tvm.builder import Builder
 from rabbet.backends.tvm.expr import Expr, Operand, aligned, bits, call, literal, select, shuffle, vector_type
 from rabbet.backends.tvm.stack import tirx
 from rabbet.frontend import composites as c
+from rabbet.frontend.nn.quantized.affine import ROUNDER, ROUNDER_BITS
 from rabbet.graph import DType, Graph, Node, Value, dtypes
 from rabbet.graph.primitives import elementwise as e
 from rabbet.lowering.rewrites.ranges import value_range
@@ -25,8 +26,6 @@ SHORT_FORMS = (c.gelu, c.quantize, c.requantize, c.sigmoid, c.silu)
 _INSTRUCTIONS = ("sqrt", "ceil", "floor", "trunc", "rint")
 _VECTORISED = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")
 
-# Adding this to a small float32 rounds it to an integer, which then stands in the sum's low bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # ln 2 in two parts. The first has few bits, so that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -145,7 +144,7 @@ class VectorMath(Arithmetic):
         """The limits are whole numbers, so they can come before the rounding, which is then one sum."""
         low, high = (self.let((limit - zero).astype("float32")) for limit in dtypes.extremes(dtype))
         held = self.let(self.let(steps.at_least(low)).at_most(high))
-        return self.let(held + _ROUNDER).view("int32") + (zero - _ROUNDER_BITS)
+        return self.let(held + ROUNDER).view("int32") + (zero - ROUNDER_BITS)
 
     def _narrowed(self, stored: Expr, dtype: DType) -> Expr:
         stored = self.let(stored)
@@ -177,8 +176,8 @@ class VectorMath(Arithmetic):
     def _logistic_divisor(self, x: Expr) -> Expr:
         """`1 + exp(-x)`. Beside the 1, no power is subnormal, and the largest may as well be infinite."""
         x = self.let(self.let(self.let(x).at_least(-88.5)).at_most(87.0))
-        rounded = self.let(multiply_add(x, -1 / math.log(2), _ROUNDER + 127))
-        whole = self.let(rounded - (_ROUNDER + 127))
+        rounded = self.let(multiply_add(x, -1 / math.log(2), ROUNDER + 127))
+        whole = self.let(rounded - (ROUNDER + 127))
         rest = self.let(multiply_add(whole, _LN2_LOW, multiply_add(whole, _LN2_HIGH, x)))
         series = _polynomial(rest, [k * (-1) ** n for n, k in enumerate(_EXP)])
         return multiply_add(series, (rounded.view("int32") << 23).view("float32"), 1.0)
@@ -272,8 +271,8 @@ class VectorMath(Arithmetic):
     def _in_octaves(self, x: Expr) -> tuple[Expr, Expr]:
         """`rest` and `n`, such that `x` is `n * log(2) + rest`."""
         x = self.let(x)
-        rounded = self.let(multiply_add(x, 1 / math.log(2), _ROUNDER))
-        whole = self.let(rounded - _ROUNDER)
+        rounded = self.let(multiply_add(x, 1 / math.log(2), ROUNDER))
+        whole = self.let(rounded - ROUNDER)
         rest = self.let(multiply_add(whole, -_LN2_LOW, multiply_add(whole, -_LN2_HIGH, x)))
         return rest, self.let((rounded.view("int32") << 16) >> 16)
 
@@ -291,8 +290,8 @@ class VectorMath(Arithmetic):
 
     def _wave(self, name: str, x: Expr, quarters_ahead: int) -> Expr:
         def near() -> Expr:
-            rounded = self.let(multiply_add(x, 2 / math.pi, _ROUNDER))
-            whole = self.let((rounded - _ROUNDER).astype("float64"))
+            rounded = self.let(multiply_add(x, 2 / math.pi, ROUNDER))
+            whole = self.let((rounded - ROUNDER).astype("float64"))
             rest = multiply_add(whole, -_QUARTER_LOW, multiply_add(whole, -_QUARTER_HIGH, x.astype("float64")))
             angle, quarter = self.let(rest.astype("float32")), self.let((rounded.view("int32") & 3) + quarters_ahead)
             square = self.let(angle * angle)

@@ -23,12 +23,12 @@ from rabbet.backends.tvm.cpu.schedules.tiles import Columns, Tile
 from rabbet.backends.tvm.expr import Expr, literal, shuffle
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, lane, unflatten
 from rabbet.frontend.nn.compressed import LEAST_PEAK, group_size
+from rabbet.frontend.nn.quantized.affine import ROUNDER
 from rabbet.graph import NDArray, Node, Value, dtypes
 from rabbet.graph.conditions import possibly
 from rabbet.graph.dims import ceil_divide, is_open, maximum
 
 _CACHE_LINE, _AHEAD_BYTES, _CHUNK_BYTES = 64, 2048, 192 * 1024
-_ROUNDER = 1.5 * 2**23
 _MULTIPLY_BYTES = {4: "x86.ssse3.pmadd.ub.sw.128", 8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
 _MULTIPLY_WORDS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
 
@@ -118,7 +118,7 @@ class _Product:
             peak = let(let(vector.view("int32") & 0x7FFFFFFF).at_least(peak))
         peak = let(intrinsic("vector.reduce.smax", literal(0, "int32"), peak).view("float32"))
         inverse = let(127.0 / peak)
-        steps = [let(((phase.math.rounded_product(y, inverse) + _ROUNDER).view("int32") << 24) >> 24) for y in vectors]
+        steps = [let(((phase.math.rounded_product(y, inverse) + ROUNDER).view("int32") << 24) >> 24) for y in vectors]
         return steps, let(peak / 127.0)
 
     def stage_group(self, phase: Phase, number: Index, vectors: list[Expr]) -> None:

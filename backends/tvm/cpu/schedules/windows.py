@@ -52,7 +52,11 @@ def write_pool(writer: Writer) -> None:
 
 def _extreme(phase: Phase, reducer: str, elements: Sequence[Expr]) -> Expr:
     """Keeping a NaN takes four instructions in place of one on x86, so it is done only where the sum shows one."""
-    b, carefully = phase.builder, partial(reduce, partial(phase.math.combine, reducer), elements)
+    b = phase.builder
+
+    def carefully() -> Expr:
+        return reduce(partial(phase.math.combine, reducer), elements)
+
     if not (elements[0].is_float and phase.writer.machine.is_x86):
         return carefully()
     total, pick = b.let(sum(elements[1:], elements[0])), Expr.at_least if reducer == "max" else Expr.at_most

@@ -8,12 +8,11 @@ from rabbet.backends.tvm.expr import Expr, bits, call, select
 from rabbet.backends.tvm.gpu.codegen.bytes import BYTES, Byte, Clamped, Half
 from rabbet.backends.tvm.stack import tirx
 from rabbet.frontend import composites as c
+from rabbet.frontend.nn.quantized.affine import ROUNDER, ROUNDER_BITS
 from rabbet.graph import DType, Node, dtypes
 
 # OpenCL lets these stop short of 1, and GELU would scale that gap by its input.
 _SATURATES_FROM = {"erf": 6, "tanh": 20}
-# Adding this to a small float32 rounds it, halves to even, and leaves the integer in the low bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 
 def stored_bits(dtype: DType) -> str:
@@ -62,7 +61,7 @@ class GpuArithmetic(Arithmetic):
         )
 
         def rounded(steps: Expr) -> Expr:
-            return self.let(self.let(steps + _ROUNDER).view("int32") + (zero_point - _ROUNDER_BITS))
+            return self.let(self.let(steps + ROUNDER).view("int32") + (zero_point - ROUNDER_BITS))
 
         # Past the rounder's range the bits still grow with the number, so they saturate alike.
         steps = self.let(self.library("fmax", sums.astype("float32") * factor, low))

@@ -32,7 +32,7 @@ from rabbet.lowering.contraction import Contraction
 _SHAPES = ((5, 2), (4, 3), (6, 3), (5, 4), (4, 5))
 # Pixels are read several times. If one takes more nodes than this, they are all stored first.
 _MOST_REPEATED = 4
-_LONGEST, _MANY_CHANNELS, _LINE = 256, 128, 16
+_LONGEST, _MANY_CHANNELS = 256, 128
 
 
 def _axes(node: Node) -> list[int]:
