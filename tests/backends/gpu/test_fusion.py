@@ -122,18 +122,14 @@ def test_tuning_tries_other_kernels_and_all_are_right(function, x, monkeypatch, 
     assert not row.wrong
 
 
-PLACES = np.abs(np.arange(96)[:, None] - np.arange(96))[None]
-
-
 @pytest.mark.parametrize(
     ("function", "kernels"),
     [
         (lambda x: nn.softmax(x).mT, 2),
         (lambda x: nn.softmax(x[:1]).mT, 1),
         (lambda x: x + x.mT, 1),
-        (lambda x: xp.take_along_axis(x, PLACES, axis=2).mT + x, 1),
     ],
-    ids=["after a softmax", "a small one", "in a sum", "after a gather"],
+    ids=["after a softmax", "a small one", "in a sum"],
 )
 @pytest.mark.parametrize("backend", ["tvm-opencl", pytest.param("tvm-cuda", marks=pytest.mark.gpu)])
 def test_a_large_transpose_is_turned_over_in_squares(backend, function, kernels):

@@ -82,17 +82,10 @@ def _axis_of_reading(writer: Writer, last: int) -> int | None:
     """The output's axis along which a large input is contiguous, if that is not its last one."""
     builder, output = writer.builder, writer.sketch.output
     position = tuple(map(builder.anywhere, output.shape))
-    known = {x for along in position for x in along.variables}
     for memory, index in builder.loads_of(lambda: writer.read(output, position)):
         steps = [next((index.terms.get(atom) for atom in along.terms), None) for along in position]
-        if estimate(memory.size) * 2 < estimate(output.size) or steps[last] in (1, None):
-            continue
-        if 1 in steps:
+        if estimate(memory.size) * 2 >= estimate(output.size) and 1 in steps and steps[last] not in (1, None):
             return steps.index(1)
-        # What is gathered within a row is likely to come from nearby for neighbours along the other axis.
-        is_gathered = any(index.terms.get(atom) == 1 for atom in index.variables - known)
-        if is_gathered and last and steps[last - 1] is None and possibly(output.shape[last - 1] > _SHORT_AXIS):
-            return last - 1
     return None
 
 
