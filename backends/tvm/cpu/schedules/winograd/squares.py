@@ -165,7 +165,7 @@ class _IntegerSquares(_Squares):
     modulo `2 ** 32`, so only its power of two costs any bits.
     """
 
-    effort, waiting = 5, 1.5
+    effort, waiting, handicap = 5, 1.5, 1.15
 
     def finish_tile(self, phase: Phase, half: Grid, results: Grid, corner: Position, peak: Cell) -> None:
         even = _even_part(self.size)
