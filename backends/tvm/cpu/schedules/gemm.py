@@ -22,7 +22,7 @@ from rabbet.backends.tvm.search import Nest
 from rabbet.backends.tvm.search.translation import Translation, parallel_extents
 from rabbet.graph import NDArray, Shape, Value
 from rabbet.graph.conditions import possibly, provably
-from rabbet.graph.dims import ceil_divide, divide, estimate, is_open, maximum, minimum
+from rabbet.graph.dims import ceil_divide, divide, estimate, is_open, known_divisor, maximum, minimum
 
 _CHUNK_BYTES = 256 * 1024
 _CACHED_WEIGHT_BYTES = 128 * 1024
@@ -32,8 +32,8 @@ _FEWEST_TILES = 8
 _BUSY_SUMS, _LONG_DEPTH = 8, 64
 # A sum of an open length is taken in pieces of this many terms, as one running sum would lose digits.
 _PIECE = 256
-# Tiles are fitted to at least this many rows where their number is open.
-_FEW_ROWS = 48
+# Tiles are fitted to at least this many rows where their number is open, unless it is a multiple of the other.
+_FEW_ROWS, _REGULAR_ROWS = 48, 8
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,9 @@ class Gemm:
         # Tiles that cross runs need an address register for each row; tiles that do not may leave some rows to repeat.
         self.run = problem.run if estimate(problem.run) >= 24 else problem.rows
         is_even = not (problem.run and self.run != problem.run) and (not is_open(self.run) or provably(self.run >= 12))
+        is_regular = not is_open(self.run) or known_divisor(self.run) >= _REGULAR_ROWS
         shapes = tile_shapes(
-            self.run if not is_open(self.run) else max(estimate(self.run), _FEW_ROWS),
+            estimate(self.run) if is_regular else max(estimate(self.run), _FEW_ROWS),
             -(-(estimate(problem.columns) if fewest >= lanes else 1) // lanes),
             estimate(prod(problem.taps) * self.steps),
             writer.machine.registers - max(dot.depth == 4, self.spare_registers),
