@@ -8,7 +8,7 @@ from rabbet.frontend import nn, xp
 from rabbet.frontend.array import Array
 from rabbet.frontend.nn.attention import AttentionOperands, band_of, quarter_turn
 from rabbet.frontend.xp.operands import ranked, reshaped, without
-from rabbet.graph import Node, Value, dims, dtypes
+from rabbet.graph import Node, Shape, Value, dims, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.primitives import elementwise as e
 from rabbet.graph.primitives.movement import replaced
@@ -66,16 +66,36 @@ def _maskings(scores: Value, editor: Editor) -> Iterator[tuple[Value, Array | No
                 yield kept.value, xp.where(hidden, fill, 0), hidden
 
 
+def _before_regrouping(x: Value, editor: Editor) -> Value:
+    """Matrices before a reshape of their batch alone, as between products of three axes and a mask of four."""
+    reshape = editor.private(x, p.reshape)
+    return reshape.inputs[0] if reshape and reshape.inputs[0].shape[-2:] == x.shape[-2:] else x
+
+
+def _regrouped(x: Value, old: Shape, new: Shape) -> Value | None:
+    """An operand of a product with one batch, for the same in another shape."""
+    if old == new:
+        return x
+    return reshaped(x, (*new, *x.shape[-2:])) if x.shape[:-2] == old else None
+
+
 @rule(p.matmul)
 def recognize_attention(node: Node, editor: Editor) -> Value | None:
     weights, value = node.inputs
-    if weights.ndim > 4 or not dtypes.is_float(value.dtype) or (found := _scores(weights, editor)) is None:
+    if not dtypes.is_float(value.dtype) or (found := _scores(_before_regrouping(weights, editor), editor)) is None:
         return None
-    for scores, bias, hidden in _maskings(found[0], editor):
-        scores, scale = _without_scale(scores, editor)
-        if (product := editor.private(scores, p.matmul)) is None or scores.shape != weights.shape:
+    masked = _before_regrouping(found[0], editor)
+    for scores, bias, hidden in _maskings(masked, editor) if masked.ndim <= 4 else ():
+        unscaled, scale = _without_scale(_before_regrouping(scores, editor), editor)
+        product = editor.private(_before_regrouping(unscaled, editor), p.matmul)
+        if product is None or scores.shape != masked.shape:
             continue
         (query, query_scale), (key, key_scale) = (_without_scale(x, editor) for x in product.inputs)
+        operands = (query, product.output), (key, product.output), (value, weights)
+        regrouped = [_regrouped(x, beside.shape[:-2], masked.shape[:-2]) for x, beside in operands]
+        if None in regrouped:
+            continue
+        query, key, value = filter(None, regrouped)
         if hidden is not None:
             key = xp.where(hidden, 0, Array(key)).value
         q, k, v = (Array(ranked(x, 4)) for x in (query, key, value))

@@ -170,3 +170,16 @@ def test_log_softmax(summed, recognised):
 
 def test_layer_norm_in_half_precision():
     assert rewritten(lambda x: xp.astype(torch_norm(x), x.dtype), X.astype("float16")).ops[0] == "layer_norm"
+
+
+@pytest.mark.parametrize("softmax_in_heads", [False, True])
+def test_attention_whose_products_take_heads_as_part_of_the_batch(softmax_in_heads):
+    def attention(query, key, value, mask):
+        scores = xp.reshape(query @ key.mT / 3, (2, 3, 5, 7)) + mask
+        if softmax_in_heads:
+            return xp.reshape(nn.softmax(scores), (6, 5, 7)) @ value
+        return nn.softmax(xp.reshape(scores, (6, 5, 7))) @ value
+
+    result = rewritten(attention, random(6, 5, 8), random(6, 7, 8), random(6, 7, 4), random(2, 1, 5, 7))
+    assert result.node("attention").inputs[0].shape == (2, 5, 3, 8)
+    assert "matmul" not in result.ops
