@@ -8,6 +8,8 @@ from rabbet import nn
 from rabbet.backends.testing import CASES
 from rabbet.backends.testing.case import Case, sample
 from tests.backends.test_operators import NO_TVM_SCHEDULE
+from tests.backends.tvm.test_bytes import clamping, looking_up, requantizing
+from tests.backends.tvm.test_depthwise import convolution
 from tests.support import relative_error, shared_model, shared_samples
 from tests.support.exported import build, emulator, run_example
 
@@ -101,9 +103,17 @@ def test_a_lesser_processor_gets_an_error(target, architecture, cpu, lacks, tmp_
 
 def test_the_least_x86_level_runs_on_the_least_processor(tmp_path):
     cases = [BY_NAME[name] for name in ("integer-conv-uint8", "matmul-odd")]
+    cases += [requantizing(0.5, "uint8", 254), clamping(-5, 31), convolution("int8", "3x3", 11, 1, 2)]
     for number, case in enumerate(cases):
         program = build(rb.export(case.network(), tmp_path / str(number), target="x86-64"), architecture="x86_64")
         case._compare(*run_example(program, case.inputs, emulator("qemu64", "x86_64")), *case.expected())
+
+
+@pytest.mark.parametrize("target", ["cortex-a53", "cortex-a76"])
+def test_bytes_and_narrow_groups_on_arm(target, tmp_path):
+    cases = [looking_up(357), requantizing(0.5, "int8", -127), clamping(-5, 31), clamping(-6, 160)]
+    cases += [convolution("int8", "strided", 11, 1, 2), convolution("float32", "3x3", 11, 2, 2)]
+    check_together(cases, target, tmp_path)
 
 
 def test_an_unknown_target_is_refused_with_near_ones(tmp_path):

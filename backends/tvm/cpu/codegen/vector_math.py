@@ -92,12 +92,9 @@ def _is_plain_requantizing(node: Node) -> bool:
 
 
 def _is_rectified(x: Value, graph: Graph, floor: int = 0) -> bool:
-    """Whether all that becomes of an integer that is `floor` or less is the same, as after a zero point and a ReLU."""
-    if (
-        x in graph.outputs
-        or len(readers := graph.readers[x]) != 1
-        or (reader := readers[0]).op not in (e.add, e.maximum)
-    ):
+    """Whether an integer is raised to at least `floor` before any use, perhaps after a zero point is added to both."""
+    readers = graph.readers[x]
+    if x in graph.outputs or len(readers) != 1 or (reader := readers[0]).op not in (e.add, e.maximum):
         return False
     numbers = [int(y.data.item()) for y in reader.inputs if y.is_constant and y.size == 1]
     if reader.op is e.maximum:

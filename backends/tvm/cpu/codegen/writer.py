@@ -244,9 +244,8 @@ class Phase:
 
     def __init__(self, writer: Writer) -> None:
         self.writer, self.builder = writer, _PhaseBuilder(self.argument, writer.machine)
-        self.math = (VectorMath if writer.machine.is_x86 else NeonMath)(
-            self.builder, writer.sketch.graph, self._to_bfloat16
-        )
+        kind = VectorMath if writer.machine.is_x86 else NeonMath
+        self.math = kind(self.builder, writer.sketch.graph, self._to_bfloat16)
         self.arguments: list[int | Pointer] = []
         self.imports: set[str] = set()
         """Modules of LLVM's IR whose functions it calls."""

@@ -32,8 +32,10 @@ _FEWEST_TILES = 8
 _BUSY_SUMS, _LONG_DEPTH = 8, 64
 # A sum of an open length is taken in pieces of this many terms, as one running sum would lose digits.
 _PIECE = 256
-# Tiles are fitted to at least this many rows where their number is open, unless it is a multiple of the other.
-_FEW_ROWS, _REGULAR_ROWS = 48, 8
+# Tiles are fitted to at least this many rows where their number is open.
+_FEW_ROWS = 48
+# But rows that come in multiples of this many or more, as for each image of a batch, are fitted as they are.
+_REGULAR_ROWS = 8
 
 
 @dataclass(frozen=True)

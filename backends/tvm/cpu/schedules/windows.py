@@ -37,9 +37,8 @@ def write_pool(writer: Writer) -> None:
 
     def body(phase: Phase, position: Position) -> None:
         if reducer in ("max", "min") and not is_open(*window) and prod(window) <= _MOST_UNROLLED:
-            result = _extreme(
-                phase, reducer, [read(phase, position, tuple(map(Index.of, x))) for x in np.ndindex(window)]
-            )
+            taps = (tuple(map(Index.of, tap)) for tap in np.ndindex(window))
+            result = _extreme(phase, reducer, [read(phase, position, tap) for tap in taps])
         else:
             total = phase.builder.cell(kept, lanes_of(position), nothing.astype(kept))
             with phase.builder.loops(window) as tap:
@@ -65,10 +64,7 @@ def _extreme(phase: Phase, reducer: str, elements: Sequence[Expr]) -> Expr:
 
 
 def _may_repeat_edge(node: Node, axis: int) -> bool:
-    """Whether an extreme is the same with the edge in place of the padding, as each window that has one has both."""
-    attrs = node.attrs
-    if attrs.reducer not in ("max", "min") or attrs.dilation[axis] != 1:
-        return False
-    return provably(node.inputs[0].shape[axis] > 0) and all(
-        provably(n < attrs.window[axis]) for n in attrs.padding[axis]
-    )
+    """Whether the edge can stand in for the padding: it changes no extreme, and lies in every window that has any."""
+    attrs, extent = node.attrs, node.inputs[0].shape[axis]
+    is_narrow = all(provably(n < attrs.window[axis]) for n in attrs.padding[axis])
+    return attrs.reducer in ("max", "min") and attrs.dilation[axis] == 1 and is_narrow and provably(extent > 0)

@@ -38,12 +38,8 @@ def choose_tiling(writer: Writer) -> Tiling | None:
         count, outputs = estimate(tiling.count), node.output.shape[-1]
         transforms = count * (tiling.inputs / writer.lanes(tiling.dot.left) + outputs / lanes) * tiling.effort
         depth = tiling.inputs // node.attrs.groups + (_STEPS_A_GROUP if node.attrs.groups > 1 else 0)
-        products = (
-            depth
-            * outputs
-            * max(count / lanes, tiling.waiting / _WEIGHTS_A_STEP)
-            / _products_a_step(tiling.dot, writer)
-        )
+        slowest = max(count / lanes, tiling.waiting / _WEIGHTS_A_STEP)
+        products = depth * outputs * slowest / _products_a_step(tiling.dot, writer)
         return float(tiling.points * (transforms + products) * tiling.handicap)
 
     return tilings.get(writer.knob("winograd", sorted([1, *tilings], key=steps)))

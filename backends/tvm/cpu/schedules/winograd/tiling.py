@@ -53,7 +53,7 @@ class Tiling(ABC):
     effort = 12
     """Transforming a vector of one point takes as long as this many multiply-adds."""
     waiting = 1.0
-    """How many times as long as main memory takes to deliver its weights few tiles wait for them."""
+    """The time that few tiles wait for their weights, over the time in which main memory could deliver those."""
     handicap = 1.0
     """How many times as fast as the direct schedule it must look, to be worth its larger weights."""
 
