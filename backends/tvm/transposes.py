@@ -38,16 +38,14 @@ def _before_turning(sketch: Sketch) -> Value | None:
 
 def _scatters(result: Value, epilogue: Sequence[Node]) -> bool:
     """Whether neighbours in a row end up apart. A later transpose may undo an earlier one."""
-    offset = 1
-    places = {result: offset}
+    offsets = {result: (offset := 1)}
     for node in epilogue:
-        offset = next(places[x] for x in node.inputs if x in places)
+        offset = next(offsets[x] for x in node.inputs if x in offsets)
         if node.op is p.transpose:
-            position = unflatten(Index(offset), [estimate(n) for n in node.inputs[0].shape])
-            offset = flatten(
-                (position[axis] for axis in node.attrs.axes), list(map(estimate, node.output.shape))
-            ).offset
-        places[node.output] = offset
+            before, after = (list(map(estimate, x.shape)) for x in (*node.inputs, node.output))
+            position = unflatten(Index(offset), before)
+            offset = flatten((position[axis] for axis in node.attrs.axes), after).offset
+        offsets[node.output] = offset
     return offset != 1
 
 
