@@ -12,14 +12,15 @@ from rabbet.backends.tvm.cpu.codegen.neon_math import NeonMath
 from rabbet.backends.tvm.cpu.codegen.transpose import TransposingBuilder
 from rabbet.backends.tvm.cpu.codegen.vector_math import VectorMath
 from rabbet.backends.tvm.cpu.machine import Machine
-from rabbet.backends.tvm.cpu.native.code import Pointer
+from rabbet.backends.tvm.cpu.native.code import LOCAL, Pointer
+from rabbet.backends.tvm.cpu.native.local_memory import LOCAL_BYTES
 from rabbet.backends.tvm.elements import Elements
-from rabbet.backends.tvm.expr import Expr, bits, shuffle
+from rabbet.backends.tvm.expr import Expr, bits, select, shuffle
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Variable, lane
 from rabbet.backends.tvm.search import Nest
 from rabbet.backends.tvm.stack import ir, tirx
 from rabbet.graph import NDArray, Node, Value, dims
-from rabbet.graph.conditions import provably
+from rabbet.graph.conditions import possibly, provably
 from rabbet.graph.dims import is_open
 from rabbet.lowering.backend import Choice
 from rabbet.lowering.sketches import Sketch
@@ -43,9 +44,12 @@ class Memory:
 
     name: str
     dtype: str
-    pointer: Pointer
+    pointer: Pointer | None
+    """None if it always lies in local memory."""
     thread_stride: int = 0
     """The bytes from one thread's copy to the next, if each has its own."""
+    local_offset: int | None = None
+    """Where it lies in a thread's local memory instead, in the calls in which it fits."""
 
     @property
     def line(self) -> int:
@@ -85,7 +89,7 @@ class Writer:
         self._nodes = sketch.graph.nodes
         self.phases: list[Written] = []
         self.packings: list[Packing] = []
-        self.scratch_bytes = 0
+        self.scratch_bytes = self._local_bytes = 0
         self.wanted: dict[int, int] = {}
         """The open sizes that `least` took to be large, each with how large."""
         self.is_narrow = False
@@ -123,7 +127,7 @@ class Writer:
         schedule(self)
         if self.wanted:
             wide, scratch = self.phases, self.scratch_bytes
-            self.phases, self.scratch_bytes, self.is_narrow = [], 0, True
+            self.phases, self.scratch_bytes, self._local_bytes, self.is_narrow = [], 0, 0, True
             schedule(self)
             fits = dims.minimum(*(dims.indicator(size >= enough) for size, enough in self.wanted.items()))
             self.phases = [*(x.only_if(fits) for x in wide), *(x.only_if(1 - fits) for x in self.phases)]
@@ -166,7 +170,13 @@ class Writer:
 
     def scratch(self, name: str, dtype: str, size: int, *, per_thread: bool = False) -> Memory:
         nbytes = dims.ceil_divide(size * (bits(dtype) // 8), _CACHE_LINE) * _CACHE_LINE
-        memory = Memory(name, dtype, Pointer(self._scratch, self.scratch_bytes), nbytes if per_thread else 0)
+        start, end = self._local_bytes, self._local_bytes + nbytes
+        is_local = per_thread and self.threads > 1 and not self.machine.is_exported and possibly(end <= LOCAL_BYTES)
+        self._local_bytes = end if is_local else start
+        if is_local and provably(end <= LOCAL_BYTES):
+            return Memory(name, dtype, None, nbytes, start)
+        place = Pointer(self._scratch, self.scratch_bytes)
+        memory = Memory(name, dtype, place, nbytes if per_thread else 0, start if is_local else None)
         self.scratch_bytes += nbytes * (self.machine.most_threads(self.threads) if per_thread else 1)
         return memory
 
@@ -262,6 +272,11 @@ class Phase:
     def elements(self) -> Elements:
         return Elements(self.writer.sketch, self.builder, self.math, lambda x: self.buffer(self.writer.stored(x)))
 
+    @property
+    def thread(self) -> Index:
+        """The number of the thread that runs the item."""
+        return self.builder.variable(self._thread, 0, self.writer.machine.most_threads(self.writer.threads) - 1)
+
     def function(self) -> Any:
         parameters = [self._table_pointer, self._first.tir, self._end.tir, self._thread.tir]
         function = tirx.PrimFunc(parameters, importing(sorted(self.imports), self.builder.body()))
@@ -284,12 +299,21 @@ class Phase:
 
     def buffer(self, memory: Memory) -> Buffer:
         if memory not in self._buffers:
-            address = self.argument(memory.pointer)
-            if memory.thread_stride:
-                address = address + self._thread * self.argument(memory.thread_stride)
+            address = self._address(memory)
             with self.builder.at_head():
                 self._buffers[memory] = self.builder.at_address(address, memory.dtype, memory.name)
         return self._buffers[memory]
+
+    def _address(self, memory: Memory) -> Expr:
+        places = []
+        if memory.local_offset is not None:
+            places.append(self.argument(LOCAL) + self._thread * LOCAL_BYTES + self.argument(memory.local_offset))
+        if memory.pointer is not None:
+            first = self.argument(memory.pointer)
+            places.append(first + self._thread * self.argument(memory.thread_stride) if memory.thread_stride else first)
+        if memory.local_offset is None or memory.pointer is None:
+            return places[0]
+        return select(self.argument(memory.local_offset + memory.thread_stride) <= LOCAL_BYTES, *places)
 
     def load(self, memory: Memory, index: IndexLike) -> Expr:
         return self.builder.load(self.buffer(memory), index)

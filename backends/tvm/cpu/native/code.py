@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rabbet.backends.base import Addresses, Native, Weight
 from rabbet.backends.host import HOST
-from rabbet.backends.tvm.cpu.native.job import Address, Argument, InWeight, Job, Op
+from rabbet.backends.tvm.cpu.native.job import Address, Argument, InWeight, Job, Local, Op
 from rabbet.backends.tvm.cpu.native.library import Routine
 from rabbet.backends.tvm.cpu.native.thread_pool import WORK_A_SHARE, Driver, ThreadPool, pool_of
 from rabbet.graph import dims
@@ -26,6 +26,10 @@ class Pointer(NamedTuple):
 
     operand: int
     offset: int = 0
+
+
+LOCAL = Pointer(-1)
+"""To the threads' local memory."""
 
 
 class Invocation(NamedTuple):
@@ -79,7 +83,7 @@ class CpuCode(Fills, Open):
 
         for launch in self.launches(registers, address, len(handles)):
             job.launch(*launch)
-        return job.finish(registers, self.driver, self.pool(stream), (self, handles))
+        return job.finish(registers, self.driver, stream, self.pool(stream), (self, handles))
 
     def launches(self, registers: Registers, address: Callable[[int, int], Address], count: int) -> list[_Launch]:
         """What `Job.launch` takes, for each invocation. `address` knows the first `count` operands."""
@@ -87,6 +91,8 @@ class CpuCode(Fills, Open):
         def argument(x: int | Pointer) -> Argument:
             if not isinstance(x, Pointer):
                 return (registers.of(x), registers.of(0)) if dims.is_open(x) else x
+            if x == LOCAL:
+                return Local(self.threads)
             if x.operand < count:
                 return address(*x)
             return InWeight(self.weights[x.operand - count], x.offset)
@@ -115,7 +121,7 @@ class Assembler:
     def finish(self, stream: Any) -> Native:
         plan, pool = self._addresses.plan, next(filter(None, (code.pool(stream) for code in self._code)), None)
         driver = next(code.driver for code in plan.code if isinstance(code, CpuCode))
-        return self.job().finish(self._addresses.registers, driver, pool, plan)
+        return self.job().finish(self._addresses.registers, driver, stream, pool, plan)
 
     def _prepare(self, in_loop: bool, steps: Sequence[Step]) -> list[Callable[[], object]]:
         addresses, writers = self._addresses, list[Callable[[], object]]()

@@ -8,11 +8,12 @@ from array import array
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rabbet.backends.base import Weight
 from rabbet.backends.host import HOST
 from rabbet.backends.tvm.cpu.native.library import Routine
+from rabbet.backends.tvm.cpu.native.local_memory import local_memory
 from rabbet.backends.tvm.cpu.native.thread_pool import Driver, ThreadPool
 from rabbet.lowering.registers import Registers
 
@@ -27,7 +28,13 @@ class InWeight(NamedTuple):
     offset: int
 
 
-Argument = int | Address | InWeight
+class Local(NamedTuple):
+    """An argument that is the address of the local memory of so many threads."""
+
+    threads: int
+
+
+Argument = int | Address | InWeight | Local
 
 
 class Op(IntEnum):
@@ -67,6 +74,7 @@ class Job:
         self.words = array("q")
         self.relocations: dict[int, Routine | Weight] = {}
         """By a word's place, what it is an offset into. `finish` adds the addresses, or else an export's linker."""
+        self._locals: dict[int, Local] = {}
 
     def emit(self, *words: int) -> int:
         """Gives the place of the instruction's first operand."""
@@ -85,18 +93,24 @@ class Job:
         for x in arguments:
             if isinstance(x, InWeight):
                 self.relocations[len(self.words)] = x.weight
+            elif isinstance(x, Local):
+                self._locals[len(self.words)] = x
             self.words.append(x.offset if isinstance(x, InWeight) else 0 if isinstance(x, tuple) else x)
         self.words.extend([word for patch in patches for word in patch])
 
     def finish(
-        self, registers: Registers, driver: Driver, pool: ThreadPool | None, held: object
+        self, registers: Registers, driver: Driver, stream: Any, pool: ThreadPool | None, held: object
     ) -> Callable[[], object]:
         """`held` is all that the job points to."""
         self.emit(Op.END)
         for place, x in self.relocations.items():
             self.words[place] += x.entry if isinstance(x, Routine) else HOST.address(x.handle)
+        memories = {x: local_memory(stream, x.threads) for x in set(self._locals.values())}
+        addresses = {x: HOST.address(memory) for x, memory in memories.items()}
+        for place, local in self._locals.items():
+            self.words[place] = addresses[local]
         # While these live, the arrays cannot grow, and so cannot move.
         job, values = (ctypes.byref(ctypes.c_char.from_buffer(x)) for x in (self.words, registers.values))
         run = partial(driver.run, None if pool is None else ctypes.c_void_p(pool.address), job, values)
-        run.held = pool, held  # type: ignore[attr-defined]
+        run.held = pool, memories, held  # type: ignore[attr-defined]
         return run
