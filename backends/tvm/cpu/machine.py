@@ -37,6 +37,11 @@ class Machine:
         return bool(self.features & {"avx512vnni", "avxvnni"})
 
     @property
+    def has_separate_adders(self) -> bool:
+        """Whether it starts two vector additions beside two multiply-adds, and has the registers to feed them."""
+        return self.cpu == "znver5" and self.registers == 32
+
+    @property
     def nearest_cache(self) -> int:
         """The bytes in an x86 core's first-level cache for data."""
         return (48 if "avx512vbmi" in self.features and self.cpu != "znver4" else 32) << 10

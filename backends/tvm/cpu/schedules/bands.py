@@ -100,8 +100,7 @@ def _write_staged_bands(conv: Convolution, height: int) -> None:
 
         _stage_band(phase, conv, left, image, top * conv.node.attrs.strides[0])
         operands = conv.operands(left, conv.right(gemm), pixels, take)
-        with phase.builder.loops((gemm.problem.batches, gemm.columns.panels)) as (group, panel):
-            gemm.write_panel(phase, operands, group, panel)
+        gemm.write_panels(phase, operands)
 
 
 def _stage_band(phase: Phase, conv: Convolution, left: Left, image: Index, top: Index) -> None:
@@ -164,7 +163,7 @@ def write_expanded_depthwise(writer: Writer) -> None:
     (batch, rows, _, _), (_, tall, wide, _) = node.output.shape, x.shape
     expansion = Sketch(Graph(writer.sketch.graph.inputs, (x,)))
     with writer.within(expansion):
-        conv = Convolution(writer)
+        conv = Convolution(writer, by_panels=True)
         left = conv.staged()
         whole = conv.gemm(left, x.shape[:-1])
         right, columns = conv.right(whole), whole.columns

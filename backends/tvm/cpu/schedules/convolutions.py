@@ -39,13 +39,14 @@ Take = Callable[[Phase, Index, Index, Expr], None]
 class Convolution:
     """The writer's anchor, with the way in which its operands are laid out and multiplied."""
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: Writer, *, by_panels: bool = False) -> None:
         self.writer, self.node = writer, writer.anchor
         *window, inputs, outputs = self.node.inputs[1].shape
         self._spare = spare_channels(self.node, writer.machine) if self.node.output.dtype == dtypes.bfloat16 else 0
         self._inputs, self._columns = inputs + self._spare, outputs // self.node.attrs.groups
         self.padding = ((0, 0), *self.node.attrs.padding, (0, self._spare))
-        self.dot, self._gemm_for = choose_engine(writer, (merged := merged_taps(self.node)) * self._inputs)
+        merged = merged_taps(self.node)
+        self.dot, self._gemm_for = choose_engine(writer, merged * self._inputs, by_panels=by_panels)
         self.on_amx = isinstance(self._gemm_for, partial) and self._gemm_for.func is TileGemm
         # Steps of one term read planes as they come, since interleaving them takes time.
         self._planes = _planar_order(writer)

@@ -27,7 +27,6 @@ from rabbet.graph.dims import ceil_divide, divide, estimate, is_open, known_divi
 _CHUNK_BYTES = 256 * 1024
 _CACHED_WEIGHT_BYTES = 128 * 1024
 _CACHED_TENSOR_BYTES = 1024 * 1024
-_FEWEST_TILES = 8
 # It takes this many independent sums to keep the multipliers busy.
 _BUSY_SUMS, _LONG_DEPTH = 8, 64
 # A sum of an open length is taken in pieces of this many terms, as one running sum would lose digits.
@@ -91,6 +90,8 @@ Step = Callable[[Position, Index, Callable[[int], Expr]], None]
 class Gemm:
     spare_registers = 0
     """What a step needs beside its operands."""
+    fewest_tiles = 8
+    """How many share each panel's way from main memory, however deep their rows."""
 
     def __init__(self, writer: Writer, dot: Dot, problem: Problem) -> None:
         self.dot, self.problem = dot, problem
@@ -101,9 +102,8 @@ class Gemm:
         # Tiles that cross runs need an address register for each row; tiles that do not may leave some rows to repeat.
         self.run = problem.run if estimate(problem.run) >= 24 else problem.rows
         is_even = not (problem.run and self.run != problem.run) and (not is_open(self.run) or provably(self.run >= 12))
-        is_regular = not is_open(self.run) or known_divisor(self.run) >= _REGULAR_ROWS
         shapes = tile_shapes(
-            estimate(self.run) if is_regular else max(estimate(self.run), _FEW_ROWS),
+            self._fitted_rows,
             -(-(estimate(problem.columns) if fewest >= lanes else 1) // lanes),
             estimate(prod(problem.taps) * self.steps),
             writer.machine.registers - max(dot.depth == 4, self.spare_registers),
@@ -124,6 +124,11 @@ class Gemm:
     def work(self) -> int:
         vectors = self.problem.batches * self._tiles * self.height * self.columns.panels * self.columns.vectors
         return vectors * (prod(self.problem.taps) * self.steps + 8)
+
+    @property
+    def _fitted_rows(self) -> int:
+        is_regular = not is_open(self.run) or known_divisor(self.run) >= _REGULAR_ROWS
+        return estimate(self.run) if is_regular else max(estimate(self.run), _FEW_ROWS)
 
     @property
     def _tiles(self) -> int:
@@ -180,6 +185,11 @@ class Gemm:
                 block = phase.block(within, self.height, self.run)
                 self._prefetch_rows(phase, operands, run * self.run + block.start, panel, chunk)
                 self.write_tile(phase, operands, (batch, run * self.run, panel), block, ahead)
+
+    def write_panels(self, phase: Phase, operands: Operands) -> None:
+        """The whole product, on one thread."""
+        with phase.builder.loops((self.problem.batches, self.columns.panels)) as (batch, panel):
+            self.write_panel(phase, operands, batch, panel)
 
     def write_panel(
         self, phase: Phase, operands: Operands, batch: Index, panel: Index, only: tuple[Index, int] | None = None
@@ -298,8 +308,7 @@ class Gemm:
         # Small weights stay cached whatever the order, and the results are then best written row after row.
         room = _CHUNK_BYTES if self.has_large_weights else _CHUNK_BYTES // 16
         room = writer.knob("chunk_bytes", [room, room // 4, room * 4])
-        # However deep the rows, enough of them share each panel's way from main memory.
-        room = max(room, _FEWEST_TILES * estimate(tile_bytes)) if self._weight_bytes > _CHUNK_BYTES * 16 else room
+        room = max(room, self.fewest_tiles * estimate(tile_bytes)) if self._weight_bytes > _CHUNK_BYTES * 16 else room
         items = self.problem.batches * self.columns.panels
         enough = ceil_divide(4 * writer.threads, items) if writer.threads > 1 else 1
         chunks = maximum(ceil_divide(tiles * tile_bytes, room), enough)
@@ -341,6 +350,11 @@ class Gemm:
             for number in range(self.height):
                 fetch(memory, b.render((row + number) * problem.columns + (panel + 1) * width - 1), width)
 
+    @property
+    def _stretch(self) -> tuple[int, int]:
+        """The steps and the weights that a chunk's tiles all take before any goes on: a whole panel."""
+        return prod(self.problem.taps) * self.steps, self.panel_size
+
     def _prefetcher(
         self, phase: Phase, right: Memory, weights: Index, tile: Index, tiles: int
     ) -> Callable[[Index], None]:
@@ -350,11 +364,11 @@ class Gemm:
         helps = estimate(total) > _CACHED_WEIGHT_BYTES and (is_open(tiles) or tiles > 1) and self.height > 1
         if not phase.writer.knob("prefetch", [helps, not helps]):
             return lambda step: None
-        b, steps = phase.builder, prod(self.problem.taps) * self.steps
+        b, (steps, size) = phase.builder, self._stretch
         stride = b.size(minimum(right.line, ceil_divide(self.step_size, tiles)))
         start = b.let(b.render(tile) * b.size(steps))
         return lambda step: phase.prefetch(
-            right, weights + self.panel_size + b.variable((start + b.render(step)) * stride, 0, self.panel_size)
+            right, weights + size + b.variable((start + b.render(step)) * stride, 0, size)
         )
 
 
