@@ -13,7 +13,7 @@ from rabbet.backends.tvm.cpu.schedules.amx import TileGemm, tile_dot
 from rabbet.backends.tvm.cpu.schedules.byte_pairs import PairGemm, pair_dot
 from rabbet.backends.tvm.cpu.schedules.dots import ByteDot, Dot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.elementwise import cuts_of, fill
-from rabbet.backends.tvm.cpu.schedules.fast_inner_product import FastInnerGemm, is_worthwhile
+from rabbet.backends.tvm.cpu.schedules.fast_inner_product import FastInnerGemm, suits
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.sparse import SparseGemm
 from rabbet.backends.tvm.expr import Expr, literal, shuffle
@@ -74,15 +74,12 @@ def choose_engine(writer: Writer, depth: int, *, by_panels: bool = False) -> tup
     dot = choose_dot(writer.anchor, writer.machine)
     if writer.sketch.is_sparse and writer.knob("skip_zeros", [True, False]):
         return dot, partial(SparseGemm, writer, dot)
-    return dot, partial(Gemm if by_panels else _dense_gemm, writer, dot)
 
+    def dense(problem: Problem) -> Gemm:
+        is_fast = not by_panels and suits(writer, dot, problem) and writer.knob("fast_inner_product", [True, False])
+        return (FastInnerGemm if is_fast else Gemm)(writer, dot, problem)
 
-def _dense_gemm(writer: Writer, dot: Dot, problem: Problem) -> Gemm:
-    """With the processor's adders, if it has some to spare and the product pays for using them."""
-    is_plain = dot == Dot(*["float32"] * 3) and writer.anchor.inputs[1].is_constant
-    suits = is_plain and writer.machine.has_separate_adders and is_worthwhile(problem)
-    is_fast = suits and writer.knob("fast_inner_product", [True, False])
-    return (FastInnerGemm if is_fast else Gemm)(writer, dot, problem)
+    return dot, dense
 
 
 def keeps_columns(writer: Writer) -> bool:

@@ -28,6 +28,9 @@ from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import NDArray
 from rabbet.graph.dims import ceil_divide, estimate, is_open, maximum
 
+FAST_COST = 0.8
+"""The time that a product takes here, over that of the plain one."""
+
 # Scaling a row costs what so many columns gain, and then so many more weights.
 _UNPAID_COLUMNS, _UNPAID_WEIGHTS = 64, 8 << 10
 _LEAST_DEPTH, _FEWEST_ROWS, _ROWS_A_THREAD = 48, 16, 48
@@ -52,8 +55,12 @@ define {v} @rabbet_terms_2({v} %sum, {v} %x1, {v} %x2, {v} %w1, {v} %w2) {{
 """
 
 
-def is_worthwhile(problem: Problem) -> bool:
-    """Whether a product with constant float32 weights is large enough to pay for scaling its rows."""
+def suits(writer: Writer, dot: Dot, problem: Problem) -> bool:
+    """Whether the processor gains by it, and the anchor has float32 weights enough to pay for scaling its rows."""
+    if not (
+        writer.machine.has_separate_adders and dot == Dot(*["float32"] * 3) and writer.anchor.inputs[1].is_constant
+    ):
+        return False
     if is_open(problem.depth, problem.columns, problem.batches) or problem.depth < _LEAST_DEPTH:
         return False
     terms = prod(problem.taps) * problem.depth
