@@ -159,14 +159,14 @@ def test_eight_processes_compile_one_model_at_once(backend):
     code = """
         import multiprocessing, sys
         import rabbet.backends.tvm.cpu.compiler
-        weights = np.full((128, 128), 2, "float32")
+        weights = np.full((128, 64), 2, "float32")
         context = multiprocessing.get_context("fork")
         barrier = context.Barrier(8)
 
         def work():
             barrier.wait()
             for _ in range(3):
-                assert (rb.compile(rb.trace(lambda x: x @ weights), sys.argv[1:])(weights) == 512).all()
+                assert (rb.compile(rb.trace(lambda x: x @ weights), sys.argv[1:])(weights.T) == 512).all()
 
         workers = [context.Process(target=work) for _ in range(8)]
         for worker in workers:

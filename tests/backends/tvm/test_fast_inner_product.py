@@ -42,7 +42,7 @@ def with_spikes(*shape):
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(16, 48, 256), (49, 100, 161), (211, 230, 320), (700, 128, 128), (31, 1601, 80), (1, 512, 520), (2, 800, 384)],
+    [(16, 48, 256), (49, 100, 161), (211, 230, 320), (700, 128, 144), (31, 1601, 80), (1, 512, 520), (2, 800, 384)],
 )
 def test_matmuls(rows, depth, columns, threads):
     x, w = with_spikes(rows, depth), random(depth, columns) / 32

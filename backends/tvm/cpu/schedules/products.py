@@ -13,7 +13,7 @@ from rabbet.backends.tvm.cpu.schedules.amx import TileGemm, tile_dot
 from rabbet.backends.tvm.cpu.schedules.byte_pairs import PairGemm, pair_dot
 from rabbet.backends.tvm.cpu.schedules.dots import ByteDot, Dot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.elementwise import cuts_of, fill
-from rabbet.backends.tvm.cpu.schedules.fast_inner_product import FastInnerGemm, suits
+from rabbet.backends.tvm.cpu.schedules.fast_inner_product import FastInnerGemm, fast_cost
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.sparse import SparseGemm
 from rabbet.backends.tvm.expr import Expr, literal, shuffle
@@ -76,7 +76,8 @@ def choose_engine(writer: Writer, depth: int, *, by_panels: bool = False) -> tup
         return dot, partial(SparseGemm, writer, dot)
 
     def dense(problem: Problem) -> Gemm:
-        is_fast = not by_panels and suits(writer, dot, problem) and writer.knob("fast_inner_product", [True, False])
+        pays = not by_panels and fast_cost(writer, dot, problem) < 1
+        is_fast = pays and writer.knob("fast_inner_product", [True, False])
         return (FastInnerGemm if is_fast else Gemm)(writer, dot, problem)
 
     return dot, dense

@@ -28,10 +28,8 @@ from rabbet.backends.tvm.stack import tirx
 from rabbet.graph import NDArray
 from rabbet.graph.dims import ceil_divide, estimate, is_open, maximum
 
-FAST_COST = 0.8
-"""The time that a product takes here, over that of the plain one."""
-
-# Scaling a row costs what so many columns gain, and then so many more weights.
+# The sums take this share of the plain time. Scaling a row costs what so many columns gain, and so many more weights.
+_SUMS_COST = 0.75
 _UNPAID_COLUMNS, _UNPAID_WEIGHTS = 64, 8 << 10
 _LEAST_DEPTH, _FEWEST_ROWS, _ROWS_A_THREAD = 48, 16, 48
 # Weights this many are packed in one way whatever the rows, so that a prompt's plan and a token's share them.
@@ -55,17 +53,18 @@ define {v} @rabbet_terms_2({v} %sum, {v} %x1, {v} %x2, {v} %w1, {v} %w2) {{
 """
 
 
-def suits(writer: Writer, dot: Dot, problem: Problem) -> bool:
-    """Whether the processor gains by it, and the anchor has float32 weights enough to pay for scaling its rows."""
-    if not (
-        writer.machine.has_separate_adders and dot == Dot(*["float32"] * 3) and writer.anchor.inputs[1].is_constant
+def fast_cost(writer: Writer, dot: Dot, problem: Problem) -> float:
+    """The time that the anchor's product takes here, over the plain one's. It is 1 where that is the better way."""
+    is_plain = dot == Dot(*["float32"] * 3) and writer.anchor.inputs[1].is_constant
+    if not (is_plain and writer.machine.has_separate_adders) or is_open(
+        problem.depth, problem.columns, problem.batches
     ):
-        return False
-    if is_open(problem.depth, problem.columns, problem.batches) or problem.depth < _LEAST_DEPTH:
-        return False
+        return 1
     terms = prod(problem.taps) * problem.depth
-    has_rows = terms * problem.columns >= _SHARED_WEIGHTS or estimate(problem.rows) >= _FEWEST_ROWS
-    return has_rows and terms * (problem.columns - _UNPAID_COLUMNS) >= _UNPAID_WEIGHTS
+    weights, unpaid = terms * problem.columns, terms * _UNPAID_COLUMNS + _UNPAID_WEIGHTS
+    has_rows = weights >= _SHARED_WEIGHTS or estimate(problem.rows) >= _FEWEST_ROWS
+    pays = has_rows and problem.depth >= _LEAST_DEPTH and weights > unpaid
+    return _SUMS_COST + (1 - _SUMS_COST) * unpaid / weights if pays else 1
 
 
 def _tile_shapes(rows: int, columns: int, registers: int) -> list[list[int]]:

@@ -8,7 +8,7 @@ from math import prod
 
 from rabbet.backends.tvm.cpu.codegen.writer import Block, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import Dot, choose_dot
-from rabbet.backends.tvm.cpu.schedules.fast_inner_product import FAST_COST, suits
+from rabbet.backends.tvm.cpu.schedules.fast_inner_product import fast_cost
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.sparse import SPARSE_COST
 from rabbet.backends.tvm.cpu.schedules.winograd import lines, squares
@@ -36,7 +36,7 @@ def choose_tiling(writer: Writer) -> Tiling | None:
         if (tiling := tilings.get(name)) is None:
             dot, groups = choose_dot(node, writer.machine), node.attrs.groups
             direct = Problem(groups, rows, w.shape[:-2], w.shape[-2], w.shape[-1] // groups)
-            share = SPARSE_COST if writer.sketch.is_sparse else FAST_COST if suits(writer, dot, direct) else 1
+            share = SPARSE_COST if writer.sketch.is_sparse else fast_cost(writer, dot, direct)
             return estimate(w.size) * max(share * rows / lanes, 1 / _WEIGHTS_A_STEP) / _products_a_step(dot, writer)
         count, outputs = estimate(tiling.count), node.output.shape[-1]
         transforms = count * (tiling.inputs / writer.lanes(tiling.dot.left) + outputs / lanes) * tiling.effort
