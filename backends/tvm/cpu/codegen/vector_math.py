@@ -251,18 +251,18 @@ class VectorMath(Arithmetic):
         if x.dtype != "float32":
             return self.library("exp", x)
         rest, exponent = self._in_octaves(self.let(x).at_least(-88.0))
-        return _polynomial(rest, _EXP) * _power_of_two(exponent)
+        return _polynomial(rest, _EXP) * power_of_two(exponent)
 
     def _exp(self, x: Expr) -> Expr:
         rest, exponent = self._in_octaves(self.let(x.at_least(-104.0)).at_most(89.0))
         # In two steps, so that each power is a normal number even where the result overflows or is subnormal.
         half = self.let(exponent >> 1)
-        return self.let(_polynomial(rest, _EXP)) * _power_of_two(half) * _power_of_two(exponent - half)
+        return self.let(_polynomial(rest, _EXP)) * power_of_two(half) * power_of_two(exponent - half)
 
     def _expm1(self, x: Expr) -> Expr:
         rest, exponent = self._in_octaves(self.let(x.at_least(-20.0)).at_most(89.0))
         small = self.let(multiply_add(rest * rest, _polynomial(rest, _EXPM1), rest))
-        half = self.let(_power_of_two(exponent - 1))
+        half = self.let(power_of_two(exponent - 1))
         return select(self.abs(x) < 2.0**-30, x, multiply_add(half, small, half - 0.5) * 2.0)
 
     def _in_octaves(self, x: Expr) -> tuple[Expr, Expr]:
@@ -336,5 +336,5 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
-def _power_of_two(exponent: Expr) -> Expr:
+def power_of_two(exponent: Expr) -> Expr:
     return ((exponent + 127) << 23).view("float32")

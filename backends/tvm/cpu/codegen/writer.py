@@ -305,15 +305,18 @@ class Phase:
         return self._buffers[memory]
 
     def _address(self, memory: Memory) -> Expr:
-        places = []
-        if memory.local_offset is not None:
-            places.append(self.argument(LOCAL) + self._thread * LOCAL_BYTES + self.argument(memory.local_offset))
-        if memory.pointer is not None:
-            first = self.argument(memory.pointer)
-            places.append(first + self._thread * self.argument(memory.thread_stride) if memory.thread_stride else first)
-        if memory.local_offset is None or memory.pointer is None:
-            return places[0]
-        return select(self.argument(memory.local_offset + memory.thread_stride) <= LOCAL_BYTES, *places)
+        if memory.local_offset is None:
+            return self._address_in_operand(memory)
+        local = self.argument(LOCAL) + self._thread * LOCAL_BYTES + self.argument(memory.local_offset)
+        if memory.pointer is None:
+            return local
+        in_arena = self._address_in_operand(memory)
+        return select(self.argument(memory.local_offset + memory.thread_stride) <= LOCAL_BYTES, local, in_arena)
+
+    def _address_in_operand(self, memory: Memory) -> Expr:
+        assert memory.pointer is not None
+        first = self.argument(memory.pointer)
+        return first + self._thread * self.argument(memory.thread_stride) if memory.thread_stride else first
 
     def load(self, memory: Memory, index: IndexLike) -> Expr:
         return self.builder.load(self.buffer(memory), index)

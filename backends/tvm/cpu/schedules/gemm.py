@@ -350,21 +350,20 @@ class Gemm:
             for number in range(self.height):
                 fetch(memory, b.render((row + number) * problem.columns + (panel + 1) * width - 1), width)
 
-    @property
-    def _stretch(self) -> tuple[int, int]:
-        """The steps and the weights that a chunk's tiles all take before any goes on: a whole panel."""
-        return prod(self.problem.taps) * self.steps, self.panel_size
-
     def _prefetcher(
-        self, phase: Phase, right: Memory, weights: Index, tile: Index, tiles: int
+        self, phase: Phase, right: Memory, weights: Index, tile: Index, tiles: int, steps: int | None = None
     ) -> Callable[[Index], None]:
-        """What a tile does at each step so that the chunk's tiles together bring in the next panel."""
+        """What a tile does at each step so that the chunk's tiles together bring in the next panel.
+
+        With `steps`, they meet a panel in blocks of so many, and bring in the next block.
+        """
         itemsize = bits(self.dot.right) // 8
         total = self.problem.batches * self.columns.panels * self.panel_size * itemsize
         helps = estimate(total) > _CACHED_WEIGHT_BYTES and (is_open(tiles) or tiles > 1) and self.height > 1
         if not phase.writer.knob("prefetch", [helps, not helps]):
             return lambda step: None
-        b, (steps, size) = phase.builder, self._stretch
+        b, steps = phase.builder, prod(self.problem.taps) * self.steps if steps is None else steps
+        size = steps * self.step_size
         stride = b.size(minimum(right.line, ceil_divide(self.step_size, tiles)))
         start = b.let(b.render(tile) * b.size(steps))
         return lambda step: phase.prefetch(

@@ -96,10 +96,6 @@ class FastInnerGemm(Gemm):
     def layout(self) -> str:
         return f"fast inner product {super().layout}"
 
-    @property
-    def _stretch(self) -> tuple[int, int]:
-        return 3 * self.block_steps, 3 * self.block_steps * self.step_size
-
     def pack(self, w: NDArray) -> NDArray:
         packed = np.zeros((len(w), self.weights.size), np.float32)
         for matrix, target in zip(w, packed, strict=True):
@@ -219,7 +215,7 @@ class _Chunk:
 
         b.branch(b.less(block, 1), start, go_on)
         weights = self._matrix + panel + first * (3 * gemm.step_size)
-        prefetch = gemm._prefetcher(phase, self.operands.right, weights, turn, rows.tiles)
+        prefetch = gemm._prefetcher(phase, self.operands.right, weights, turn, rows.tiles, 3 * gemm.block_steps)
         with b.loop(b.clamp(gemm.weights.steps - first, 1, gemm.block_steps)) as done:
             step = first + done
             if height > 1:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from rabbet.backends.tvm.cpu.codegen.vector_math import multiply_add
+from rabbet.backends.tvm.cpu.codegen.vector_math import multiply_add, power_of_two
 from rabbet.backends.tvm.cpu.codegen.writer import Phase
 from rabbet.backends.tvm.cpu.schedules.fast_inner_product.weights import FEWEST_TERMS, Layout
 from rabbet.backends.tvm.cpu.schedules.reductions import across_lanes
@@ -115,7 +115,7 @@ class ScaledRows:
 
     def _put(self, tile: Index, line: Index, row: Index, exponent: Expr, crossed: Expr) -> None:
         phase, b, slot = self._phase, self._phase.builder, tile * self._height + line
-        factor, inverse = (b.let((x << 23).view("float32")) for x in (exponent + 127, 127 - exponent))
+        factor, inverse = b.let(power_of_two(exponent)), b.let(power_of_two(0 - exponent))
         phase.store(self._numbers, slot, b.render(row))
         phase.store(self._factors, slot, factor)
         phase.store(self._crossed, slot, crossed * inverse * inverse)
