@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 ONE_AT_A_TIME = RLock()
 """Held during a benchmark, so that two do not disturb each other."""
 
-_LAUNCHES, _ROUNDS = 5, 3
-_HOPELESS = 1.5
+_LAUNCHES, _ROUNDS, _MOST_ROUNDS = 5, 3, 12
+_HOPELESS, _AGREEING = 1.5, 1.05
 # As every byte of any float type, these make a small normal number, and NaN.
 _SMALL, _NAN = np.array(0x2C, np.uint8), np.array(0xFF, np.uint8)
 _MOST_READ = 2**17
@@ -100,15 +100,29 @@ def _times(entries: Sequence[tuple[Tactic, Sequence[Algorithm]]], stream: "CudaS
             for algorithm, (_, operands) in zip(algorithms, tactic.steps, strict=True)
         ]
         replays.append(stream.record(partial(_launch_all, launches * _LAUNCHES)))
-    times = [float("inf")] * len(replays)
-    for _ in range(_ROUNDS):
-        cut = _HOPELESS * min(times)
-        for position, replay in enumerate(replays):
-            if times[position] <= cut:
-                # The first replay keeps the device busy while the one that is timed is queued.
-                replay()
-                times[position] = min(times[position], stream.time(replay))
-    return times
+
+    def time(replay: Callable[[], object]) -> float:
+        # The first replay keeps the device busy while the one that is timed is queued.
+        replay()
+        return stream.time(replay)
+
+    return least_times([partial(time, replay) for replay in replays])
+
+
+def least_times(timers: Sequence[Callable[[], float]]) -> list[float]:
+    """The least that each timer gives, as they take turns.
+
+    Another process on the card only ever adds time, and seldom the same twice. So a time is believed once a second
+    agrees with it, and only then is a slow entry given up.
+    """
+    samples = [[timer()] for timer in timers]
+    for round_ in range(1, _MOST_ROUNDS):
+        cut = _HOPELESS * min(map(min, samples))
+        for timer, times in zip(timers, samples, strict=True):
+            is_confirmed = sum(x <= _AGREEING * min(times) for x in times) > 1
+            if not is_confirmed or (round_ < _ROUNDS and min(times) <= cut):
+                times.append(timer())
+    return list(map(min, samples))
 
 
 def _launch_all(launches: Sequence[Callable[[], object]]) -> None:
