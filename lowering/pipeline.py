@@ -9,6 +9,7 @@ from rabbet.lowering.checks import add_checks, distinct_checks
 from rabbet.lowering.options import Options
 from rabbet.lowering.plan import HOST
 from rabbet.lowering.precision import apply_precision
+from rabbet.lowering.reductions import split_long_reductions
 from rabbet.lowering.regions import Partition, partition
 from rabbet.lowering.rewrites import optimize, simplify
 from rabbet.lowering.storage import COMPRESSED, narrow_weights
@@ -36,6 +37,8 @@ def lower(
     graph = expand_layers(graph, is_taken, inside=True)
     program = add_checks(replace(program, graph=graph))
     program = distinct_checks(replace(program, graph=simplify(program.graph)))
+    if rewrite and first.space_name != HOST:
+        program = replace(program, graph=split_long_reductions(program.graph))
     program = add_undo(program) if backends[0].updates_in_place else program
     split = partition(program.graph, backends)
     return replace(program, graph=split.graph), split
