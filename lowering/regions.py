@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TypeAlias
 
-from rabbet.graph import Graph, Node, Value
+from rabbet.graph import Graph, Kind, Node, Value
+from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Backend
 from rabbet.lowering.groups import form_groups, subgraph
 from rabbet.lowering.placement import Placement, place
 from rabbet.lowering.transform import expanded, transform_node
 from rabbet.lowering.views import needs_no_backend
+
+_VIEWS = (p.slice, p.reshape, p.transpose)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +59,7 @@ def partition(graph: Graph, backends: Sequence[Backend]) -> Partition:
         return needs_no_backend(node) or placement[node].backend.leaves_to_plan(node)
 
     parts: list[Part] = []
-    awaited = _with_epilogues(graph) if len({x.backend for x in placement.values()}) > 1 else {}
+    awaited = _awaited(graph, placement) if len({x.backend for x in placement.values()}) > 1 else {}
     # Nothing is moved past a step that binds a symbol, as later nodes may have it in their shapes.
     for are_control, nodes in groupby(graph.nodes, is_control):
         if not are_control:
@@ -91,13 +94,30 @@ def _expand_in_place(graph: Graph, placement: Placement) -> tuple[Graph, Placeme
     return Graph(graph.inputs, tuple(graph.interpret(graph.inputs, step, lambda value: value))), assignments
 
 
-def _with_epilogues(graph: Graph) -> dict[Node, list[Value]]:
-    """What each anchor and its epilogue read. If it ran before all that was ready, a region could split them."""
-    return {
+def _awaited(graph: Graph, placement: Placement) -> dict[Node, list[Value]]:
+    """What some nodes wait for, so that no region ends between two nodes of one kernel.
+
+    An anchor waits for all that its epilogue reads. A slice that an anchor can read in place waits for that anchor.
+    """
+    awaited = {
         group[0]: [x for node in group for x in node.inputs if x.node not in group]
         for group in form_groups(graph)
         if len(group) > 1
     }
+    for node in graph.nodes:
+        if node.op is p.slice and len(graph.readers[node.inputs[0]]) > 1 and node in placement:
+            reader: Node = node
+            while reader.op in _VIEWS and len(readers := graph.readers.get(reader.output, [])) == 1:
+                reader = readers[0]
+            if reader.op.kind is Kind.ANCHOR and placement[reader].backend is placement[node].backend:
+                awaited[node] = [*node.inputs, *map(_viewed, awaited.get(reader, reader.inputs))]
+    return awaited
+
+
+def _viewed(value: Value) -> Value:
+    while value.node is not None and not value.is_constant and value.node.op in _VIEWS:
+        value = value.node.inputs[0]
+    return value
 
 
 def _form_regions(

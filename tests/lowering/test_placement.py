@@ -90,6 +90,15 @@ def test_an_anchor_waits_for_what_its_epilogue_reads_from_another_backend():
     assert found == [("a", "exp"), ("b", "tanh"), ("a", "matmul add")]
 
 
+def test_a_slice_of_a_stored_tensor_waits_for_the_anchor_that_reads_it():
+    def function(x):
+        y = xp.exp(x)
+        return xp.tanh(y)[:, :2] @ y[:2]
+
+    found = regions(function, backend("a", "exp slice matmul"), backend("b", "tanh"))
+    assert found == [("a", "exp"), ("b", "tanh"), ("a", "slice slice matmul")]
+
+
 def test_independent_branches_make_few_regions():
     def function(x):
         return xp.tanh(xp.exp(x)), xp.tanh(xp.sin(x))
