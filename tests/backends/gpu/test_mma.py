@@ -138,6 +138,18 @@ def test_float32_times_the_identity_keeps_every_bit(tiling, force):
     force(tiling)
     x = random(40, 64) * powers(-15, 15, 40, 64)
     np.testing.assert_array_equal(run(lambda x: x @ np.eye(64, dtype=np.float32)[::-1], x), x[:, ::-1])
+    w = random(64, 64) * powers(-15, 3, 64, 64)
+    np.testing.assert_array_equal(run(lambda x: x @ w, np.eye(64, dtype=np.float32)), w)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [16, 96, 576])
+@pytest.mark.parametrize("tiling", ["alone", "two groups"])
+def test_float32_neither_shrinks_nor_grows_on_average(tiling, depth, force):
+    force(tiling)
+    x, w = np.maximum(random(256, depth), 0), random(depth, 128, seed=1)
+    want = x.astype(np.float64) @ w
+    assert abs(np.vdot(run(lambda x: x @ w, x) - want, want) / np.vdot(want, want)) < 1.5e-8
 
 
 def plain_attention(q, k, v, bias):
@@ -176,10 +188,15 @@ def test_attention_in_float32_has_the_infinities_and_nan_of_plain_sums():
     np.testing.assert_allclose(attend(q, k, v, bias), want, atol=2e-6)
 
 
-def test_three_parts_add_up_to_a_weight_exactly():
+def sum_of_parts(w):
+    return sum(part.astype(np.float64) for part in packing.split(w)) / packing.WEIGHT_SCALE
+
+
+def test_three_parts_add_up_to_a_weight_or_half_a_step_more():
     w = random(1000) * powers(-45, 3, 1000)
-    parts = [part.astype(np.float64) for part in packing.split(w)]
-    np.testing.assert_array_equal(sum(parts) / packing.WEIGHT_SCALE, w)
+    steps = (sum_of_parts(w) - w) / np.spacing(w)
+    assert steps.min() == 0 and steps.max() == np.median(steps) == 0.5
+    np.testing.assert_array_equal(sum_of_parts(integers := np.arange(-65536, 65537, dtype=np.float32)), integers)
 
 
 @pytest.mark.parametrize(("weight", "taken"), [(65536, True), (7e4, False), (np.inf, False), (np.nan, False)])

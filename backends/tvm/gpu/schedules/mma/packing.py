@@ -30,11 +30,17 @@ def packed(node: Node, tiling: MmaTiling) -> NDArray:
 
 
 def split(w: NDArray) -> Iterator[NDArray]:
-    """Three bfloat16 arrays, greatest first, whose sum is exactly `w * WEIGHT_SCALE`."""
+    """Three bfloat16 arrays, greatest first, whose sum is `w * WEIGHT_SCALE`, or half a step further from zero.
+
+    Tensor cores round towards zero. Every layer would shrink its results by half a step on average, and a deep network
+    adds that up. The half step cancels it. Weights that two parts hold, such as integers, stay exact.
+    """
     rest = w * np.float32(WEIGHT_SCALE)
-    for _ in range(3):
+    half_steps = np.spacing(rest) / 2
+    for _ in range(2):
         yield (part := rest.astype(dtypes.bfloat16))
         rest -= part.astype(np.float32)
+    yield (rest + half_steps * (rest != 0)).astype(dtypes.bfloat16)
 
 
 def dealt(place: int, run: int) -> int:
