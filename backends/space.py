@@ -36,6 +36,20 @@ class Stream(ABC):
         """Order the caller's later work after what is queued so far."""
         self.synchronize()
 
+    def join_caller(self) -> bool:
+        """Queue recordings and copies on the caller's own stream until `leave_caller`; False if that cannot be done.
+
+        It takes the place of `with stream:`, `follow_caller` and `lead_caller`.
+        """
+        return False
+
+    def leave_caller(self) -> None:  # noqa: B027
+        """Go back to this stream, whose later work is ordered after what was queued on the caller's."""
+
+    def flag(self, number: int) -> tuple[Handle, memoryview] | None:
+        """A byte of host memory that kernels can write, as a handle and as the host sees it; None if there is none."""
+        return None
+
     def synchronize(self) -> None:  # noqa: B027
         """Wait for what is queued."""
 

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 _STAGING_BYTES = 1 << 20
+_MOST_FLAGS = 256
 _BUSY = cupy.RawKernel(
     'extern "C" __global__ void busy() { for (auto t = clock64(); clock64() - t < 500000;); }', "busy"
 )
@@ -36,9 +37,11 @@ class CudaStream(Stream):
     def __init__(self, space: "CudaSpace") -> None:
         self.space = space
         with space.current():
-            self._stream = cupy.cuda.Stream(non_blocking=True)
+            self._own = self._stream = cupy.cuda.Stream(non_blocking=True)
             self._event = cupy.cuda.Event(disable_timing=True)
         self.pointer: int = self._stream.ptr
+        self._joined: Any = None
+        """The caller's stream that was joined last, as long as nothing has been queued on any other."""
         self._before: list[tuple[int, Any]] = []
         self._staging: NDArray = np.empty(0, np.uint8)
         self._staged, self._has_waited = 0, False
@@ -49,6 +52,7 @@ class CudaStream(Stream):
         runtime.setDevice(self.space.number)
         self._before.append((device, cupy.cuda.get_current_stream()))
         self._stream.use()
+        self._joined = None
 
     def __exit__(self, kind: object = None, error: object = None, *traceback: object) -> None:
         device, stream = self._before.pop()
@@ -102,26 +106,52 @@ class CudaStream(Stream):
     def commands(self, registers: Registers | None, sizes: Mapping[Symbol, int]) -> driver.CudaCommandList:
         return driver.CudaCommandList(self, registers, sizes)
 
-    def _callers(self) -> set[int]:
+    def _callers(self, current: Any) -> set[int]:
         """The streams on which the calling thread's CuPy and PyTorch work goes. Usually they are the same one."""
-        streams = {self._before[0][1].ptr}
+        streams = {current.ptr}
         if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
-            streams.add(torch.cuda.current_stream(self.space.number).cuda_stream)
+            # As PyTorch's own generated code asks: `torch.cuda.current_stream` takes microseconds.
+            streams.add(torch._C._cuda_getCurrentRawStream(self.space.number))
         return streams
+
+    def _order(self, first: int, *later: int) -> None:
+        runtime.eventRecord(self._event.ptr, first)
+        for stream in later:
+            runtime.streamWaitEvent(stream, self._event.ptr)
 
     def follow_caller(self) -> None:
         self._has_waited = False
-        for caller in self._callers():
-            runtime.eventRecord(self._event.ptr, caller)
-            runtime.streamWaitEvent(self.pointer, self._event.ptr)
+        for caller in self._callers(self._before[0][1]):
+            self._order(caller, self.pointer)
 
     def lead_caller(self) -> None:
         # After a call that read a flag, an event would only send the caller to the idle device and back.
-        if self._has_waited and self._stream.done:
-            return
-        runtime.eventRecord(self._event.ptr, self.pointer)
-        for caller in self._callers():
-            runtime.streamWaitEvent(caller, self._event.ptr)
+        if not (self._has_waited and self._stream.done):
+            self._order(self.pointer, *self._callers(self._before[0][1]))
+
+    def join_caller(self) -> bool:
+        caller = cupy.cuda.get_current_stream()
+        if runtime.getDevice() != self.space.number or len(self._callers(caller)) > 1:
+            return False
+        # One object stands for every thread's own default stream.
+        if caller is not self._joined or caller.ptr == runtime.streamPerThread:
+            self._order(self.pointer, caller.ptr)
+        self._stream, self.pointer, self._joined = caller, caller.ptr, None
+        return True
+
+    def leave_caller(self) -> None:
+        caller, self._stream, self.pointer = self._stream, self._own, self._own.ptr
+        self._order(caller.ptr, self.pointer)
+        self._joined = caller
+
+    def flag(self, number: int) -> tuple[Handle, memoryview] | None:
+        if number >= _MOST_FLAGS:
+            return None
+        pinned, start = self.owned(_flags), number * self.space.alignment
+        memory = cupy.cuda.UnownedMemory(pinned.ptr + start, 1, pinned, self.space.number)
+        return cupy.ndarray((), bool, cupy.cuda.MemoryPointer(memory, 0)), np.frombuffer(
+            pinned, np.uint8, 1, start
+        ).data
 
     def synchronize(self) -> None:
         runtime.streamSynchronize(self.pointer)
@@ -236,6 +266,11 @@ class CudaSpace(Space):
 
     def stream(self) -> CudaStream:
         return CudaStream(self)
+
+
+def _flags(stream: CudaStream) -> Any:
+    """Pinned memory has the same address on the host and on the device."""
+    return cupy.cuda.alloc_pinned_memory(_MOST_FLAGS * stream.space.alignment)
 
 
 def _shared(array: Any, convert: Callable[[Any], Handle]) -> Handle:

@@ -122,11 +122,12 @@ class Spaces(dict[str, Space]):
     def adopt(self, name: str, array: Any, dtype: DType | None = None) -> Handle:
         """An array as a handle, without a copy. Python numbers and lists become `dtype`, if that loses no kind."""
         try:
-            if is_masked(array):
-                raise ValueError("it has masked elements; say what they stand for with its filled() method")
-            if isinstance(array, _PYTHON_DATA) and not isinstance(array, np.generic):
-                return _from_python(array, dtype)
-            space = self._by_handle_class.get(type(array)) or self._locate(array)
+            if (space := self._by_handle_class.get(type(array))) is None:
+                if is_masked(array):
+                    raise ValueError("it has masked elements; say what they stand for with its filled() method")
+                if isinstance(array, _PYTHON_DATA) and not isinstance(array, np.generic):
+                    return _from_python(array, dtype)
+                space = self._locate(array)
             if (handle := space.adopt(array)) is None and (neighbour := space.neighbour(array)) is not None:
                 handle = neighbour.adopt(array)
                 self._by_handle_class[type(handle)] = neighbour

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rabbet.backends.host import HOST
-from rabbet.graph import InputError, Role, TensorType
+from rabbet.graph import Role, TensorType
 from rabbet.lowering.backend import Handle
 from rabbet.lowering.plan import Plan, Tensor
 from rabbet.runtime.memory.arrays import FEW_ARRAYS
 from rabbet.runtime.memory.workspace import Workspace
+from rabbet.runtime.running.checks import Checks
 from rabbet.runtime.running.frame import ArenaGrew, Frame
 from rabbet.runtime.running.io_policy import Mode, Operands, Policy, Route, policies
 from rabbet.runtime.running.output_buffers import check_buffers, check_fit, inputs_near
@@ -56,7 +57,8 @@ class Call:
         for name in plan.backends:
             workspace.backends[name].start()
         self.policies = list(policies(plan, workspace.spaces, operands, mode))
-        self._pinned: dict[int, Handle] = {}
+        checks = Checks(plan, workspace)
+        self._checks, self._pinned = checks if checks.ports else None, dict(checks.pinned)
         for policy in self.policies:
             if policy.reason:
                 policy.allow_copy(policy.reason)
@@ -73,9 +75,7 @@ class Call:
         self._entries = [x for x in ports if x.policy.is_input and x.tensor.type.size != 0 and not self._is_pinned(x)]
         exits = [x for x in ports if not x.policy.is_input]
         self._offered = [x for x in exits if x.is_loose or (self._is_pinned(x) and x.tensor.type.is_open)]
-        self._checks, self._outputs, self._updates = (
-            [x for x in exits if x.role is role] for role in (Role.CHECK, Role.OUTPUT, Role.STATE)
-        )
+        self._outputs, self._updates = ([x for x in exits if x.role is role] for role in (Role.OUTPUT, Role.STATE))
         new = (x for x in self._outputs if not x.policy.given and x.policy.space is x.policy.home is not HOST)
         self._large_outputs = [x for x in new if not x.tensor.type.is_open and x.tensor.type.nbytes >= _LARGE]
         self._filled: dict[int, Handle] = {}
@@ -87,6 +87,9 @@ class Call:
         spaces = dict.fromkeys([*(workspace.spaces[name] for name in plan.arenas), *callers])
         self._streams = [workspace.stream(space) for space in spaces if space is not HOST]
         self._shared = [workspace.stream(space) for space in callers]
+        stays = all(x.policy.space is x.policy.home is not HOST or self._is_pinned(x) for x in ports)
+        self._is_replay = stays and len(self._streams) == len(self._shared) == 1 and self.frame.is_one_recording
+        """Whether all that a run queues is a recording, and copies within its device."""
         self.repeats = all(map(self._is_pinned, (*ports, *self._kept))) and not self._streams and len(plan.binds) == 1
         """Whether all its arrays are pinned, so that running its frame again is a whole call."""
 
@@ -111,8 +114,14 @@ class Call:
         if len(self._streams) > 1:
             with self.entered():
                 return self._run(inputs, state, buffers)
-        # One device is the usual case, and an `ExitStack` costs microseconds.
-        with (stream := self._streams[0]):
+        # One device is the usual case, and an `ExitStack` costs microseconds. So do the events that order two streams.
+        stream = self._streams[0]
+        if self._is_replay and self.frame.is_ready and stream.join_caller():
+            try:
+                return self._run(inputs, state, buffers)
+            finally:
+                stream.leave_caller()
+        with stream:
             if not self._shared:
                 return self._run(inputs, state, buffers)
             stream.follow_caller()
@@ -137,9 +146,11 @@ class Call:
                 if self._updates:
                     state.update({port.name: self._take(port, buffers) for port in self._updates})
                 return outputs
-            except ArenaGrew:
-                continue
-            except BaseException:
+            except BaseException as error:
+                if self._checks:
+                    self._checks.settle()
+                if isinstance(error, ArenaGrew):
+                    continue
                 if self._kept and self.frame.has_saved:
                     self._undo(state)
                 raise
@@ -174,6 +185,8 @@ class Call:
         addresses = self._addresses
         if self._is_open or not self.frame.is_ready:
             self.frame.begin(inputs)
+        if self._checks:
+            self._checks.clear()
         for name, tensor, *_, policy in self._kept:
             # A value that the context shares with others is read-only.
             if type(array := state[name]) is not np.ndarray or HOST.obstacle(array, policy.alignment, writable=True):
@@ -195,9 +208,8 @@ class Call:
                 self._filled[tensor.buffer] = buffers[name]
 
     def raise_failed_checks(self) -> None:
-        for name, tensor, *_ in self._checks:
-            if self.frame.is_set(tensor):
-                raise InputError(name)
+        if self._checks:
+            self._checks.raise_failed(self.frame.is_set)
 
     def release(self) -> None:
         """Let go of the caller's arrays."""

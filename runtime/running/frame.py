@@ -80,6 +80,12 @@ class Frame:
         """Whether it can run again for inputs of the same shapes."""
         workspace.tenants.add(self)
 
+    @property
+    def is_one_recording(self) -> bool:
+        """Whether all its steps are bound once, in one space."""
+        spaces = {self._resting_space(step) for step in self._halves[0]}
+        return len(self._halves) == len(spaces) == 1 and None not in spaces and not self.plan.domain.is_open
+
     def _is_idle(self, step: Step, pinned: Mapping[int, Handle]) -> bool:
         """Whether it copies one of the caller's arrays onto itself."""
         if not isinstance(step, Copy) or not all(x.buffer in pinned for x in step.tensors):

@@ -11,6 +11,7 @@ from rabbet.backends.base import Stack, Status
 from rabbet.backends.host import HOST
 from rabbet.backends.reference import Reference
 from rabbet.backends.space import Space, Stream
+from rabbet.graph import TensorType
 from rabbet.graph import primitives as p
 from rabbet.lowering.backend import Fills, View
 
@@ -62,6 +63,10 @@ class DeviceStream(Stream):
 
     def synchronize(self):
         events["synchronize"] += 1
+
+    def flag(self, number):
+        byte = HOST.allocate(1)
+        return DEVICE.view(byte, 0, TensorType((), np.dtype(bool))), byte.data
 
     def record(self, launches):
         events["record"] += 1

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rabbet as rb
-from rabbet import nn
+from rabbet import nn, xp
 from tests.support import random, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -160,3 +160,37 @@ def test_large_outputs_that_kernels_write_in_place_are_the_callers_to_keep(cupy)
         x.fill(step)
         kept += [(step, model(x))][: step % 5 == 4]
     assert all(bool((y == step + 1).all()) for step, y in kept)
+
+
+def test_calls_on_different_streams_do_not_share_the_working_memory_at_once(cupy):
+    w = random(1024, 1024) / 32
+    model = rb.compile(rb.trace(lambda x: nn.relu(nn.relu(x @ w) @ w) @ w))
+    inputs = [random(1024, 1024, seed=seed) for seed in range(3)]
+    wanted, on_device = [model(x) for x in inputs], [cupy.asarray(x) for x in inputs]
+    streams = [cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream.ptds, cupy.cuda.Stream(non_blocking=True)]
+    cupy.cuda.Device().synchronize()
+    results = []
+    for number in [0, 1, 2, 2, 0, 0, 1, 1] * 3:
+        with streams[number]:
+            results.append((model(on_device[number]), wanted[number]))
+        if len(results) % 3 == 0:
+            np.testing.assert_array_equal(model(inputs[number - 1]), wanted[number - 1])
+    cupy.cuda.Device().synchronize()
+    for got, want in results:
+        np.testing.assert_array_equal(got.get(), want)
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+@pytest.mark.parametrize("shapes", [None, {"indices": (None,)}])
+def test_each_call_gets_the_verdict_on_its_own_indices(cupy, shapes, is_busy):
+    network = rb.trace(lambda indices: xp.take(xp.asarray(W), indices, axis=0) @ W)
+    model, indices = rb.compile(network, shapes=shapes), cupy.zeros(5, "int64")
+    for index in [1, 2, 64, 3, 99, 99, 4, 5, -70, 6] * 2:
+        indices.fill(index)
+        if is_busy:
+            keep_busy(cupy)
+        if 0 <= index < 64:
+            assert relative_error(model(indices).get()[4], W[index] @ W) < 1e-5
+        else:
+            with pytest.raises(rb.InputError, match="range"):
+                model(indices)
