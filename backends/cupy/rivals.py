@@ -47,7 +47,11 @@ def _library_nanoseconds(group: Sequence[Node], gemm: mma.Gemm, target: Target) 
     latency = (2700 + 0.8 * depth) if gemm.taps == 1 else (4200 + 1.2 * depth)
     is_gated = gemm.taps == 1 and (gate := x.made_by(e.multiply)) and any(v.size < x.size for v in gate.inputs)
     before = is_gated or is_stem(node) or gemm.channels % gemm.vector
-    after = FusedProduct.of(group).ungated is not group[-1].output or gemm.columns % gemm.vector
+    fused = FusedProduct.of(group)
+    after = fused.result is not group[-1].output or gemm.columns % gemm.vector
+    if fused.gate:
+        # cuDNN reads it in the same kernel, which is a slower one.
+        latency, memory = latency + _PASS / 2, memory + fused.gate.type.nbytes / _BYTES
     passes = [v.type.nbytes for v, is_needed in ((x, before), (node.output, after)) if is_needed]
     return latency + _PASS * len(passes) + (max(arithmetic, memory) + 2 * sum(passes) / _BYTES) / target.units
 

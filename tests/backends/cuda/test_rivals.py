@@ -49,3 +49,10 @@ def test_cudnn_keeps_attention_with_much_work_in_long_rows(shape, is_left):
 def test_the_libraries_keep_a_large_matmul_only_if_its_rows_are_aligned(depth, columns, is_left):
     group = graph_of(lambda x: x @ np.ones((depth, columns), "float16"), np.empty((32768, depth), "float16")).nodes
     assert rivals.product_is_faster(group, "float16", HOPPER) == is_left
+
+
+@pytest.mark.parametrize(("rows", "is_left"), [(256, True), (1024, False)])
+def test_cudnn_keeps_a_gated_matmul_of_many_rows(rows, is_left):
+    operands = (np.empty((rows, columns), "float16") for columns in (320, 1280))
+    group = graph_of(lambda x, gate: x @ np.ones((320, 1280), "float16") * gate, *operands).nodes
+    assert rivals.product_is_faster(group, "float16", HOPPER) == is_left

@@ -21,7 +21,7 @@ Combine: TypeAlias = Callable[[Totals, Totals], Totals]
 _MOST_UNROLLED = 32
 _CHUNK = 32
 _BUSY = 1024
-_LARGEST_CLUSTER, _MANY_VECTORS = 8, 2
+_LARGEST_CLUSTER, _MANY_VECTORS, _FEW_ROWS = 8, 2, 32
 _LARGEST_GROUP, _LONGEST_COLUMN, _MOST_SCATTERED, _SECTOR = 2**18, 2**12, 2**22, 32
 
 
@@ -89,6 +89,9 @@ class Rows:
         vectors = (self.writer.choice or {}).get("length", estimate(self.length)) // self._vector
         # A very large team spends longer meeting than reading, unless its row is very long.
         most = (256 if vectors <= 4096 else 1024) if self._along else 32
+        if self._along and self.writer.target.clusters and not self.x.type.is_open and teams <= _FEW_ROWS:
+            # A cluster of small blocks meets sooner, as long as their shares fit registers.
+            most = min(most, max(256, power_of_two(ceil_divide(self.length, _LARGEST_CLUSTER * _MOST_UNROLLED))))
         if not self._along and self.writer.target.warp > 1 and not self.x.type.is_open:
             # A few long columns, as in the mean of a large image, would leave most of the device idle.
             most = max(most, min(256, power_of_two(vectors) // 16))
