@@ -39,6 +39,11 @@ class Expr:
     def is_signed(self) -> bool:
         return self.dtype.startswith("int")
 
+    @property
+    def number(self) -> float | None:
+        """The value of a scalar literal."""
+        return self.tir.value if isinstance(self.tir, tirx.IntImm | tirx.FloatImm) else None
+
     def like(self, other: Operand) -> Expr:
         return other if isinstance(other, Expr) else literal(other, self.dtype)
 

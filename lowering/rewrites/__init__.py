@@ -19,6 +19,7 @@ from rabbet.lowering.rewrites import (
     sums,
     tables,
     windows,
+    zero_points,
 )
 from rabbet.lowering.rewrites.driver import Log, Phase, Step, run
 
@@ -51,6 +52,7 @@ _OPTIMIZE = [
         folding.merge_sibling_matmuls,
         folding.split_gated_matmul,
         compressed.merge_siblings,
+        zero_points.centre_weights,
     ),
     Phase(*_TIDY, *sums.RULES),
 ]

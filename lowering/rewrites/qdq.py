@@ -231,9 +231,18 @@ def integer_add(node: Node, editor: Editor) -> Value | None:
     if not isfinite(first + second) or not 2**-9 < (larger := max(abs(first), abs(second))) < 2**10:
         return None
     bits = 21 - ceil(log2(larger))
-    fine = x.steps() * round(first * 2**bits) + y.steps() * round(second * 2**bits)
-    steps = (fine + ((fine >> bits) & 1) + (2 ** (bits - 1) - 1)) >> bits
-    return xp.astype(xp.clip(steps + zero_point, *dtypes.extremes(node.output.dtype)), node.output.dtype).value
+    factors = round(first * 2**bits), round(second * 2**bits)
+    fine = x.steps() * factors[0] + y.steps() * factors[1]
+    # With most scales no sum lies halfway, and halves may as well go upwards.
+    every = np.arange(-255, 256)
+    can_tie = np.isin((2 ** (bits - 1) - every * factors[0]) % 2**bits, every * factors[1] % 2**bits).any()
+    half = ((fine >> bits) & 1) + (2 ** (bits - 1) - 1) if can_tie else 2 ** (bits - 1)
+    # The zero point goes into the same constant, where there is room.
+    early = zero_point if abs(zero_point) << bits <= 2**29 else 0
+    steps = (fine + (half + (early << bits))) >> bits
+    return xp.astype(
+        xp.clip(steps + (zero_point - early), *dtypes.extremes(node.output.dtype)), node.output.dtype
+    ).value
 
 
 def _has_no_nan(value: Value, depth: int = _LONGEST_FUNCTION // 2) -> bool:

@@ -13,9 +13,9 @@ class NeonMath(VectorMath):
             return super().fixed_point_multiply(x, multiplier, shift, roundings=roundings)
         return self._rounded_twice(x, multiplier, shift, self.let(x) >> 31)
 
-    def rectified_product(self, x: Expr, multiplier: Expr, shift: Expr) -> Expr:
+    def rectified_product(self, x: Expr, multiplier: Expr, shift: Expr, addend: int) -> Expr:
         if max(x.lanes, multiplier.lanes, shift.lanes) % _LANES:
-            return super().rectified_product(x, multiplier, shift)
+            return super().rectified_product(x, multiplier, shift, addend)
         return self._rounded_twice(x, multiplier, shift, x.like(0))
 
     def _rounded_twice(self, *operands: Expr) -> Expr:

@@ -102,6 +102,13 @@ def _is_rectified(x: Value, graph: Graph, floor: int = 0) -> bool:
     return any(abs(number) < 2**16 and _is_rectified(reader.output, graph, floor + number) for number in numbers)
 
 
+def _next_addend(node: Node, graph: Graph) -> int:
+    """The zero point that is added to a rectified product, if there is room to add it before the shift; or else 0."""
+    (reader,), shift = graph.readers[node.output], -int(node.inputs[2].data.min())
+    numbers = [int(y.data.item()) for y in reader.inputs if y.is_constant and y.size == 1 and reader.op is e.add]
+    return next((number for number in numbers if abs(number) << shift <= 2**29), 0)
+
+
 class VectorMath(Arithmetic):
     def __init__(self, builder: Builder, graph: Graph, to_bfloat16: Callable[[Expr], Expr | None]) -> None:
         """For the nodes of a graph. `to_bfloat16` gives the bits by an instruction, if there is one for the vector."""
@@ -110,7 +117,8 @@ class VectorMath(Arithmetic):
 
     def apply(self, node: Node, operands: list[Expr]) -> Expr:
         if node.op is c.fixed_point_multiply and _is_rectified(node.output, self._graph):
-            return self.let(self.rectified_product(*operands))
+            x, multiplier, shift = operands
+            return self.let(self.rectified_product(x, multiplier, shift, _next_addend(node, self._graph)))
         return super().apply(node, operands)
 
     def loaded(self, x: Expr, dtype: DType) -> Expr:
@@ -134,8 +142,12 @@ class VectorMath(Arithmetic):
         steps, zero = self.let(sums.astype("float32") * factor), zero_point.astype("int32")
         if steps.lanes < 4 or steps.lanes.bit_count() > 1:
             return self._narrowed(self._held(steps, zero, dtype), dtype)
-        (low, high), stored = dtypes.extremes(dtype), intrinsic("lrint", zero.like(0).spread(steps.lanes), steps) + zero
-        return self._narrowed(self.let(self.let(stored).at_least(low)).at_most(high), dtype)
+        return self.saturated(self.let(intrinsic("lrint", zero.like(0).spread(steps.lanes), steps)), zero, dtype)
+
+    def saturated(self, x: Expr, zero: Expr, dtype: DType) -> Expr:
+        """The byte that is nearest to `x + zero`."""
+        low, high = dtypes.extremes(dtype)
+        return self._narrowed(self.let(self.let(x + zero).at_least(low)).at_most(high), dtype)
 
     def _held(self, steps: Expr, zero: Expr, dtype: DType) -> Expr:
         """The limits are whole numbers, so they can come before the rounding, which is then one sum."""
@@ -219,14 +231,16 @@ class VectorMath(Arithmetic):
         # Half of the divisor is added after all but the last bit of the shift, where it cannot overflow.
         return self.add(nudged >> shift.negated(), x.like(1)) >> 1
 
-    def rectified_product(self, x: Expr, multiplier: Expr, shift: Expr) -> Expr:
+    def rectified_product(self, x: Expr, multiplier: Expr, shift: Expr, addend: int) -> Expr:
         """`fixed_point_multiply`, but that any result below 1 may stand for another.
 
-        Both roundings then take halves upwards, so their halves are added at once.
+        Both roundings then take halves upwards, so their halves are added at once. So is the `addend` that comes next.
+        It is taken off again at the end, where LLVM cancels the two steps.
         """
         rest = self.let(shift.negated())
         low = self.let(select(rest.equals(0), rest.like(-(2**30)), 2**30))
-        return self._high_product(self.let(x), multiplier, low, self.let(rest.like(1) << rest >> 1)) >> rest
+        high = self.let((rest.like(1) << rest >> 1) + (rest.like(addend) << rest))
+        return self.subtract(self._high_product(self.let(x), multiplier, low, high) >> rest, x.like(addend))
 
     def _high_product(self, x: Expr, y: Expr, low: Expr, high: Expr) -> Expr:
         """The high half of `x * y` plus a number with these halves.

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from rabbet.backends.tvm.arithmetic import stored_as
 from rabbet.backends.tvm.builder import Buffer, pointer
+from rabbet.backends.tvm.cpu.codegen.avx512_math import Avx512Math
 from rabbet.backends.tvm.cpu.codegen.look_ups import looked_up
 from rabbet.backends.tvm.cpu.codegen.neon_math import NeonMath
 from rabbet.backends.tvm.cpu.codegen.transpose import TransposingBuilder
@@ -254,7 +255,7 @@ class Phase:
 
     def __init__(self, writer: Writer) -> None:
         self.writer, self.builder = writer, _PhaseBuilder(self.argument, writer.machine)
-        kind = VectorMath if writer.machine.is_x86 else NeonMath
+        kind = Avx512Math if writer.machine.vector_bytes == 64 else VectorMath if writer.machine.is_x86 else NeonMath
         self.math = kind(self.builder, writer.sketch.graph, self._to_bfloat16)
         self.arguments: list[int | Pointer] = []
         self.imports: set[str] = set()
@@ -364,7 +365,9 @@ class Phase:
         self._empty_assembly("rabbet_as_written", "", "noimplicitfloat")
 
     def _empty_assembly(self, name: str, clobbers: str, attribute: str = "") -> None:
-        body = f'call void asm sideeffect "", "{clobbers}"() ret void'
+        # It touches no memory that the kernel sees, so loads may be moved out of a loop that holds it.
+        effects = "nounwind willreturn memory(inaccessiblemem: readwrite)"
+        body = f'call void asm sideeffect "", "{clobbers}"() {effects} ret void'
         self.imports.add(f"define void @{name}() {attribute} {{ {body} }}")
         self.builder.emit(tirx.Evaluate(tirx.call_extern("void", name)))
 
@@ -399,13 +402,17 @@ class Phase:
         count = self.builder.let(self.builder.render(extent - start)).at_most(size)
         return Block(self, start, self.builder.variable(count, 1, size), extent)
 
-    @contextmanager
-    def part(self, number: Index, size: int, total: int) -> Iterator[tuple[Index, Index]]:
-        """A loop over one part of `range(total)`, for parts of `size`. Gives the part's start, and the counter."""
+    def part_bounds(self, number: Index, size: int, total: int) -> tuple[Index, Index]:
+        """Where one part of `range(total)` starts and ends, for parts of `size`."""
         b, length = self.builder, self.argument(size)
         first = b.variable(b.render(number) * length, 0, total)
-        end = b.variable(b.let(b.render(first) + length).at_most(self.argument(total)), 0, total)
-        with b.loop(first, end) as counter:
+        return first, b.variable(b.let(b.render(first) + length).at_most(self.argument(total)), 0, total)
+
+    @contextmanager
+    def part(self, number: Index, size: int, total: int) -> Iterator[tuple[Index, Index]]:
+        """A loop over such a part. Gives the part's start, and the counter."""
+        first, end = self.part_bounds(number, size, total)
+        with self.builder.loop(first, end) as counter:
             yield first, counter
 
     def vectors(self, extent: int, lanes: int) -> Iterator[Index]:

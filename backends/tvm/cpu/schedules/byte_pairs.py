@@ -14,7 +14,7 @@ from rabbet.backends.tvm.cpu.codegen.vector_math import intrinsic
 from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.schedules.dots import ByteDot, Dot, WordDot, choose_dot
-from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Step
+from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import Index, lane, unflatten
 from rabbet.graph import NDArray, Node, Value, dtypes
@@ -107,11 +107,11 @@ class PairGemm(Gemm):
     def write(self, writer: Writer, operands: Operands) -> None:
         self._write_own(writer, operands)
 
-    def _extra_steps(self, phase: Phase, weights: Index, step: Step) -> None:
+    def _extra_steps(self, phase: Phase, weights: Index, step: Callable[..., None]) -> None:
         b, length, lanes = phase.builder, 1 + self.step_size // 4, self.columns.lanes
         start, end = (phase.load(self._extras, weights // self.panel_size + n) for n in (0, 1))
         with b.loop(b.variable((end - start) / length, 0, LARGEST)) as turn:
             record = b.variable(start, 0, LARGEST) + turn * length
             number = b.variable(phase.load(self._extras, record), 0, self.panel_size // self.step_size - 1)
             *tap, k = unflatten(number, (*self.problem.taps, self.steps))
-            step(tuple(tap), k, lambda v: phase.load(self._extras, record + 1 + v * lanes + lane(lanes)).view("int8"))
+            step(tap, k, 1, lambda v: phase.load(self._extras, record + 1 + v * lanes + lane(lanes)).view("int8"))

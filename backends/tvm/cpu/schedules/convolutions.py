@@ -118,6 +118,7 @@ class Convolution:
             finish,
             dense_left=left.memory if is_flat else None,
             takes_wide=keeps_columns(self.writer),
+            addends=lambda phase, group, column: right.addends(phase, *[group * self._columns + column] * 2),
         )
 
     def _as_one_run(self, left: Left) -> Shape | None:

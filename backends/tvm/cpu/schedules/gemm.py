@@ -9,7 +9,9 @@ the next chunk.
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial, reduce
 from math import prod
+from typing import Protocol
 
 import numpy as np
 
@@ -81,10 +83,35 @@ class Operands:
     """What `finish` reads or writes that lies as the sums do, such as the output and a residual."""
     takes_wide: bool = False
     """Whether `finish` does as well with several neighbouring vectors at once."""
+    addends: Callable[[Phase, Index, Index], Sequence[Expr]] = lambda phase, batch, column: ()
+    """By a batch and a column: the integers that `finish` first adds to a sum, in that order."""
 
 
-Step = Callable[[Position, Index, Callable[[int], Expr]], None]
-"""Adds one step to a tile's sums: at a tap and a place in the depth, with a reader of the right operand's vectors."""
+class Step(Protocol):
+    def __call__(
+        self, tile: Tile, tap: Position, k: Index, count: int, right: Callable[[int], Expr] | None = None
+    ) -> None:
+        """Add so many steps to a tile's sums, at a tap and a place in the depth. `right` reads other weights."""
+
+
+Prefetch = Callable[[Index], None]
+"""What a tile asks the cache for at each of its steps."""
+Sums = Callable[[Index, Index | int], Expr]
+"""Reads a tile's sums from the stack, by row and vector."""
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Tiles that meet one panel in turn, by their numbers from `first` to `end`."""
+
+    batch: Index
+    panel: Index
+    first: Index
+    end: Index
+    locate: Callable[[Index], tuple[Index, Block]]
+    """Gives the first row of a tile's run, and its block of that run's rows."""
+    prefetch: Callable[[Index, Index], Prefetch]
+    """Is given a tile's number and its first row, before it starts."""
 
 
 class Gemm:
@@ -113,7 +140,8 @@ class Gemm:
         )
         self.height, vectors = writer.knob("tile", shapes)
         self.columns = Columns(problem.columns, lanes, vectors, min(fewest, lanes))
-        self.step_size = (vectors + problem.sums_rows) * lanes * dot.depth
+        self._vectors = vectors + problem.sums_rows
+        self.step_size = self._vectors * lanes * dot.depth
         self.panel_size = prod(problem.taps) * self.steps * self.step_size
 
     @property
@@ -178,13 +206,19 @@ class Gemm:
         with writer.phase(problem.batches * chunks * panels, self.work) as phase:
             rest, panel = divmod(phase.item, panels)
             batch, which = divmod(rest, chunks)
-            with phase.part(which, chunk, tiles) as (first, number):
+            first, end = phase.part_bounds(which, chunk, tiles)
+
+            def locate(number: Index) -> tuple[Index, Block]:
                 run, within = (ZERO, number) if self.run == problem.rows else divmod(number, tiles_a_run)
+                return run * self.run, phase.block(within, self.height, self.run)
+
+            def prefetch(number: Index, row: Index) -> Prefetch:
                 weights = self._start(operands, batch, panel)
                 ahead = self._prefetcher(phase, operands.right, weights, number - first, chunk)
-                block = phase.block(within, self.height, self.run)
-                self._prefetch_rows(phase, operands, run * self.run + block.start, panel, chunk)
-                self.write_tile(phase, operands, (batch, run * self.run, panel), block, ahead)
+                self._prefetch_rows(phase, operands, row, panel, chunk)
+                return ahead
+
+            self._write_strip(phase, operands, Strip(batch, panel, first, end, locate, prefetch))
 
     def write_panels(self, phase: Phase, operands: Operands) -> None:
         """The whole product, on one thread."""
@@ -197,36 +231,66 @@ class Gemm:
         """One panel against all rows, or `only` against those of a single run that have a start and a number."""
         first, runs, length = (only[0], 1, only[1]) if only else (ZERO, divide(self.problem.rows, self.run), self.run)
         extents = runs, ceil_divide(length, self.height)
-        with phase.builder.loops(extents) as (run, within):
-            weights, number = self._start(operands, batch, panel), flatten((run, within), extents)
-            ahead = self._prefetcher(phase, operands.right, weights, number, prod(extents))
-            block = phase.block(within, self.height, length)
-            self.write_tile(phase, operands, (batch, first + run * length, panel), block, ahead)
+
+        def locate(number: Index) -> tuple[Index, Block]:
+            run, within = unflatten(number, extents)
+            return first + run * length, phase.block(within, self.height, length)
+
+        def prefetch(number: Index, row: Index) -> Prefetch:
+            return self._prefetcher(phase, operands.right, self._start(operands, batch, panel), number, prod(extents))
+
+        self._write_strip(phase, operands, Strip(batch, panel, ZERO, Index.of(prod(extents)), locate, prefetch))
+
+    def _write_strip(self, phase: Phase, operands: Operands, strip: Strip) -> None:
+        with phase.builder.loop(strip.first, strip.end) as number:
+            run, block = strip.locate(number)
+            ahead = strip.prefetch(number, run + block.start)
+            self.write_tile(phase, operands, (strip.batch, run, strip.panel), block, ahead)
 
     def write_tile(
+        self, phase: Phase, operands: Operands, place: Position, block: Block, prefetch: Prefetch = lambda step: None
+    ) -> None:
+        """One register tile: at a batch, the first row of a run, and a panel, for a block of that run's rows."""
+        sums = self._sum(phase, operands, place, self._stepper(phase, operands, place, block, prefetch))
+        self._finish_rows(phase, operands, place, block, sums)
+
+    def _new_tile(self, phase: Phase, operands: Operands, place: Position) -> Tile:
+        """Its sums start from the `addends`. `_finish` takes those off again, and LLVM cancels the two steps."""
+        (batch, _, panel), columns = place, self.columns
+        tile = Tile.of(phase, self.dot, self.height, self._vectors, columns.lanes)
+        for vector in range(columns.vectors):
+            if addends := self._addends(phase, operands, batch, self._column(phase, panel, Index(vector), 1)):
+                tile.start(vector, phase.builder.let(reduce(phase.math.add, addends)))
+        return tile
+
+    def _addends(self, phase: Phase, operands: Operands, batch: Index, column: Index) -> Sequence[Expr]:
+        are_columns = self.dot.rows == 1 and self.columns.lanes == self.columns.used_lanes
+        return operands.addends(phase, batch, column) if are_columns else ()
+
+    def _finish_rows(self, phase: Phase, operands: Operands, place: Position, block: Block, sums: Sums) -> None:
+        b, together = phase.builder, self._together(phase.writer, operands)
+        # Rows are innermost, so that what the epilogue needs for a column is prepared once.
+        with b.loop(self.columns.vectors // together) as number, b.loop(block.count) as row:
+            self._finish(phase, operands, place, block, sums, row, number * together, together)
+
+    def _finish(
         self,
         phase: Phase,
         operands: Operands,
         place: Position,
         block: Block,
-        prefetch: Callable[[Index], None] = lambda step: None,
+        sums: Sums,
+        row: Index,
+        first: Index,
+        count: int,
     ) -> None:
-        """One register tile: at a batch, the first row of a run, and a panel, for a block of that run's rows."""
-        b, (batch, run, panel) = phase.builder, place
-        rows = [run + block[row] for row in range(self.height)]
-
-        def left(row: int, tap: Position, k: Index) -> Expr:
-            return operands.left.read(phase, batch, rows[row], tap, k)
-
-        result = self._sum(phase, left, operands.right, self._start(operands, batch, panel), prefetch)
-        columns, together = self.columns, self._together(phase.writer, operands)
-        # Rows are innermost, so that what the epilogue needs for a column is prepared once.
-        with b.loop(columns.vectors // together) as number, b.loop(block.count) as row:
-            first, width = number * together, together * columns.used_lanes
-            column = self._column(phase, panel, first, together)
-            total = shuffle([result(row, first + vector) for vector in range(together)], range(width))
-            row_sum = result(row, columns.vectors).pick([0]) if self.problem.sums_rows else None
-            operands.finish(phase, batch, run + block.existing(row), column, total, row_sum)
+        """Take some neighbouring vectors of one of a tile's rows through the epilogue."""
+        (batch, run, panel), columns = place, self.columns
+        total = shuffle([sums(row, first + vector) for vector in range(count)], range(count * columns.used_lanes))
+        row_sum = sums(row, columns.vectors).pick([0]) if self.problem.sums_rows else None
+        column = self._column(phase, panel, first, count)
+        total = reduce(phase.math.subtract, reversed(self._addends(phase, operands, batch, column)), total)
+        operands.finish(phase, batch, run + block.existing(row), column, total, row_sum)
 
     def _column(self, phase: Phase, panel: Index, first: Index, vectors: int) -> Index:
         """The columns of some neighbouring vectors of a panel."""
@@ -244,31 +308,31 @@ class Gemm:
     def _start(self, operands: Operands, batch: Index, panel: Index) -> Index:
         return (operands.right_batch(batch) * self.columns.panels + panel) * self.panel_size
 
-    def _sum(
-        self,
-        phase: Phase,
-        left: Callable[[int, Position, Index], Expr],
-        right: Memory,
-        weights: Index,
-        prefetch: Callable[[Index], None],
-    ) -> Callable[[Index, Index | int], Expr]:
-        """Gives a reader of the sums, by row and vector."""
-        b, taps, lanes = phase.builder, self.problem.taps, self.columns.lanes
-        width = lanes * self.dot.depth
+    def _stepper(self, phase: Phase, operands: Operands, place: Position, block: Block, prefetch: Prefetch) -> Step:
+        (batch, run, panel), width = place, self.columns.lanes * self.dot.depth
+        rows, weights = [run + block[row] for row in range(self.height)], self._start(operands, batch, panel)
 
-        def step(tile: Tile, tap: Position, k: Index, count: int = 1) -> None:
-            prefetch(number := flatten((*tap, k), (*taps, self.steps)))
+        def step(tile: Tile, tap: Position, k: Index, count: int, right: Callable[[int], Expr] | None = None) -> None:
+            number = flatten((*tap, k), (*self.problem.taps, self.steps))
+            start, depth = weights + number * self.step_size, k * self.dot.depth + lane(self.dot.depth * count)
+            if right is None:
+                prefetch(number)
             tile.step(
-                lambda row: left(row, tap, k * self.dot.depth + lane(self.dot.depth * count)),
-                lambda vector: phase.load(right, weights + number * self.step_size + vector * width + lane(width)),
+                lambda row: operands.left.read(phase, batch, rows[row], tap, depth),
+                right or (lambda vector: phase.load(operands.right, start + vector * width + lane(width))),
                 count,
             )
 
+        return step
+
+    def _sum(self, phase: Phase, operands: Operands, place: Position, step: Step) -> Sums:
+        b, taps, lanes, vectors = phase.builder, self.problem.taps, self.columns.lanes, self._vectors
+
         def add_up(first: IndexLike, end: IndexLike) -> Tile:
             """A small tile would wait for its own sums, so several take the steps in turn."""
-            vectors = self.step_size // width
             ways = max(1, _BUSY_SUMS // (self.height * vectors)) if provably(self.steps >= _LONG_DEPTH) else 1
-            tile, *others = (Tile.of(phase, self.dot, self.height, vectors, lanes) for _ in range(ways))
+            others = [Tile.of(phase, self.dot, self.height, vectors, lanes) for _ in range(ways - 1)]
+            tile = self._new_tile(phase, operands, place)
             count = self.dot.steps_a_load if possibly(self.steps >= self.dot.steps_a_load) else 1
             length, stride = Index.of(end) - first, ways * count
             turns, rest = divmod(length, stride) if stride > 1 else (length, ZERO)
@@ -278,14 +342,10 @@ class Gemm:
                         step(part, tap, turn * stride + way * count + first, count)
                 if rest != ZERO:
                     with b.loop(turns * stride + first, end) as k:
-                        step(tile, tap, k)
+                        step(tile, tap, k, 1)
             for other in others:
                 tile.add(other)
-
-            def extra(tap: Position, k: Index, vector: Callable[[int], Expr]) -> None:
-                tile.step(lambda row: left(row, tap, k * self.dot.depth + lane(self.dot.depth)), vector)
-
-            self._extra_steps(phase, weights, extra)
+            self._extra_steps(phase, self._start(operands, place[0], place[2]), partial(step, tile))
             return tile
 
         size = self.problem.piece or (_PIECE if is_open(self.steps) else 0)
@@ -299,7 +359,7 @@ class Gemm:
             end = b.variable(b.let(b.render(first + size)).at_most(b.size(self.steps)), 0, self.steps)
             return add_up(first, end).spill(self.columns.used_lanes, totals)
 
-    def _extra_steps(self, phase: Phase, weights: Index, step: Step) -> None:
+    def _extra_steps(self, phase: Phase, weights: Index, step: Callable[..., None]) -> None:
         """Take the steps that the panel which starts at `weights` leaves out, if it is packed so."""
 
     def _chunk(self, writer: Writer, tiles: int) -> int:
@@ -352,7 +412,7 @@ class Gemm:
 
     def _prefetcher(
         self, phase: Phase, right: Memory, weights: Index, tile: Index, tiles: int, steps: int | None = None
-    ) -> Callable[[Index], None]:
+    ) -> Prefetch:
         """What a tile does at each step so that the chunk's tiles together bring in the next panel.
 
         With `steps`, they meet a panel in blocks of so many, and bring in the next block.

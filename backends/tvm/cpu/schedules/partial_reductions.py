@@ -4,12 +4,14 @@ A thread reads what it has most likely just written. This serves the extremes of
 needs them, and sums over the pixels of each channel, as in squeeze-excite and in group norms.
 """
 
-from math import prod
+from functools import reduce
+from math import nan, prod
+from operator import or_
 
 from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.cpu.codegen.writer import Phase, Writer
 from rabbet.backends.tvm.cpu.schedules import reductions
-from rabbet.backends.tvm.expr import Expr, literal
+from rabbet.backends.tvm.expr import Expr, literal, select
 from rabbet.backends.tvm.index import ZERO, Index, lane, unflatten
 from rabbet.graph import Graph, Kind, Node, Value, dtypes
 from rabbet.graph import primitives as p
@@ -95,10 +97,15 @@ def _write_extreme(writer: Writer) -> None:
     with writer.phase(parts, x.size // lanes * 3) as phase:
         b, combine = phase.builder, phase.math.combine
         totals = [b.cell(dtype, lanes, nothing) for _ in range(_VECTORS)]
+        pick, is_lost = Expr.at_least if reducer == "max" else Expr.at_most, b.cell("uint8", lanes, 0)
+        # One instruction picks, but loses a NaN. Another looks for those in two vectors at once.
         with phase.part(phase.item, ceil_divide(blocks, parts), blocks) as (_, block):
-            for number, total in enumerate(totals):
-                position = unflatten((block * _VECTORS + number) * lanes + lane(lanes), x.shape)
-                total.set(combine(reducer, total.get(), phase.elements.read(x, position)))
+            starts = ((block * _VECTORS + number) * lanes for number in range(_VECTORS))
+            values = [phase.elements.read(x, unflatten(start + lane(lanes), x.shape)) for start in starts]
+            for total, value in zip(totals, values, strict=True):
+                total.set(pick(total.get(), value))
+            is_lost.set(is_lost.get() | reduce(or_, map(phase.math.isnan, values)).astype("uint8"))
+        totals[0].set(select(is_lost.get().astype("bool"), literal(nan, dtype), totals[0].get()))
         for other in totals[1:]:
             totals[0].set(combine(reducer, totals[0].get(), other.get()))
         phase.store(found, phase.item * lanes + lane(lanes), totals[0].get())

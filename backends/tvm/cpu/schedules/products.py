@@ -1,8 +1,8 @@
 """Matrix products as problems for `gemm`, and the staging and packing of any product's operands."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from math import prod
 
 import numpy as np
@@ -15,6 +15,7 @@ from rabbet.backends.tvm.cpu.schedules.dots import ByteDot, Dot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.elementwise import cuts_of, fill
 from rabbet.backends.tvm.cpu.schedules.fast_inner_product import FastInnerGemm, fast_cost
 from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
+from rabbet.backends.tvm.cpu.schedules.pipelining import PipelinedGemm, gains_by_pipelining
 from rabbet.backends.tvm.cpu.schedules.sparse import SparseGemm
 from rabbet.backends.tvm.expr import Expr, literal, shuffle
 from rabbet.backends.tvm.index import ZERO, Index, Position, flatten, lane, stretch, unflatten
@@ -22,6 +23,7 @@ from rabbet.graph import Graph, Kind, NDArray, Node, Shape, Value, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.attributes import Padding
 from rabbet.graph.conditions import provably
+from rabbet.graph.primitives import elementwise as e
 
 Arrange = Callable[[NDArray], NDArray]
 """Puts weights into the shape `[batches, taps, depth, columns]`."""
@@ -54,10 +56,13 @@ def write_matmul(writer: Writer) -> None:
         total = right.corrected(phase, which_weights(batch) * shape[-1] + column, column, total, row_sum)
         phase.elements.write((*place(batch, row), column), total)
 
-    rows = Rows(left.memory, offset, depth)
+    def addends(phase: Phase, batch: Index, column: Index) -> list[Expr]:
+        return right.addends(phase, which_weights(batch) * shape[-1] + column, column)
+
+    operands = Operands(Rows(left.memory, offset, depth), right.memory, finish, which_weights, left.memory)
     gemm.write(
         writer,
-        Operands(rows, right.memory, finish, which_weights, left.memory, dense_results(writer), keeps_columns(writer)),
+        replace(operands, dense_results=dense_results(writer), takes_wide=keeps_columns(writer), addends=addends),
     )
 
 
@@ -77,8 +82,10 @@ def choose_engine(writer: Writer, depth: int, *, by_panels: bool = False) -> tup
 
     def dense(problem: Problem) -> Gemm:
         pays = not by_panels and fast_cost(writer, dot, problem) < 1
-        is_fast = pays and writer.knob("fast_inner_product", [True, False])
-        return (FastInnerGemm if is_fast else Gemm)(writer, dot, problem)
+        if pays and writer.knob("fast_inner_product", [True, False]):
+            return FastInnerGemm(writer, dot, problem)
+        is_pipelined = gains_by_pipelining(writer, dot, problem) and writer.knob("pipeline", [True, False])
+        return (PipelinedGemm if is_pipelined else Gemm)(writer, dot, problem)
 
     return dot, dense
 
@@ -120,6 +127,14 @@ def zero_point(phase: Phase) -> Expr:
     """What padding holds."""
     x, _, *zeros = phase.writer.anchor.inputs
     return phase.elements.read(zeros[0], (ZERO,) * zeros[0].ndim) if zeros else literal(0, held_as(x.dtype))
+
+
+def integer_bias(phase: Phase, column: Index) -> list[Expr]:
+    """Some columns of the bias with which the epilogue of an integer product starts, if it has one."""
+    sums, epilogue = phase.writer.anchor.output, phase.writer.sketch.epilogue
+    first = epilogue[0].inputs if epilogue and epilogue[0].op is e.add and sums.dtype == dtypes.int32 else ()
+    biases = [x for x in first if x.is_constant and x.shape[-1:] == (x.size,) == sums.shape[-1:]]
+    return [phase.elements.read(x, (*[ZERO] * (x.ndim - 1), column)) for x in biases]
 
 
 def stored_left(writer: Writer) -> Value | None:
@@ -205,12 +220,20 @@ class Right:
         sums = writer.packed(f"column sums {layout}", "int32", column_sums, w, zeros[1])
         return cls(memory, dot, sums, writer.packed(f"zero points {columns}", "int32", zero_points, zeros[1]))
 
-    def corrected(self, phase: Phase, matrix_column: Index, column: Index, total: Expr, row_sum: Expr | None) -> Expr:
+    def addends(self, phase: Phase, matrix_column: Index, column: Index) -> list[Expr]:
+        """What `corrected` and then the epilogue add to all of a column's sums."""
+        return [*self._correction(phase, matrix_column), *integer_bias(phase, column)]
+
+    def _correction(self, phase: Phase, matrix_column: Index) -> list[Expr]:
         if not isinstance(self.dot, ByteDot):
-            return total
+            return []
         assert self.column_sums is not None
-        math, left_zero = phase.math, zero_point(phase).astype("int32") + self.dot.left_shift
-        total = math.subtract(total, math.multiply(left_zero, phase.load(self.column_sums, matrix_column)))
+        negated = -self.dot.left_shift - zero_point(phase).astype("int32")
+        return [phase.math.multiply(negated, phase.load(self.column_sums, matrix_column))]
+
+    def corrected(self, phase: Phase, matrix_column: Index, column: Index, total: Expr, row_sum: Expr | None) -> Expr:
+        math = phase.math
+        total = reduce(math.add, self._correction(phase, matrix_column), total)
         if row_sum is None:
             return total
         if self.zero_points is None:

@@ -9,6 +9,7 @@ from rabbet.backends.tvm.cpu.schedules import (
     bands,
     blockwise,
     depthwise,
+    norms,
     partial_reductions,
     products,
     ranking,
@@ -74,7 +75,7 @@ SCHEDULES: dict[Op, Schedule[Callable[[Writer], None]]] = {
     c.blockwise_matmul: Schedule(blockwise.write_blockwise_matmul, refusal=blockwise.refusal),
     c.attention: Schedule(attention.write_attention, _views, _floats_only),
     c.update_slice: Schedule(sequential.write_update_slice, update_reads),
-    c.rms_norm: Schedule(reductions.write_rms_norm, refusal=_floats_only),
+    c.rms_norm: Schedule(norms.write_rms_norm, refusal=_floats_only),
     p.window_reduce: Schedule(windows.write_pool, _views),
     p.reduce: Schedule(partial_reductions.write_reduce),
     p.arg_reduce: Schedule(reductions.write_arg_reduce),
@@ -83,8 +84,8 @@ SCHEDULES: dict[Op, Schedule[Callable[[Writer], None]]] = {
     c.top_places: Schedule(ranking.write_top_places, _views),
     c.true_places: Schedule(selecting.write_true_places, _views),
     c.suppress: Schedule(selecting.write_suppress, _views, selecting.suppression_refusal),
-    c.softmax: Schedule(reductions.write_softmax, refusal=_floats_only),
-    c.layer_norm: Schedule(reductions.write_layer_norm, refusal=_floats_only),
+    c.softmax: Schedule(norms.write_softmax, refusal=_floats_only),
+    c.layer_norm: Schedule(norms.write_layer_norm, refusal=_floats_only),
 }
 
 

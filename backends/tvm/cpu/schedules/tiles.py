@@ -127,6 +127,11 @@ class Tile:
             for total, vector in zip(sums, vectors, strict=True):
                 total.set(self.dot.step(self.phase, total.get(), element, vector))
 
+    def start(self, vector: int, value: Expr) -> None:
+        """Have every row's sums in one vector start from a value."""
+        for sums in self._sums:
+            sums[vector].set(value)
+
     def resume(self, read: Callable[[int, int], Expr]) -> None:
         """Go on from the sums that `read` gives by row and vector."""
         for row, vector in product(range(self.rows), range(self.vectors)):

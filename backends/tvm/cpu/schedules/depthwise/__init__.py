@@ -1,12 +1,12 @@
 """The schedule for depthwise convolutions, and for those whose groups fit a vector. Vectors run along the channels."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from math import prod
 
 from rabbet.backends.tvm.cpu.codegen.writer import Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.depthwise.steps import Pixels, Steps, byte_dot, column_of
-from rabbet.backends.tvm.cpu.schedules.products import stored_left
+from rabbet.backends.tvm.cpu.schedules.products import integer_bias, stored_left
 from rabbet.backends.tvm.expr import Expr
 from rabbet.backends.tvm.index import Index, IndexLike, Position, lane, unflatten
 from rabbet.graph import Node, dtypes
@@ -147,4 +147,6 @@ class Depthwise:
             b.store(stack, pixel * self.lanes + lane(self.lanes), cell.get())
         with b.loop(count) as place:
             result = b.load(stack, place * self.lanes + lane(self.lanes))
+            # The epilogue adds the bias again, and LLVM cancels the two steps.
+            result = reduce(phase.math.subtract, integer_bias(phase, channel), result)
             phase.elements.write((*row, first + place, channel), result)

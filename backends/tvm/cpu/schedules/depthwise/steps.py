@@ -16,7 +16,7 @@ from rabbet.backends.tvm.arithmetic import held_as
 from rabbet.backends.tvm.builder import Cell, both
 from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import ByteDot, Dot, LongDot, WordDot, choose_dot
-from rabbet.backends.tvm.cpu.schedules.products import needs_row_sums, zero_point
+from rabbet.backends.tvm.cpu.schedules.products import integer_bias, needs_row_sums, zero_point
 from rabbet.backends.tvm.cpu.schedules.tiles import Columns
 from rabbet.backends.tvm.expr import Expr, literal, select, shuffle
 from rabbet.backends.tvm.index import ZERO, Index, Position, flatten, lane, unflatten
@@ -73,10 +73,18 @@ class Steps:
 
     def sums(self, pixels: Pixels) -> list[Cell]:
         b = pixels.phase.builder
-        sums = [b.cell(self.dot.total, self.lanes, 0) for _ in range(pixels.count)]
+        sums = self._started(pixels)
         with b.loop(self.lines) as line:
             self._add_line(pixels, sums, line, line)
         return sums
+
+    def _started(self, pixels: Pixels, *starts: Expr) -> list[Cell]:
+        """An integer bias is in the sums from the start."""
+        phase = pixels.phase
+        start = phase.builder.let(
+            reduce(phase.math.add, [*starts, *integer_bias(phase, pixels.channel)] or [literal(0, self.dot.total)])
+        )
+        return [phase.builder.cell(self.dot.total, self.lanes, start) for _ in range(pixels.count)]
 
     def _add_line(self, pixels: Pixels, sums: Sequence[Cell], line: Index, step: Index) -> None:
         source, is_inside = self._source(pixels, line)
@@ -179,7 +187,7 @@ class _Words(Steps):
 
     def sums(self, pixels: Pixels) -> list[Cell]:
         b, (pairs, singles) = pixels.phase.builder, divmod(self.lines, 2)
-        sums = [b.cell(self.dot.total, self.lanes, 0) for _ in range(pixels.count)]
+        sums = self._started(pixels)
         if pairs:
             with b.when(self._has_rows(pixels)), b.loop(pairs) as pair:
                 self._add_pair(pixels, sums, pair)
@@ -215,7 +223,7 @@ class _Bytes(Steps):
         phase, b = pixels.phase, pixels.phase.builder
         zero = b.let(zero_point(phase).astype("int32"))
         start = b.let(phase.math.multiply(zero + self.dot.left_shift, phase.load(self._totals, pixels.channel)))
-        sums = [b.cell(self.dot.total, self.lanes, start) for _ in range(pixels.count)]
+        sums = self._started(pixels, start)
         padding = b.let(phase.math.multiply(zero & 0xFF, zero.like(0x01010101)).spread(self.lanes))
         whole, rest = divmod(self.lines, 4)
         if self.inputs > 1:
