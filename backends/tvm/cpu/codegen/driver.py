@@ -6,6 +6,7 @@ from importlib.resources import files
 from typing import Any
 
 from rabbet.backends.tvm.builder import Buffer
+from rabbet.backends.tvm.cpu.codegen.trials import Trials
 from rabbet.backends.tvm.cpu.codegen.writer import CellBuilder, importing
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.native.job import Op, Word
@@ -132,7 +133,9 @@ class _Interpreter(_Function):
         b, (pool, self.job, registers) = self.builder, self.parameters
         self.has_pool, self.registers = b.let(pool.astype("bool")), b.at_address(registers, "int64", "registers")
         self.at, self.more = (b.cell("int64", initial=n) for n in (0, 1))
+        self.trials = Trials(b, self.pool)
         with b.when(self.has_pool):
+            self.trials.begin()
             self.atomic("exchange", State.RUNNING, 1)
         with b.repeat(self.more):
             self.address = b.let(self.job + self.at.get() * 8)
@@ -150,6 +153,7 @@ class _Interpreter(_Function):
             self.switch(self.word(0), [*arithmetic.items(), *others.items()])
         with b.when(self.has_pool):
             self.atomic("exchange", State.RUNNING, 0)
+            self.trials.end()
 
     def switch(self, opcode: Expr, cases: list[tuple[Any, Callable[[], object]]]) -> None:
         (value, write), *others = cases
@@ -227,7 +231,8 @@ class _Interpreter(_Function):
             work, direction = self.register(Word.WORK), self.word(Word.DIRECTION)
             with b.when(direction.astype("bool")):
                 b.store(self.words, Word.DIRECTION, 0 - direction)
-            is_shared = self.has_pool & (items > 1) & (work >= 2 * WORK_A_SHARE)
+            may_share = b.choose(self.has_pool, lambda: self.trials.may_share(work), lambda: literal(0, "bool"), 1)
+            is_shared = may_share & (items > 1) & (work >= 2 * WORK_A_SHARE)
             b.branch(
                 is_shared,
                 lambda: self.share(items, work),

@@ -24,6 +24,8 @@ LINE = 16
 SHARES_A_THREAD, SHARES_BITS = 4, 16
 # Handing work to another core takes some tenths of a microsecond, as long as about this many vector operations.
 WORK_A_SHARE = 1500
+# A job of about 0.1 ms or less is tried so many times with the workers, and as many without them.
+BRIEF_WORK, TRIAL_RUNS = 600_000, 16
 
 
 class State(IntEnum):
@@ -42,7 +44,15 @@ class State(IntEnum):
     SLEEPERS = 3 * LINE
     SEMAPHORE = 4 * LINE
     """The C library's, on which workers sleep."""
-    CLAIMS = 5 * LINE
+    WORK = 5 * LINE
+    """That of all the latest job's launches. Only the calling thread uses the words of this line."""
+    RUN = WORK + 1
+    """The next run's number in the period of trials; 0 unless a brief job is being repeated."""
+    UNSHARED = WORK + 2
+    """No launch is shared unless it has more work than this."""
+    TIMES = WORK + 3
+    """The least nanoseconds of the trials with the workers, and in the next word without them."""
+    CLAIMS = 6 * LINE
     """For each share, the value that `DONE` has after the latest launch in which it was claimed."""
 
 
