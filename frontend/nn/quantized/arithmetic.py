@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and reductions of quantised tensors."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import log2, prod
 
 import numpy as np
@@ -11,13 +12,21 @@ from rabbet.frontend.nn.control import scan
 from rabbet.frontend.nn.quantized import fixed_point
 from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized
 from rabbet.frontend.nn.quantized.fixed_point import Multiplier
+from rabbet.frontend.nn.quantized.planes import as_plane
 from rabbet.graph import dims, dtypes
 
 Combine = Callable[[Array, Array], Array]
 
 
 def add(x: Quantized, y: Quantized, result: Encoding, combine: Combine = xp.add) -> Array:
-    """`x + y`, or `x - y`, on a common scale that has bits to spare."""
+    """`x + y`, or `x - y`."""
+    exact = partial(_add, result=result, combine=combine)
+    plane = as_plane(exact, x, y, result, -1 if combine is xp.subtract else 1)
+    return exact(x, y) if plane is None else plane
+
+
+def _add(x: Quantized, y: Quantized, result: Encoding, combine: Combine) -> Array:
+    """On a common scale that has bits to spare."""
     first, second, scale = _on_common_scale(x, y, 20 if x.dtype.itemsize == 1 else 15)
     if scale >= result.scale:
         # The result's steps are finer than the common ones, and LiteRT has no answer.

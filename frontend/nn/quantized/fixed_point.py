@@ -46,6 +46,10 @@ class Multiplier(NamedTuple):
         mantissa, shift = np.where(self.shift < -31, 0, self.mantissa), np.clip(self.shift, -31, 30)
         if x.dtype == dtypes.int64:
             return _scale_wide(x, mantissa, shift, limit)
+        if np.ndim(mantissa) and not mantissa.all():
+            # Backends are fastest if every mantissa is normalised, so the numbers that vanish are zeroed instead.
+            x = x & np.where(mantissa, -1, 0).astype(np.int32)
+            mantissa, shift = np.where(mantissa, mantissa, 2**30), np.where(mantissa, shift, -1)
         if np.all(shift <= 0):
             return fixed_point_multiply(x, mantissa, shift, roundings=roundings)
         # The shift stops at 30. One of 31 is made up for here, and beyond that only 0 stays in range.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 
@@ -19,11 +19,15 @@ from rabbet.backends.tvm.cpu.schedules.pipelining import PipelinedGemm, gains_by
 from rabbet.backends.tvm.cpu.schedules.sparse import SparseGemm
 from rabbet.backends.tvm.expr import Expr, literal, shuffle
 from rabbet.backends.tvm.index import ZERO, Index, Position, flatten, lane, stretch, unflatten
+from rabbet.frontend import composites as c
 from rabbet.graph import Graph, Kind, NDArray, Node, Shape, Value, dtypes
 from rabbet.graph import primitives as p
 from rabbet.graph.attributes import Padding
 from rabbet.graph.conditions import provably
+from rabbet.graph.dims import known_divisor
 from rabbet.graph.primitives import elementwise as e
+
+_CHAINS = 8
 
 Arrange = Callable[[NDArray], NDArray]
 """Puts weights into the shape `[batches, taps, depth, columns]`."""
@@ -172,6 +176,10 @@ def stage_left(writer: Writer, dot: Dot, padding: Padding, depth: int, order: tu
         phase.store(left.memory, left.offset(position), dot.stage_left(phase, element, zero_point(phase)))
 
     lanes = staging_lanes(writer, dot)
+    # An activation is a long chain of steps, so the processor is given several chains at once.
+    is_long = any(node.op in (c.gelu, c.silu) for node in Graph(writer.sketch.graph.inputs, (x,)).nodes)
+    if is_long and writer.machine.vector_bytes == 64 and not cuts_of(writer.sketch, x):
+        lanes *= gcd(known_divisor(shape[-1]) // lanes if known_divisor(shape[-1]) % lanes == 0 else 1, _CHAINS)
     fill(writer, tuple(shape[axis] for axis in order), copy, dict(enumerate(cuts[axis] for axis in order)), lanes=lanes)
     return left
 
