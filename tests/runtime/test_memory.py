@@ -2,6 +2,7 @@
 
 import array
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -308,3 +309,13 @@ def test_an_input_that_is_updated_in_place_takes_no_working_memory(backend):
     model.run({"cache": buffer, **inputs}, out={"next": buffer})
     np.testing.assert_array_equal(buffer, want)
     assert backend == "reference" or model.memory["host"].allocated < buffer.nbytes / 100
+
+
+def test_a_device_reports_a_bad_index_without_a_copy(events):
+    model = rb.compile(rb.trace(lambda x, places: xp.take(x, places)), ["on-device"])
+    x = DEVICE.store(random(5))
+    for place in (1, 5, 4, -6, 0):
+        places = DEVICE.store(np.array([place]))
+        with pytest.raises(rb.InputError, match="out of range") if place in (5, -6) else nullcontext():
+            assert model(x, places) == x[place]
+    assert not events["download"]

@@ -295,3 +295,17 @@ def test_a_large_transpose_after_a_product_has_a_kernel_of_its_own(then, kernels
     case = Case("turned", lambda x, z: then(x @ random(24, 48), z), [random(2, 128, 24), random(2, 48, 128)])
     assert len(kernels_of(case)) == kernels
     assert case.check("tvm-cpu")
+
+
+@pytest.mark.parametrize("function", [nn.softmax, nn.layer_norm, nn.rms_norm])
+def test_lines_that_go_through_a_norm_together_do_not_mix(function):
+    x = sample(203, 37)
+    x[5, 0], x[6, 36], x[7], x[8, 3], x[202, 20] = np.nan, np.nan, -np.inf, np.inf, np.nan
+    got, want = (rb.compile(rb.trace(lambda x: function(x)), [name])(x) for name in ("tvm-cpu", "reference"))
+    np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_gelu_is_within_a_few_steps_of_its_input():
+    x = np.linspace(-7, 7, 100_003, dtype="float32")
+    got = rb.compile(rb.trace(lambda x: nn.gelu(x)), ["tvm-cpu"])(x)
+    assert (abs(got - np.asarray(nn.gelu(x.astype("float64")))) <= 2.5e-7 * abs(x)).all()

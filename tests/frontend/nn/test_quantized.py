@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import rabbet as rb
-from rabbet import nn
+from rabbet import nn, xp
+from rabbet.frontend.nn.quantized import arithmetic
+from rabbet.frontend.nn.quantized.encoding import Encoding, Quantized
 from rabbet.frontend.nn.quantized.fixed_point import Multiplier, fixed_point_multiply
 from tests.support import BACKENDS, need_backend
 
@@ -54,3 +56,24 @@ def test_fixed_point_multiplication(backend):
             x.astype(object), multipliers.astype(object), shifts.astype(object), roundings
         )
         assert got.tolist() == want.tolist()
+
+
+def test_a_multiplier_that_vanishes_gives_zeros():
+    x = xp.asarray(np.int32([[-(2**31)] * 2, [2**31 - 1] * 2, [-7] * 2]))
+    assert np.asarray(Multiplier.of(np.array([0.25, 1e-12])).times(x)).tolist() == [[-(2**29), 0], [2**29, 0], [-2, 0]]
+
+
+@pytest.mark.parametrize("combine", [xp.add, xp.subtract])
+@pytest.mark.parametrize(
+    "scales", [(0.031, 0.047, 0.052), (0.5, 0.5, 1), (0.9, 1e-4, 0.002), (1, 1, 1e9), (1, 1, 1e-9)]
+)
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_the_sum_of_many_bytes_is_that_of_few(dtype, scales, combine):
+    first, second, result = (Encoding.of(dtype, scale, zero) for scale, zero in zip(scales, (3, 100, 17), strict=True))
+
+    def add(x, y):
+        operands = Quantized(xp.asarray(x), first), Quantized(xp.asarray(y), second)
+        return np.asarray(arithmetic.add(*operands, result.within(-1, np.inf), combine))
+
+    x, y = np.mgrid[:256, :256].astype(dtype)
+    np.testing.assert_array_equal(add(x, y), add(x[:, :1], y))

@@ -193,3 +193,13 @@ def test_maxima_are_pooled_as_bytes(scale, padding, fires):
     scales = np.arange(1, 9, dtype="float32") * scale
     result = rewritten(lambda x: nn.max_pool(nn.dequantize(x, scales, 3), 2, padding=padding), IMAGE)
     assert ("pool_bytes" in result.rules) == fires
+
+
+@pytest.mark.parametrize(("scales", "can_tie"), [((0.5, 0.25, 1), True), ((0.0213, 0.0377, 0.0401), False)])
+def test_a_sum_looks_for_halves_only_where_there_can_be_any(scales, can_tie):
+    x, y = np.mgrid[:256, :256].astype("int8")
+    graph = optimize(graph_of(lambda x, y: stored(real(x, scales[0]) + real(y, scales[1]), scales[2]), x, y))
+    assert any(node.op.name == "bitwise_and" for node in graph.nodes) == can_tie
+    steps = ((x + 7.0) * scales[0] + (y + 7.0) * scales[1]) / scales[2]
+    is_clear = can_tie | (abs(steps % 1 - 0.5) > 2e-4)
+    np.testing.assert_array_equal(graph.interpret([x, y])[0][is_clear], (steps.round() - 7).clip(-128, 127)[is_clear])
