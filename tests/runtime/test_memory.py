@@ -314,6 +314,8 @@ def test_an_input_that_is_updated_in_place_takes_no_working_memory(backend):
 def test_a_device_reports_a_bad_index_without_a_copy(events):
     model = rb.compile(rb.trace(lambda x, places: xp.take(x, places)), ["on-device"])
     x = DEVICE.store(random(5))
+    model(x, DEVICE.store(np.array([0])))
+    events.clear()
     for place in (1, 5, 4, -6, 0):
         places = DEVICE.store(np.array([place]))
         with pytest.raises(rb.InputError, match="out of range") if place in (5, -6) else nullcontext():
