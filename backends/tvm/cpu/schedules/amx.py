@@ -15,7 +15,8 @@ from rabbet.backends.tvm.cpu.codegen.writer import Phase, Writer
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.permission import AMX_FEATURES
 from rabbet.backends.tvm.cpu.schedules.dots import Bfloat16Dot, ByteDot, Dot
-from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem
+from rabbet.backends.tvm.cpu.schedules.gemm import Gemm
+from rabbet.backends.tvm.cpu.schedules.operands import Operands, Problem
 from rabbet.backends.tvm.cpu.schedules.tiles import Columns
 from rabbet.backends.tvm.expr import bits
 from rabbet.backends.tvm.index import ZERO, Index, flatten, lane

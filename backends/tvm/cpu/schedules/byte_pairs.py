@@ -14,7 +14,8 @@ from rabbet.backends.tvm.cpu.codegen.vector_math import intrinsic
 from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.schedules.dots import ByteDot, Dot, WordDot, choose_dot
-from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands
+from rabbet.backends.tvm.cpu.schedules.gemm import Gemm
+from rabbet.backends.tvm.cpu.schedules.operands import Operands
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import Index, lane, unflatten
 from rabbet.graph import NDArray, Node, Value, dtypes

@@ -11,7 +11,8 @@ from rabbet.backends.tvm.builder import both
 from rabbet.backends.tvm.cpu.codegen.writer import Phase, Writer
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.schedules.amx import TileGemm, fills_tiles, strips_in
-from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
+from rabbet.backends.tvm.cpu.schedules.gemm import Gemm
+from rabbet.backends.tvm.cpu.schedules.operands import Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.products import (
     Left,
     Right,

@@ -7,7 +7,8 @@ from math import prod
 
 from rabbet.backends.tvm.cpu.codegen.writer import Block, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import Dot
-from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Strip
+from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Strip
+from rabbet.backends.tvm.cpu.schedules.operands import Operands, Problem
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position, lane
 from rabbet.graph.conditions import possibly, provably

@@ -14,7 +14,8 @@ from rabbet.backends.tvm.cpu.schedules.byte_pairs import PairGemm, pair_dot
 from rabbet.backends.tvm.cpu.schedules.dots import ByteDot, Dot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.elementwise import cuts_of, fill
 from rabbet.backends.tvm.cpu.schedules.fast_inner_product import FastInnerGemm, fast_cost
-from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
+from rabbet.backends.tvm.cpu.schedules.gemm import Gemm
+from rabbet.backends.tvm.cpu.schedules.operands import Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.pipelining import PipelinedGemm, gains_by_pipelining
 from rabbet.backends.tvm.cpu.schedules.sparse import SparseGemm
 from rabbet.backends.tvm.expr import Expr, literal, shuffle

@@ -20,7 +20,8 @@ from rabbet.backends.tvm.cpu.codegen.vector_math import intrinsic
 from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.machine import Machine
 from rabbet.backends.tvm.cpu.schedules.dots import Dot
-from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem
+from rabbet.backends.tvm.cpu.schedules.gemm import Gemm
+from rabbet.backends.tvm.cpu.schedules.operands import Operands, Problem
 from rabbet.backends.tvm.cpu.schedules.tiles import Columns, Tile
 from rabbet.backends.tvm.expr import Expr, literal
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, Position, flatten, lane, unflatten

@@ -20,7 +20,8 @@ from rabbet.backends.tvm.cpu.codegen.writer import Memory, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import Dot
 from rabbet.backends.tvm.cpu.schedules.fast_inner_product.rows import ScaledRows
 from rabbet.backends.tvm.cpu.schedules.fast_inner_product.weights import Layout
-from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem
+from rabbet.backends.tvm.cpu.schedules.gemm import Gemm
+from rabbet.backends.tvm.cpu.schedules.operands import Operands, Problem
 from rabbet.backends.tvm.cpu.schedules.tiles import Columns, Tile
 from rabbet.backends.tvm.expr import Expr, literal, select
 from rabbet.backends.tvm.index import ZERO, Index, IndexLike, lane

@@ -9,7 +9,8 @@ from math import prod
 from rabbet.backends.tvm.cpu.codegen.writer import Block, Phase, Writer
 from rabbet.backends.tvm.cpu.schedules.dots import Dot, choose_dot
 from rabbet.backends.tvm.cpu.schedules.fast_inner_product import fast_cost
-from rabbet.backends.tvm.cpu.schedules.gemm import Gemm, Operands, Problem, Rows
+from rabbet.backends.tvm.cpu.schedules.gemm import Gemm
+from rabbet.backends.tvm.cpu.schedules.operands import Operands, Problem, Rows
 from rabbet.backends.tvm.cpu.schedules.sparse import SPARSE_COST
 from rabbet.backends.tvm.cpu.schedules.winograd import lines, squares
 from rabbet.backends.tvm.cpu.schedules.winograd.tiling import Points, Tiling
