@@ -109,7 +109,8 @@ def _awaited(graph: Graph, placement: Placement) -> dict[Node, list[Value]]:
             reader: Node = node
             while reader.op in _VIEWS and len(readers := graph.readers.get(reader.output, [])) == 1:
                 reader = readers[0]
-            if reader.op.kind is Kind.ANCHOR and placement[reader].backend is placement[node].backend:
+            is_anchor = reader.op.kind is Kind.ANCHOR and reader in placement
+            if is_anchor and placement[reader].backend is placement[node].backend:
                 awaited[node] = [*node.inputs, *map(_viewed, awaited.get(reader, reader.inputs))]
     return awaited
 

@@ -4,6 +4,7 @@ import pytest
 
 import rabbet as rb
 from rabbet import nn, xp
+from rabbet.frontend import sizes
 from rabbet.graph import TensorType, dtypes
 from rabbet.lowering.backend import Backend, Claim, Fit
 from rabbet.lowering.options import Options
@@ -97,6 +98,16 @@ def test_a_slice_of_a_stored_tensor_waits_for_the_anchor_that_reads_it():
 
     found = regions(function, backend("a", "exp slice matmul"), backend("b", "tanh"))
     assert found == [("a", "exp"), ("b", "tanh"), ("a", "slice slice matmul")]
+
+
+def test_a_slice_that_gives_a_size_waits_for_nothing():
+    def function(x):
+        counts = xp.astype(xp.tanh(x)[0], xp.int64)
+        (length,) = sizes.bind(counts[:1].value, [(0, 8)])
+        return xp.arange(length), counts + counts
+
+    found = regions(function, backend("b", "tanh"), backend("a", "cast slice reshape add maximum iota"))
+    assert [name for name, operators in found if "slice" in operators] == ["a"]
 
 
 def test_independent_branches_make_few_regions():
